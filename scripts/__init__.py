@@ -1,0 +1,1 @@
+"""Development tools behind `make run` and the tests. They are not part of the installed package."""
