@@ -1,0 +1,149 @@
+"""A real gateway process in front of simulated engines."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+
+from gateway.simulator import Engine
+from tests.harness.client import Client
+from tests.harness.waiting import until
+
+_ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _url_of(engine):
+    return engine.url
+
+
+class Gateway(Client):
+    """`python -m gateway serve` on loopback, and a client of it."""
+
+    def __init__(self, directory, headers=None):
+        self.port = free_port()
+        super().__init__(f"http://127.0.0.1:{self.port}", headers)
+        self.config_path = directory / "routes.yaml"
+        self.state_dir = directory / "state"
+        self.log_path = directory / "gateway.log"
+        self.process = None
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def write_config(self, config):
+        """Replace routes.yaml with text, or with a mapping in which an engine stands for its URL."""
+        if not isinstance(config, str):
+            lanes = {
+                name: {"url": lane} if isinstance(lane, Engine) else lane for name, lane in config["lanes"].items()
+            }
+            config = json.dumps(config | {"lanes": lanes}, indent=2, default=_url_of)
+        draft = self.config_path.with_suffix(".draft")
+        draft.write_text(config)
+        draft.replace(self.config_path)
+
+    async def start(self, *flags, env=None):
+        command = [sys.executable, "-m", "gateway", "serve", "--port", self.port, "--state-dir", self.state_dir, *flags]
+        if self.config_path.exists():
+            command += ["--config", self.config_path]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PACELANE_")}
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)), cwd=_ROOT, env=inherited | (env or {}), stdout=log, stderr=subprocess.STDOUT
+            )
+        await until(self._ready, timeout=60, every=0.05, describe=lambda: f"the gateway is ready\n{self.log}")
+
+    async def _ready(self):
+        assert self.process.poll() is None, f"the gateway exited:\n{self.log}"
+        with suppress(aiohttp.ClientError):
+            return (await self.get("/readyz")).status == 200
+
+    async def exited(self):
+        """Wait for the process to end, and return its status."""
+        await until(lambda: self.process.poll() is not None)
+        return self.process.returncode
+
+    async def stop(self):
+        await self.close()
+        if self.process:
+            self.process.kill()
+            await asyncio.to_thread(self.process.wait)
+
+    async def status(self):
+        reply = await self.get("/admin/status")
+        assert reply.status == 200, reply
+        return reply.json
+
+    async def lanes(self):
+        """Each lane's status, by name."""
+        return {lane["name"]: lane for lane in (await self.status())["lanes"]}
+
+    async def until_status(self, condition, timeout=30):
+        """Wait until `condition` holds for /admin/status."""
+        status = None
+
+        async def holds():
+            nonlocal status
+            status = await self.status()
+            return condition(status)
+
+        await until(holds, timeout=timeout, describe=lambda: json.dumps(status))
+
+    async def until_state(self, name, *states):
+        await self.until_status(lambda now: any(one["name"] == name and one["state"] in states for one in now["lanes"]))
+
+    async def until_queued(self, count):
+        await self.until_status(lambda now: len(now["queue"]) == count)
+
+    async def until_idle(self):
+        """Wait until no lease is held and nothing is queued."""
+        await self.until_status(lambda now: not now["queue"] and not any(lane["streams"] for lane in now["lanes"]))
+
+
+class Rig:
+    """Starts engines and gateways, and stops them all at the end."""
+
+    def __init__(self, directory):
+        self._directory = directory
+        self.engines = []
+        self.gateways = []
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, directory):
+        rig = cls(directory)
+        try:
+            yield rig
+        finally:
+            for gateway in rig.gateways:
+                await gateway.stop()
+            await asyncio.gather(*(engine.kill() for engine in rig.engines))
+        for gateway in rig.gateways:
+            assert "Traceback" not in gateway.log, gateway.log
+
+    async def engine(self, **settings):
+        self.engines.append(Engine(**settings))
+        return await self.engines[-1].start()
+
+    async def serve(self, config=None, *flags, env=None, headers=None):
+        """A ready gateway. `headers` go with each of the test's own requests."""
+        directory = self._directory / f"gateway-{len(self.gateways)}"
+        directory.mkdir()
+        gateway = Gateway(directory, headers)
+        self.gateways.append(gateway)
+        if config is not None:
+            gateway.write_config(config)
+        await gateway.start(*flags, env=env)
+        return gateway
