@@ -66,7 +66,7 @@ class EngineProcess:
 
     def _wait_until_ready(self, name: str, port: int, path: str) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while not _answers(port, path):
+        while not answers(port, path):
             if (status := self._process.poll()) is not None:
                 raise StartFailed(f"{name} exited with status {status}:\n{self.log()[-1500:]}")
             if time.monotonic() > deadline:
@@ -111,11 +111,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _environment_without(prefix: str) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}
-
-
-def _answers(port: int, path: str) -> bool:
+def answers(port: int, path: str) -> bool:
     connection = http.client.HTTPConnection(LOOPBACK, port, timeout=2)
     try:
         connection.request("GET", path)
@@ -124,3 +120,7 @@ def _answers(port: int, path: str) -> bool:
         return False
     finally:
         connection.close()
+
+
+def _environment_without(prefix: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}

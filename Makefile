@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: help install run test lint format constraints
+
+help:
+	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
+	@echo "make test         run every test; ARGS='tests/config -x' passes arguments to pytest"
+	@echo "make lint         check style, types and the direction of imports"
+	@echo "make format       fix style"
+	@echo "make install      make the virtual environment, as the targets above do when they need it"
+	@echo "make constraints  pin the newest versions that pyproject.toml allows"
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Pacelane needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# exec lets a signal sent to make reach the process that stops the engines.
+run: $(INSTALLED)
+	@exec $(BIN)/python -m scripts.run
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict gateway
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix --exit-zero --quiet .
+	$(BIN)/ruff format .
+
+# A fresh environment keeps out whatever else has been installed in .venv.
+constraints:
+	set -e; fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; \
+	$(PYTHON) -m venv "$$fresh"; \
+	"$$fresh/bin/pip" install --quiet --no-compile --editable '.[dev]'; \
+	"$$fresh/bin/pip" list --format freeze --exclude-editable --exclude pip --exclude setuptools > "$$fresh/pins"; \
+	{ echo '# The versions that development and CI use. Written by `make constraints`.'; cat "$$fresh/pins"; } > constraints.txt
