@@ -1,0 +1,166 @@
+"""A lane's decode step as a function of its batch: step = g(batch) + d * (context tokens in the batch)."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+KEPT = 12  # samples per batch size; older ones are forgotten
+KNOWN = 20  # tokens of evidence from which a batch size counts as measured
+MARGIN, WIDEST_MARGIN = 1.04, 1.25
+HOPEFUL_MARGIN = 1.15  # on a slope continued past the largest batch seen
+SURPRISE = 1.5  # two samples in a row that are off by this factor mean that the lane has changed
+# Until contexts have varied, d leans on what published tables show: 1.5% of a step per 1,000 tokens.
+PRIOR_COST, PRIOR_WEIGHT = 1.5e-5, 64 * 700**2
+HIGHEST_COST = 2e-4
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    batch: int
+    context: float  # tokens, summed over the batch
+    step: float  # seconds per token
+    weight: float  # tokens observed
+
+
+def quantile(pairs: Iterable[tuple[float, float]], share: float = 0.5) -> float:
+    """Of (value, weight) pairs."""
+    ordered = sorted(pairs)
+    left = share * sum(weight for _, weight in ordered)
+    for value, weight in ordered:
+        left -= weight
+        if left < 0:
+            return value
+    return ordered[-1][0]
+
+
+class Curve:
+    def __init__(self, samples: Iterable[Sample] = ()) -> None:
+        self.declared: float | None = None  # seconds per token, until there are samples
+        self.context_cost = 0.0  # d
+        self.margin = MARGIN
+        self.longest = 0.0  # the most context seen in one stream
+        self._samples: dict[int, deque[Sample]] = {}
+        self._entries: dict[int, tuple[float, float]] = {}  # batch -> (g, weight)
+        self._batches: list[int] = []
+        self._steps: list[float] = []  # g, never decreasing
+        self._errors: deque[tuple[float, float]] = deque(maxlen=40)  # (actual / predicted, weight)
+        self._surprise: tuple[Sample, float] | None = None
+        self._added = 0
+        for sample in samples:
+            self._keep(sample)
+        self.refit()
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for batch in self._batches for sample in self._samples[batch]]
+
+    @property
+    def batches(self) -> list[int]:
+        return self._batches
+
+    def evidence(self, batch: int) -> float:
+        return self._entries.get(batch, (0, 0))[1]
+
+    def predict(self, batch: int, context: float) -> tuple[float, float] | None:
+        """The likely step and the step to plan on, which has a margin. None if nothing is known."""
+        batches, steps = self._batches, self._steps
+        if not batches:
+            return (self.declared * batch, self.declared * batch * self.margin) if self.declared else None
+        reading = self.context_cost * context
+        i = bisect_left(batches, batch)
+        if i < len(batches):
+            step = steps[i]
+            if i and batches[i] != batch:
+                step -= (step - steps[i - 1]) * (batches[i] - batch) / (batches[i] - batches[i - 1])
+            return step + reading, (step + reading) * self.margin
+        worst = steps[-1] * batch / batches[-1] + reading
+        if len(batches) == 1 or batch > batches[-1] + 1:
+            return worst, worst * self.margin
+        hopeful = min(worst, steps[-1] + (steps[-1] - steps[-2]) / (batches[-1] - batches[-2]) + reading)
+        return hopeful, min(worst * self.margin, hopeful * max(HOPEFUL_MARGIN, self.margin))
+
+    def add(self, sample: Sample, trusted: bool = False) -> float:
+        """Returns the factor by which the whole lane has changed, usually 1. A trusted sample needs no second."""
+        change = self._compare(sample, trusted) if self.evidence(sample.batch) >= KNOWN else 1
+        self._keep(sample)
+        self._added += 1
+        if change != 1 or len(self._batches) <= 8 or self._added % 16 == 0:
+            self.refit()
+        else:
+            self._fit_steps([sample.batch])
+        return change
+
+    def refit(self) -> None:
+        if self._samples:
+            self._fit_context_cost()
+            self._fit_steps(self._samples)
+
+    def _keep(self, sample: Sample) -> None:
+        self._samples.setdefault(sample.batch, deque(maxlen=KEPT)).append(sample)
+        self.longest = max(self.longest, sample.context / sample.batch)
+
+    def _compare(self, sample: Sample, trusted: bool) -> float:
+        error = sample.step / (self._entries[sample.batch][0] + self.context_cost * sample.context)
+        if sample.weight < 12:
+            return 1
+        previous, self._surprise = self._surprise, None
+        if 1 / SURPRISE < error < SURPRISE:
+            self._errors.append((error, sample.weight))
+            if len(self._errors) >= 5:
+                self.margin = min(max(quantile(self._errors, 0.85), MARGIN), WIDEST_MARGIN)
+            return 1
+        if previous and (previous[1] > 1) == (error > 1):
+            self._start_again(error)
+            self._keep(previous[0])
+        elif trusted and error < 1:
+            self._start_again(error)
+        else:
+            self._surprise = sample, error
+            return 1
+        return error
+
+    def _start_again(self, factor: float) -> None:
+        """Keeps the curve's shape, scaled, as a hint that any new sample outweighs."""
+        for batch, samples in self._samples.items():
+            context = samples[-1].context
+            step = (self._entries[batch][0] + self.context_cost * context) * factor
+            samples.clear()
+            samples.append(Sample(batch, context, step, 1))
+        self._errors.clear()
+        self.margin = MARGIN
+
+    def _fit_context_cost(self) -> None:
+        """Least squares within each batch size, so that g needs no model. Outliers in g are left to the median."""
+        unit = quantile((sample.step, sample.weight) for sample in self._samples[min(self._samples)])
+        covariance, variance = PRIOR_WEIGHT * PRIOR_COST * unit, float(PRIOR_WEIGHT)
+        for samples in self._samples.values():
+            total = sum(sample.weight for sample in samples)
+            context = sum(sample.context * sample.weight for sample in samples) / total
+            step = sum(sample.step * sample.weight for sample in samples) / total
+            for sample in samples:
+                weight = sample.weight * min(unit / step, 1) ** 2  # errors are relative
+                covariance += weight * (sample.context - context) * (sample.step - step)
+                variance += weight * (sample.context - context) ** 2
+        ceiling = min(0.8 * s.step / max(s.context, 1) for samples in self._samples.values() for s in samples)
+        self.context_cost = max(min(covariance / variance, HIGHEST_COST * unit, ceiling), 0)
+
+    def _fit_steps(self, batches: Iterable[int]) -> None:
+        for batch in batches:
+            pairs = [(max(s.step - self.context_cost * s.context, s.step / 5), s.weight) for s in self._samples[batch]]
+            self._entries[batch] = quantile(pairs), sum(weight for _, weight in pairs)
+        self._batches = sorted(self._entries)
+        self._steps = _never_decreasing(self._entries[batch] for batch in self._batches)
+
+
+def _never_decreasing(entries: Iterable[tuple[float, float]]) -> list[float]:
+    """Isotonic regression of (value, weight) pairs: adjacent values that are out of order are pooled."""
+    pools: list[tuple[float, float, int]] = []
+    for value, weight in entries:
+        count = 1
+        while pools and pools[-1][0] > value:
+            other, other_weight, other_count = pools.pop()
+            value = (value * weight + other * other_weight) / (weight + other_weight)
+            weight, count = weight + other_weight, count + other_count
+        pools.append((value, weight, count))
+    return [value for value, _, count in pools for _ in range(count)]

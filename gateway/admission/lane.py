@@ -1,0 +1,105 @@
+"""Lanes and routes as admission sees them. The scheduler keeps them up to date."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gateway.admission.profile import Profile
+from gateway.admission.prompts import PromptCache
+from gateway.config import models
+from gateway.domain import Api, Demand, Feature, Hold, Lease, State
+
+POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
+
+
+class Sparsity(NamedTuple):
+    total: int
+    active: int
+    max_touched: float
+
+    def touched(self, batch: int) -> float:
+        return 1 - (1 - self.active / self.total) ** batch
+
+
+class Load(NamedTuple):
+    """The sums over a lane's leases."""
+
+    batch: int = 0
+    context: float = 0  # tokens
+    pool: float = 0  # tokens, with the output set aside
+    floor: float = 0  # the strictest
+    stall: float = 0  # seconds of admitted prefill
+
+
+IDLE = Load()
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    id: str
+    name: str
+    state: State = State.UP
+    detail: str = ""  # why it is not up
+    slots: int = 1
+    context: int | None = None
+    context_pool: int | None = None
+    sparsity: Sparsity | None = None
+    lacks: frozenset[Api | Feature] = frozenset()
+    truncates: bool = False  # it cuts a long prompt instead of refusing it
+    loaded: bool = True
+    probeable: bool = False  # a speed probe would be sent, if the lane were idle
+    spans_boards: bool = False
+    profile: Profile = field(default_factory=Profile)
+    cache: PromptCache = field(default_factory=PromptCache)
+    neighbours: tuple["Lane", ...] = ()
+    partners: tuple["Lane", ...] = ()  # those with the same `exclusive` name
+    routes: tuple[str, ...] = ()
+    leases: list[Lease] = field(default_factory=list)  # the ledger's own list
+    holds: list[Hold] = field(default_factory=list)  # those of other replicas; the ledger's own list
+
+    @property
+    def idle(self) -> bool:
+        """Whether its hardware is: neighbours count."""
+        return not self.leases and not any(lane.leases for lane in self.neighbours)
+
+    def prompt_tokens(self, demand: Demand) -> int:
+        return demand.counted.get(self.name) or self.profile.tokenizer.estimate(demand.prompt)
+
+    def load(self, now: float) -> Load:
+        if not self.leases:
+            return IDLE
+        batch, context, pool, floor, stall = 0, 0.0, 0.0, 0.0, 0.0
+        for lease in self.leases:
+            tokens = lease.tokens if lease.watched else lease.tokens_at(now)
+            batch += lease.slots
+            context += (lease.prompt_tokens + tokens) * lease.slots
+            if self.context_pool:
+                pool += pool_need(lease.prompt_tokens, lease.max_tokens, lease.slots, tokens)
+            if lease.floor > floor:
+                floor = lease.floor
+            if lease.first_at is None or lease.first_at > now:
+                stall += lease.stall
+        return Load(batch, context, pool, floor, stall)
+
+
+def pool_need(prompt: int, max_tokens: int | None, slots: int, written: float = 0) -> float:
+    """Room is kept ahead of the output, since an overflow kills every stream in the pool."""
+    ahead = max(POOL_OUTPUT, written + POOL_OUTPUT / 2)
+    return (prompt + (ahead if max_tokens is None else min(max_tokens, ahead))) * slots
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    name: str
+    settings: models.Route
+    lanes: tuple[Lane, ...]
+    fallback: tuple[Lane, ...] = ()
+    members: dict[Lane, int] = field(init=False)  # each lane's place in `lanes`
+    least_context: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.members = {lane: place for place, lane in enumerate(self.lanes)}
+        self.least_context = min((lane.context for lane in self.all_lanes if lane.context), default=float("inf"))
+
+    @property
+    def all_lanes(self) -> tuple[Lane, ...]:
+        return self.lanes + self.fallback

@@ -1,0 +1,104 @@
+"""What has been measured about one lane's speed."""
+
+from bisect import bisect
+from collections import deque
+from typing import NamedTuple
+
+from gateway.admission.curve import Curve, Sample, quantile
+from gateway.admission.prompts import Tokenizer
+
+VERDICT_SAMPLES = 3  # solo runs that must agree before a lane is called too slow
+VERDICT_LIFE = 900  # seconds for which a solo run counts as recent
+PROMPT_CLASSES = (256, 2048, 16384)  # overhead slows short prompts and attention long ones, so each has its own speed
+SHORTEST_PREFILL = 32  # tokens; the time of a shorter prompt is all overhead
+PREFILL_PER_DECODE = 4  # with nothing measured, assume a CPU's ratio; GPUs reach 6 to 80
+
+
+class Solo(NamedTuple):
+    """One request that had the hardware to itself."""
+
+    at: float
+    step: float
+    context: float
+
+
+class Profile:
+    def __init__(self, identity: str = "") -> None:
+        self.identity = identity  # the engine build, model, quantization and placement that it was measured on
+        self.curve = Curve()
+        self.tokenizer = Tokenizer()
+        self.declared_prefill: float | None = None
+        self.solos: deque[Solo] = deque(maxlen=VERDICT_SAMPLES)
+        self.prefills: list[deque[float]] = [deque(maxlen=5) for _ in range(len(PROMPT_CLASSES) + 1)]  # s per token
+        self.stalls: deque[float] = deque([1.0] * 4, maxlen=12)  # seconds frozen / seconds of predicted prefill
+        self.sharing: deque[tuple[float, float]] = deque(maxlen=16)  # (step / sum of busy lanes' steps, weight)
+        self.bundles: deque[float] = deque(maxlen=5)  # tokens per event
+        self.stall_factor = self.correction = 1.0
+        self.fallen = False  # it has become much slower than it was
+        self.count = 0  # samples ever taken
+        self._per_token: list[float | None] = [None] * len(self.prefills)
+
+    @property
+    def tokens_per_event(self) -> float:
+        """The least of recent replies, since crediting tokens that were not written would break floors."""
+        return min(self.bundles, default=1)
+
+    def solo_speed(self, context: float, now: float) -> tuple[float | None, bool]:
+        """The speed of one stream alone, and whether the evidence is enough to call the lane too slow."""
+        curve = self.curve
+        if not self.solos:
+            return (1 / curve.declared, True) if curve.declared else (None, False)
+        # A guess about contexts never seen must not shut a lane out, since no short probe could disprove it.
+        context = min(context, curve.longest)
+        steps = [max(run.step + curve.context_cost * (context - run.context), run.step / 5) for run in self.solos]
+        if len(steps) == VERDICT_SAMPLES and now - self.solos[0].at < VERDICT_LIFE and min(steps) > steps[-1] / 1.25:
+            return 1 / min(steps), True
+        return 1 / steps[-1], False
+
+    def prefill_seconds(self, tokens: float) -> float | None:
+        size = bisect(PROMPT_CLASSES, tokens)
+        for per_token in self._per_token[size:]:
+            if per_token:
+                return tokens * per_token
+        if self.declared_prefill:
+            return tokens / self.declared_prefill
+        for per_token in reversed(self._per_token[:size]):
+            if per_token:
+                return tokens * per_token
+        alone = self.curve.predict(1, 0)
+        return tokens * alone[0] / PREFILL_PER_DECODE if alone else None
+
+    def add_step(self, sample: Sample, trusted: bool = False) -> None:
+        change = self.curve.add(sample, trusted)
+        self.count += 1
+        if change != 1:
+            self.fallen = change > 1
+            for times in self.prefills:
+                if times:
+                    hint = times[-1] * change
+                    times.clear()
+                    times.append(hint)
+            self.summarise()
+
+    def add_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= SHORTEST_PREFILL and seconds > 0:
+            size = bisect(PROMPT_CLASSES, tokens)
+            self.prefills[size].append(seconds / tokens)
+            self._per_token[size] = _median(self.prefills[size])
+
+    def add_stall(self, ratio: float) -> None:
+        self.stalls.append(min(max(ratio, 0.25), 4))
+        self.summarise()
+
+    def add_sharing(self, ratio: float, weight: float) -> None:
+        self.sharing.append((min(max(ratio, 0.05), 20), weight))
+        self.summarise()
+
+    def summarise(self) -> None:
+        self._per_token = [_median(times) if times else None for times in self.prefills]
+        self.stall_factor = quantile(((ratio, 1) for ratio in self.stalls), 0.75)
+        self.correction = quantile(self.sharing, 0.6) if self.sharing else 1
+
+
+def _median(values: deque[float]) -> float:
+    return sorted(values)[len(values) // 2]

@@ -1,0 +1,135 @@
+"""How many tokens a prompt is on a lane, and how much of it the lane has cached."""
+
+import hashlib
+import math
+import string
+from collections.abc import Sequence
+from itertools import accumulate
+
+from gateway.domain import Prompt
+
+MEDIA_TOKENS = 768  # the allowance for an image or a clip, whatever its size in base64
+TEMPLATE_TOKENS, MESSAGE_TOKENS = 16, 5
+SHORTEST_PREFIX = 512  # bytes; reading less again costs too little to matter
+PREFIX_GROWTH = 1.3
+SHARED_PROMPTS = 64
+
+_KINDS = bytes(
+    ord("f" if byte > 127 else "a" if chr(byte) in string.ascii_lowercase else " " if byte == 32 else "s")
+    for byte in range(256)
+)
+
+
+def measure(texts: Sequence[str], messages: int, media: int, secret: bytes, batch: bool = False) -> Prompt:
+    """`texts` are in template order. With `batch`, each is a prompt of its own.
+
+    The weights are a little above what small vocabularies need, where a digit or a foreign byte is a whole token.
+    """
+    pieces = [text.encode(errors="replace") for text in texts]
+    data = b"".join(pieces)
+    kinds = data.translate(_KINDS)
+    letters, spaces, foreign = kinds.count(b"a"), kinds.count(b" "), kinds.count(b"f")
+    symbols = len(data) - letters - spaces - foreign
+    spaces -= round(1.7 * kinds.count(b"  "))  # indentation merges
+    unbroken = max(letters - 5.5 * (spaces + symbols), 0)  # long words split into short pieces
+    words = 0.8 * spaces + 0.16 * letters + 0.5 * unbroken
+    if batch:
+        longest = max(map(len, pieces), default=0) / len(data) if data else 1
+        return Prompt(words, symbols, foreign, 2 * len(pieces), len(data), (), longest)
+    fixed = TEMPLATE_TOKENS + MESSAGE_TOKENS * messages + MEDIA_TOKENS * media
+    return Prompt(words, symbols, foreign, fixed, len(data), _prefixes(data, pieces, secret))
+
+
+def _prefixes(data: bytes, pieces: list[bytes], secret: bytes) -> tuple[tuple[int, bytes], ...]:
+    """Hashed at the ends of the last messages, to find a conversation's earlier turn, and at a ladder of fixed
+    lengths, to find a document that two prompts both start with."""
+    if len(data) < SHORTEST_PREFIX:
+        return ()
+    ends = {end for end in list(accumulate(map(len, pieces)))[-12:] if end >= SHORTEST_PREFIX}
+    rung = SHORTEST_PREFIX
+    while rung < len(data):
+        ends.add(rung)
+        rung = int(rung * PREFIX_GROWTH)
+    hasher, view, start, prefixes = hashlib.blake2b(key=secret, digest_size=8), memoryview(data), 0, []
+    for end in sorted(ends):
+        hasher.update(view[start:end])
+        prefixes.append((end, hasher.digest()))
+        start = end
+    return tuple(prefixes)
+
+
+class Tokenizer:
+    """Corrects the cautious count for one lane, by kind of text, from the usage that the lane reports."""
+
+    def __init__(self) -> None:
+        self.rates = [0.9, 0.7, 0.5]  # actual tokens per cautious token: words, symbols, foreign
+        self.seen = [0.0, 0.0, 0.0]  # prompts' worth of evidence for each
+
+    def estimate(self, prompt: Prompt) -> int:
+        words, symbols, foreign = self.rates
+        return int(prompt.words * words + prompt.symbols * symbols + prompt.foreign * foreign) + prompt.fixed
+
+    def at_most(self, prompt: Prompt) -> int:
+        """For one context. Vocabularies differ fourfold on other scripts, so only there can evidence lower it."""
+        words, symbols, foreign = (rate * 1.1 for rate in self.rates)
+        foreign = max(foreign * 1.15, 0.3) if self.seen[2] >= 2 else 1
+        tokens = prompt.words * max(words, 1) + prompt.symbols * max(symbols, 1) + prompt.foreign * foreign
+        return math.ceil((tokens + prompt.fixed) * prompt.longest)
+
+    def learn(self, prompt: Prompt, tokens: int) -> None:
+        parts = [prompt[kind] * self.rates[kind] for kind in (0, 1, 2)]  # type: ignore[operator]
+        total = sum(parts)
+        if total < max(64, 2 * prompt.fixed) or tokens <= prompt.fixed:  # else the template would be what is learned
+            return
+        error = min(max(math.log((tokens - prompt.fixed) / total), -1), 1)
+        shares = [part / total for part in parts]
+        spread = sum(share * share for share in shares)
+        for kind, share in enumerate(shares):
+            pace = max(1 / (1 + self.seen[kind]), 0.3)
+            self.rates[kind] = min(max(self.rates[kind] * math.exp(pace * error * share / spread), 0.15), 4)
+            self.seen[kind] += share
+
+
+class PromptCache:
+    """The prompts that a lane probably still holds.
+
+    A slot keeps its last prompt until its next request, and lends it to no other slot. With `shared` (vLLM's
+    blocks), using a prompt does not use it up. Guessing low is safe: a stall is then shorter than predicted.
+    """
+
+    def __init__(self) -> None:
+        self.shared = False
+        self._prompts: list[tuple[frozenset[bytes], int]] = []  # (hashes, tokens), oldest first
+
+    def share_of(self, prompt: Prompt) -> float:
+        return self._best(prompt)[0] / prompt.length if self._prompts and prompt.prefixes else 0
+
+    def take(self, prompt: Prompt, idle_slots: int) -> None:
+        """A request has taken a slot, which leaves `idle_slots`."""
+        if self._prompts:
+            covered, index = self._best(prompt)
+            if covered and (not self.shared or covered > prompt.length / 2):
+                del self._prompts[index]
+            del self._prompts[: max(len(self._prompts) - (SHARED_PROMPTS if self.shared else idle_slots), 0)]
+
+    def put(self, prompt: Prompt, tokens: int, pool: int | None) -> None:
+        self._prompts.append((frozenset(digest for _, digest in prompt.prefixes), tokens))
+        del self._prompts[:-SHARED_PROMPTS]
+        while pool and len(self._prompts) > 1 and sum(size for _, size in self._prompts) > pool:
+            del self._prompts[0]
+
+    def clear(self) -> None:
+        self._prompts.clear()
+
+    def _best(self, prompt: Prompt) -> tuple[int, int]:
+        """(bytes cached, index of the prompt that holds them)."""
+        best = (0, 0)
+        if prompt.prefixes:
+            first = prompt.prefixes[0][1]  # every prompt is hashed at the shortest length
+            for index in range(len(self._prompts) - 1, -1, -1):
+                hashes = self._prompts[index][0]
+                if first in hashes:
+                    best = max(best, (next(n for n, digest in reversed(prompt.prefixes) if digest in hashes), index))
+                    if best[0] == prompt.length:
+                        break
+        return best

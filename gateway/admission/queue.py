@@ -1,0 +1,257 @@
+"""Who goes next: by priority, then fairly between keys, then by arrival.
+
+Waiters that the same lanes can serve stand in one first-come line. After a change, only the front of the lines
+that want the changed lanes is looked at, so the cost of an admission does not grow with the queue or the fleet.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+from gateway.admission.lane import Lane, Route
+from gateway.admission.ranking import Tier, best, cache_patience, choose_tier, finish_after_waiting
+from gateway.admission.rules import Offer, consider, needed_context, unable
+from gateway.domain import Code, Demand, Hold, Priority, Reason, Refusal
+
+AGEING = 60  # seconds of waiting that raise priority one level
+FRONT = 16  # waiters per line that are looked at
+# Only these are cured by keeping the neighbours clear. A waiter for a slot has no claim on other lanes.
+WIDE = frozenset({Code.EXCLUSIVE, Code.UNMEASURED, Code.SPEED, Code.STALL})
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    demand: Demand
+    arrived: float
+    turn: float | None = None  # its place in the rotation between keys; kept when it is retried
+    reasons: dict[str, Reason] = field(default_factory=dict)  # the latest for each lane
+    cause: Code | None = None  # the rule that it last waited on
+    hold: Lane | None = None
+    wide: bool = False
+    line: Hashable = None
+
+    def priority(self, now: float) -> int:
+        return min(self.demand.priority + int((now - self.arrived) / AGEING), Priority.HIGH)
+
+    def order(self, now: float) -> tuple[int, float, float]:
+        return -self.priority(now), self.turn or 0, self.arrived
+
+
+class Queue:
+    def __init__(self, routes: Mapping[str, Route], streams: Mapping[str, int]) -> None:
+        self._routes = routes
+        self._streams = streams  # key name -> leases, across replicas
+        self._lines: dict[str, dict[Hashable, OrderedDict[Waiter, None]]] = {}  # by route
+        self._holders: dict[Lane, Waiter] = {}
+        self._turns: dict[str, float] = {}  # key name -> the turn of its latest waiter
+        self._turn = 0.0  # the latest that was served
+        self._count = 0
+        # For the caller to act on, and clear:
+        self.changed: set[Lane] = set()  # lanes whose waiters should be looked at again
+        self.retries: dict[Lane, float] = {}  # the same, after so many seconds
+        self.to_probe: set[Lane] = set()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Waiter]:
+        return (waiter for lines in self._lines.values() for line in lines.values() for waiter in line)
+
+    def holds(self, now: float) -> list[Hold]:
+        return [Hold(lane.id, w.wide, w.priority(now), w.arrived) for lane, w in self._holders.items()]
+
+    def touch(self, lane: Lane) -> None:
+        """Something changed on this lane, which its neighbours and partners feel too."""
+        if self._count:
+            self.changed.add(lane)
+            self.changed.update(lane.neighbours, lane.partners)
+
+    def touch_key(self, key: str) -> None:
+        for name, lines in self._lines.items():
+            if name in self._routes and any(next(iter(line)).demand.key == key for line in lines.values()):
+                self.changed.update(self._routes[name].all_lanes)
+
+    def arrive(self, waiter: Waiter, now: float) -> Offer | Refusal | None:
+        """None means that it now waits, until `advance` yields it or it is removed."""
+        demand = waiter.demand
+        if waiter.turn is None:
+            waiter.turn = max(self._turn, self._turns.get(demand.key, 0)) + 1
+        lines = self._lines.get(demand.route)
+        if lines and demand.route in self._routes and len(lines.get(self._line_of(demand), ())) >= FRONT:
+            tier = choose_tier(self._routes[demand.route], demand, now)
+            outcome: Offer | Refusal | None = tier if isinstance(tier, Refusal) else None
+            waiter.cause = Code.HELD
+        else:
+            outcome = self.decide(waiter, now)
+        if outcome is None:
+            self.add(waiter)
+        return outcome
+
+    def add(self, waiter: Waiter, front: bool = False) -> None:
+        demand = waiter.demand
+        self._turns[demand.key] = max(self._turns.get(demand.key, 0), waiter.turn or 0)
+        waiter.line = self._line_of(demand)
+        line = self._lines.setdefault(demand.route, {}).setdefault(waiter.line, OrderedDict())
+        line[waiter] = None
+        line.move_to_end(waiter, last=not front)
+        self._count += 1
+
+    def remove(self, waiter: Waiter) -> None:
+        self._let_go(waiter)
+        lines = self._lines.get(waiter.demand.route, {})
+        if waiter in (line := lines.get(waiter.line, OrderedDict())):
+            del line[waiter]
+            self._count -= 1
+            if not line:
+                del lines[waiter.line]
+            if not lines:
+                del self._lines[waiter.demand.route]
+        if not self._count:
+            self._turns.clear()
+
+    def advance(self, now: float, everyone: bool = False) -> Iterator[tuple[Waiter, Offer | Refusal]]:
+        """Yields the waiters whose wait has ended. The caller must record an offer's lease before asking for more."""
+        while self._count and (self.changed or everyone):
+            scope, self.changed, thorough, everyone = self.changed, set(), everyone, False
+            names = self._lines.keys() if thorough else {name for lane in scope for name in lane.routes}
+            fronts = [list(islice(line, FRONT)) for name in names for line in self._lines.get(name, {}).values()]
+            for waiter in fronts[0] if len(fronts) == 1 else heapq.merge(*fronts, key=lambda w: w.order(now)):
+                if not thorough and all(self._closed(lane, waiter, now) for lane in scope):
+                    break
+                if (outcome := self.decide(waiter, now, None if thorough else scope)) is not None:
+                    self.remove(waiter)
+                    self.changed |= scope  # the line has moved up
+                    everyone = thorough
+                    yield waiter, outcome
+        self.changed.clear()
+
+    def decide(
+        self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None, dry: bool = False
+    ) -> Offer | Refusal | None:
+        """Looks at the lanes in `scope`, or at all. A dry run takes no hold and asks for no probe."""
+        demand = waiter.demand
+        if (route := self._routes.get(demand.route)) is None:
+            return Refusal(404, "model_not_found", f"The route `{demand.route}` has been removed.", param="model")
+        tier = choose_tier(route, demand, now)
+        if isinstance(tier, Refusal) or tier.lanes is not route.lanes:
+            scope = None
+            self._note_unable(waiter, route, now, dry)
+        if isinstance(tier, Refusal):
+            return tier
+        if demand.max_streams and self._streams.get(demand.key, 0) >= demand.max_streams:
+            message = f"the key `{demand.key}` is at its limit of {demand.max_streams} streams"
+            waiter.reasons[""], waiter.cause = Reason(Code.KEY_LIMIT, "key", message), Code.KEY_LIMIT
+            self._let_go(waiter)
+            return None
+        waiter.reasons.pop("", None)
+        lanes: Iterable[Lane] = tier.lanes
+        if scope is not None:
+            lanes = sorted(filter(route.members.__contains__, {*scope, waiter.hold}), key=route.members.__getitem__)  # type: ignore[arg-type]
+        offers, blocked = self._survey(waiter, tier, lanes, now, dry)
+        offer = best(offers, demand) if offers else None
+        if offer and (cached := self._better_cached(waiter, offer, blocked, now)):
+            offer, blocked = None, {cached: blocked[cached]}
+        if offer:
+            self._turn = self._turn if dry else max(self._turn, waiter.turn or 0)
+        elif not dry:
+            self._hold(waiter, blocked, now)
+            if waiter.hold is None:
+                waiter.cause = Code.HELD if tier.lanes else Code.LOADING
+        return offer
+
+    def _survey(
+        self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], now: float, dry: bool
+    ) -> tuple[list[Offer], dict[Lane, Reason]]:
+        """The lanes that pass, and those that do not yet but could be held."""
+        offers, blocked, demand = [], {}, waiter.demand
+        for lane in lanes:
+            verdict: Offer | Reason | None = unable(lane, demand, tier.floor, now)
+            if verdict is None and self._holders and self._held_here(lane, waiter, now):
+                verdict = Reason(Code.HELD, lane.name, "held for an earlier request")
+            elif verdict is None:
+                verdict = consider(lane, demand, tier.floor, now)
+                if isinstance(verdict, Offer) and _held_elsewhere(lane, waiter, now):
+                    verdict = Reason(Code.HELD, lane.name, "held for an earlier request on another replica")
+                if isinstance(verdict, Reason):
+                    blocked[lane] = verdict
+            if isinstance(verdict, Offer):
+                offers.append(verdict)
+                waiter.reasons.pop(lane.name, None)
+                if lane.profile.fallen and not dry:
+                    self.to_probe.add(lane)
+            else:
+                self._note(waiter, lane, verdict, dry)
+        return offers, blocked
+
+    def _note_unable(self, waiter: Waiter, route: Route, now: float, dry: bool) -> None:
+        for lane in route.all_lanes:
+            if reason := unable(lane, waiter.demand, waiter.demand.floor, now):
+                self._note(waiter, lane, reason, dry)
+
+    def _note(self, waiter: Waiter, lane: Lane, reason: Reason, dry: bool) -> None:
+        waiter.reasons[lane.name] = reason
+        if dry:
+            return
+        if reason.retry_in:
+            self.retries[lane] = min(self.retries.get(lane, reason.retry_in), reason.retry_in)
+        if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
+            self.to_probe.add(lane)
+
+    def _better_cached(self, waiter: Waiter, offer: Offer, blocked: dict[Lane, Reason], now: float) -> Lane | None:
+        for lane, reason in blocked.items():
+            left = cache_patience(offer, lane, reason, waiter.demand, now) - (now - waiter.arrived)
+            if left > 0:
+                message = f"free, but {lane.name} has this prompt cached and is waited for, {left:.1f} s at most"
+                self._note(waiter, offer.lane, Reason(Code.CACHE, offer.lane.name, message, left), dry=False)
+                return lane
+        return None
+
+    def _hold(self, waiter: Waiter, blocked: dict[Lane, Reason], now: float) -> None:
+        """A waiter keeps the lane that it has: moving would let others in on both, and could starve it."""
+        if waiter.hold not in blocked:
+            self._let_go(waiter)
+            if not blocked:
+                return
+            lane = min(blocked, key=lambda each: finish_after_waiting(each, blocked[each], waiter.demand, now))
+            if later := self._holders.get(lane):
+                later.hold = None
+            waiter.hold, waiter.wide, self._holders[lane] = lane, False, waiter
+        assert waiter.hold is not None
+        waiter.cause = blocked[waiter.hold].code
+        waiter.wide = waiter.wide or waiter.cause in WIDE
+
+    def _let_go(self, waiter: Waiter) -> None:
+        if lane := waiter.hold:
+            waiter.hold = None
+            del self._holders[lane]
+            self.touch(lane)
+
+    def _held_here(self, lane: Lane, waiter: Waiter, now: float) -> bool:
+        for each in (lane, *lane.neighbours, *lane.partners):
+            holder = self._holders.get(each)
+            if holder and holder is not waiter and (holder.wide or each is lane):  # noqa: SIM102
+                if holder.order(now) <= waiter.order(now):
+                    return True
+        return False
+
+    def _closed(self, lane: Lane, waiter: Waiter, now: float) -> bool:
+        """Whether nothing on this lane could change for this waiter or any later one."""
+        return not lane.routes or self._held_here(lane, waiter, now)
+
+    def _line_of(self, demand: Demand) -> Hashable:
+        route = self._routes.get(demand.route)
+        # Lanes differ in context only for a prompt of some size, and most are smaller than any context.
+        large = route and demand.prompt.length + demand.prompt.fixed > route.least_context
+        too_small = route and large and sum(needed_context(n, demand) >= n.context for n in route.all_lanes if n.context)
+        excluded = (frozenset(demand.failed), demand.only, too_small or 0)
+        return demand.key, demand.priority, demand.floor, demand.own_floor, demand.api, demand.needs, excluded
+
+
+def _held_elsewhere(lane: Lane, waiter: Waiter, now: float) -> bool:
+    for each in (lane, *lane.neighbours, *lane.partners):
+        for hold in each.holds:
+            if (hold.wide or each is lane) and (-hold.priority, hold.since) < (-waiter.priority(now), waiter.arrived):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""routes.yaml: its models, how it is read, and how a change is noticed."""

@@ -1,0 +1,155 @@
+"""Reads YAML into plain data, remembering the line of every key.
+
+Scalars stay text, so that a model called `no` or `3.10` keeps its name. The models turn text into numbers and
+booleans where a field wants them.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from gateway.config.mistakes import Mistake, Path
+
+MAX_DEPTH = 20
+MAX_NODES = 500_000  # anchors can multiply a small file without limit
+VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+NAMED_SECTIONS = ("hosts", "lanes", "routes", "keys")
+VERBATIM_KEYS = ("prompt", "require", "reply")  # templates and patterns, in which $ and braces mean something else
+TEXT_KEYS = ("key", "api_key", "agent_token", "model", "exclusive")
+UNSET_URL = "http://variable-not-set.invalid"
+
+
+class Unreadable(Exception):
+    def __init__(self, message: str, line: int | None = None) -> None:
+        self.mistake = Mistake((), message, line)
+
+
+def decode(raw: bytes) -> str:
+    if raw.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
+        encoding = "utf-32"
+    elif raw.startswith((b"\xff\xfe", b"\xfe\xff")):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return re.sub(r"\r+\n?", "\n", raw.decode(encoding)).removesuffix("\x1a")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Unreadable("this is not UTF-8 or UTF-16 text; save the file as UTF-8", line) from None
+
+
+class Document:
+    """With `offline`, a variable that is not set is no mistake: its value is left out or stood in for."""
+
+    def __init__(self, text: str, environment: Mapping[str, str], offline: bool = False) -> None:
+        self.mistakes: list[Mistake] = []
+        self._lines: dict[Path, int] = {}
+        self._environment = environment
+        self._offline = offline
+        self._nodes = 0
+        self.data = self._value(_compose(text), ())
+
+    def line_of(self, path: Path) -> int:
+        while path and path not in self._lines:
+            path = path[:-1]
+        return self._lines.get(path, 1)
+
+    def _value(self, node: Node, path: Path) -> Any:
+        self._nodes += 1
+        if len(path) > MAX_DEPTH or self._nodes > MAX_NODES:
+            raise Unreadable("this nests or repeats too much; check its anchors", node.start_mark.line + 1)
+        if isinstance(node, MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, SequenceNode):
+            self._lines |= {(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)}
+            return [self._value(item, (*path, i)) for i, item in enumerate(node.value)]
+        return node.value if path and path[-1] in VERBATIM_KEYS else self._expand(node.value, path)
+
+    def _mapping(self, node: MappingNode, path: Path) -> dict[str, Any]:
+        mapping = {}
+        for name, (key, value) in self._entries(node, path).items():
+            if not path and name.startswith("x-"):
+                continue  # a home for anchors
+            self._lines[*path, name] = key.start_mark.line + 1
+            if str(value.tag) != "tag:yaml.org,2002:null" or (name == "model" and value.value not in ("", "~")):
+                if (item := self._value(value, (*path, name))) is not None:
+                    mapping[name] = item
+            elif len(path) == 1 and path[0] in NAMED_SECTIONS:
+                mapping[name] = {}
+        return mapping
+
+    def _entries(self, node: MappingNode, path: Path, depth: int = 0) -> dict[str, tuple[Node, Node]]:
+        """The keys of a mapping, with those that `<<` merges in."""
+        own: dict[str, tuple[Node, Node]] = {}
+        merged: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            self._nodes += 1
+            line = key.start_mark.line + 1
+            if not isinstance(key, ScalarNode):
+                raise Unreadable("a key must be plain text; inside { } or [ ], put ${VARIABLE} in quotes", line)
+            if key.value == "<<" and not key.style:
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    if not isinstance(source, MappingNode) or depth > MAX_DEPTH or self._nodes > MAX_NODES:
+                        raise Unreadable("`<<` must name the anchor of another mapping", line)
+                    merged = self._entries(source, path, depth + 1) | merged
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                self.mistakes.append(Mistake((*path, key.value), f"duplicate key, first on line {first}; keep one", line))
+            else:
+                own[key.value] = (key, value)
+        return merged | own
+
+    def _expand(self, text: str, path: Path) -> str | None:
+        unset = []
+
+        def replace(match: re.Match[str]) -> str:
+            escaped, name, default = match.groups()
+            if escaped:
+                return match[0][1:]
+            if default is not None:
+                return self._environment.get(name) or default
+            if name not in self._environment:
+                unset.append(name)
+            return self._environment.get(name, match[0])
+
+        expanded = VARIABLE.sub(replace, text)
+        if not unset:
+            return expanded
+        if not self._offline:
+            fix = f"export it, or give a default: ${{{unset[0]}:-value}}"
+            self.mistakes.append(Mistake(path, f"the variable {unset[0]} is not set; {fix}"))
+        if path and path[-1] in ("url", "agent"):
+            return UNSET_URL
+        return f"${{{unset[0]}}}" if not path or path[-1] in TEXT_KEYS or isinstance(path[-1], int) else None
+
+
+def _compose(text: str) -> Node:
+    try:
+        root: Node | None = YAML(typ="safe", pure=True).compose(text)
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text.split("\n")) from None
+    except YAMLError as error:
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise Unreadable("this line holds a control character; remove it", line) from None
+    except RecursionError:
+        raise Unreadable("this nests too deeply to be a routes file") from None
+    if root is None:
+        raise Unreadable("the file is empty; the smallest is `lanes: {local: {url: http://localhost:11434}}`", 1)
+    return root
+
+
+def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
+    """Never quotes the line, which may hold a secret."""
+    index = min((error.problem_mark or error.context_mark).line, len(lines) - 1)
+    if "\t" in lines[index] and ("\\t" in str(error.problem) or "\t" in lines[index][: -len(lines[index].lstrip())]):
+        return Unreadable("YAML does not allow a tab here; use spaces", index + 1)
+    if re.search(r"[{\[].*[^\"']\$\{", lines[index]):
+        return Unreadable('inside { } or [ ], put the variable in quotes: "${NAME}"', index + 1)
+    opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+    return Unreadable(f"not valid YAML: {error.problem}{opened}; check indentation, quotes and brackets", index + 1)

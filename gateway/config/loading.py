@@ -1,0 +1,108 @@
+"""Turns a file, or --lane flags, into a Config, or into a list of every mistake in it."""
+
+import os
+import ssl
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path as FilePath
+from typing import Any, get_args, get_origin
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config.document import Document, Unreadable, decode
+from gateway.config.fields import base_url
+from gateway.config.mistakes import ConfigError, Mistake, Path, suggest
+from gateway.config.models import Config
+from gateway.config.references import check_references
+
+FIXES = {
+    "missing": "this key is required; add it",
+    "list_type": "write a list, such as [a, b]",
+    "dict_type": "write a mapping of `key: value` pairs",
+    "model_type": "write a mapping of `key: value` pairs",
+    "string_type": "write a single value, not a list or a mapping",
+    "too_short": "this is empty; add at least one entry",
+    "int_parsing": "write a whole number, with no unit or separator",
+    "int_type": "write a whole number",
+    "float_parsing": "write a number with no unit, such as 30 or 0.5",
+    "float_type": "write a number",
+    "bool_parsing": "write true or false",
+}
+
+
+def read_file(path: FilePath) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        fix = "give --config FILE or --lane URL" if isinstance(error, FileNotFoundError) else "check the path"
+        raise ConfigError(str(path), [Mistake((), f"cannot be read: {error.strerror}; {fix}")]) from None
+
+
+def load(path: FilePath, *, offline: bool = False) -> Config:
+    return parse(read_file(path), path, os.environ, offline=offline)
+
+
+def parse(raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline: bool = False) -> Config:
+    try:
+        document = Document(decode(raw), environment, offline)
+    except Unreadable as error:
+        raise ConfigError(str(path), [error.mistake]) from None
+    mistakes = list(document.mistakes)
+    if isinstance(document.data, dict):
+        mistakes += check_references(document.data)
+        mistakes += _resolve_ca_files(document.data, path.parent, offline)
+    try:
+        config = Config.model_validate(document.data)
+    except ValidationError as error:
+        mistakes += map(_explain, error.errors(include_url=False))
+    if mistakes:
+        raise ConfigError(str(path), [m._replace(line=m.line or document.line_of(m.path)) for m in mistakes])
+    return config
+
+
+def from_urls(urls: Sequence[str]) -> Config:
+    lanes = {}
+    for url in urls:
+        try:
+            address = urlsplit(base_url(url))
+        except ValueError as error:
+            raise ConfigError("--lane", [Mistake((), str(error))]) from None
+        lanes[address.netloc + address.path] = {"url": url}
+    return Config.model_validate({"lanes": lanes})
+
+
+def _resolve_ca_files(data: dict[str, Any], folder: FilePath, offline: bool) -> Iterator[Mistake]:
+    lanes = data.get("lanes")
+    for name, lane in lanes.items() if isinstance(lanes, dict) else ():
+        if isinstance(lane, dict) and isinstance(lane.get("ca_file"), str) and not offline:
+            lane["ca_file"] = str(folder / os.path.expanduser(lane["ca_file"]))
+            try:
+                ssl.create_default_context(cafile=lane["ca_file"])
+            except OSError as error:
+                yield Mistake(("lanes", name, "ca_file"), f"{error.strerror}; give the path of a PEM certificate")
+
+
+def _explain(error: ErrorDetails) -> Mistake:
+    """Never repeats the value, which may be a secret."""
+    path = tuple(part for part in error["loc"] if part != "[key]")
+    if error["type"] == "extra_forbidden":
+        return Mistake(path, f"unknown key; {suggest(str(path[-1]), _valid_keys(path[:-1]))}")
+    message = error["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+    return Mistake(path, FIXES.get(error["type"], message))
+
+
+def _valid_keys(path: Path) -> list[str]:
+    annotation: Any = Config
+    for part in path:
+        annotation = _unwrap(annotation)
+        is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+        annotation = annotation.model_fields[part].annotation if is_model else get_args(annotation)[-1]
+    return list(_unwrap(annotation).model_fields)
+
+
+def _unwrap(annotation: Any) -> Any:
+    """Strips `Annotated` and `| None`."""
+    while get_origin(annotation) not in (None, dict, list):
+        annotation = get_args(annotation)[0]
+    return annotation

@@ -1,0 +1,242 @@
+"""The shape of routes.yaml. The docstrings under fields become the JSON Schema's descriptions."""
+
+import hashlib
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from gateway.config.fields import Count, Gpus, Name, NotNegative, Positive, Secret, Url, gpu_range, host_of
+
+FORMAT_VERSION = 1
+HASH_PREFIX = "sha256:"
+
+EngineName = Literal["llama.cpp", "ollama", "vllm", "openai"]
+PriorityName = Literal["high", "normal", "low"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Gpu(Section):
+    name: str = ""
+    """The card's name, such as V100-SXM2-32GB."""
+    uuid: str | None = None
+    """Identifies the card when indices change."""
+    memory_gib: Positive | None = None
+    """For a card that is not known by name."""
+    compute_capability: Positive | None = None
+    """For a card that is not known by name."""
+
+
+def _gpu_entry(value: Any) -> Any:
+    if isinstance(value, str):
+        return {"uuid" if value.startswith("GPU-") else "name": value}
+    return value
+
+
+class Host(Section):
+    gpus: dict[str, Annotated[Gpu, BeforeValidator(_gpu_entry, json_schema_input_type=str | Gpu)]] = {}
+    """The inventory, by index or range."""
+    nvlink: list[Gpus] = []
+    """Groups of GPUs in which every pair has a direct link."""
+    agent: Url | None = None
+    """The address of this host's `pacelane agent`."""
+    agent_token: Secret | None = None
+    """The agent's token, if it has one."""
+
+    @field_validator("gpus")
+    @classmethod
+    def _each_index_once(cls, gpus: dict[str, Gpu]) -> dict[str, Gpu]:
+        indices = [index for span in gpus for index in gpu_range(span)]
+        if len(indices) != len(set(indices)):
+            raise ValueError("the ranges overlap; list each GPU once")
+        return gpus
+
+    @property
+    def inventory(self) -> dict[int, Gpu]:
+        return {index: gpu for span, gpu in self.gpus.items() for index in gpu_range(span)}
+
+
+class Experts(Section):
+    total: Count | None = None
+    """Routed experts per layer. Ollama reports it."""
+    active: Count | None = None
+    """Experts that one token uses. Ollama reports it."""
+    offloaded: bool = False
+    """Whether experts are computed from host RAM, as with --n-cpu-moe."""
+    max_touched: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The largest share of experts that a batch may touch. Default 0.5, or 0.25 when offloaded."""
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if (self.total is None) != (self.active is None):
+            raise ValueError("give both `total` and `active`, or neither")
+        if self.total and self.active and self.active > self.total:
+            raise ValueError(f"`active` ({self.active}) cannot be more than `total` ({self.total})")
+        return self
+
+
+class Speed(Section):
+    decode: Positive | None = None
+    """Tokens/s written, for one stream."""
+    prefill: Positive | None = None
+    """Prompt tokens/s read."""
+
+
+class LaneTimeouts(Section):
+    connect: Positive = 3
+    """Seconds to open a connection."""
+    first_token: Positive = 600
+    """Seconds from sending a request to its first token."""
+    idle: Positive = 120
+    """Seconds of silence after the first token."""
+
+
+class Timeouts(LaneTimeouts):
+    heartbeat: Positive = 30
+    """Seconds of silence before an admitted stream is sent a comment."""
+    shutdown: NotNegative = 600
+    """Seconds that streams get to finish after SIGTERM."""
+    upload: Positive = 10
+    """Seconds that a client may stall while sending its request."""
+
+
+class Lane(Section):
+    url: Url
+    """The server's address, with or without /v1."""
+    engine: EngineName | None = None
+    """Detected if absent."""
+    model: Name | None = None
+    """The server's name for the model. If absent, each model that it lists is a lane."""
+    api_key: Secret | None = None
+    """Sent to the server as a bearer token."""
+    ca_file: str | None = None
+    """A private CA's certificate in PEM form, relative to this file."""
+    host: Name | None = None
+    """The machine that it runs on. Default: the URL's host."""
+    gpus: Gpus | None = None
+    """Its GPUs. Absent: unknown, so a neighbour of every lane on the host. Empty: a CPU lane."""
+    exclusive: Name | None = None
+    """Lanes with the same name here never run together."""
+    quantization: str | None = None
+    """Detected where the engine tells."""
+    slots: Count | None = None
+    """Requests at once. Detected on llama.cpp; otherwise Ollama 1, vLLM 256, others 4."""
+    context: Count | None = None
+    """Tokens per request. Detected."""
+    context_pool: Count | None = None
+    """Tokens shared by all slots."""
+    experts: Experts | None = None
+    """The model's mixture of experts."""
+    speed: Speed = Speed()
+    """A hypothesis for one stream, until measured."""
+    continues: bool | None = None
+    """Whether it continues a partial assistant turn. Found out on llama.cpp, Ollama and vLLM."""
+    timeouts: LaneTimeouts = LaneTimeouts()
+    """Overrides of the file's timeouts."""
+
+    @property
+    def machine(self) -> str:
+        return self.host or host_of(self.url)
+
+
+class Route(Section):
+    lanes: list[Name] = []
+    """Lanes that may serve it, as equals."""
+    fallback: list[Name] = []
+    """Used only when none of `lanes` is able; never because they are busy."""
+    aliases: list[Name] = []
+    """Other model names for this route."""
+    floor: NotNegative = 0
+    """The least decode speed, in tokens/s."""
+    below_floor: Literal["serve", "refuse"] = "serve"
+    """What happens when no lane can reach the floor."""
+    priority: PriorityName = "normal"
+    """The default priority of its requests."""
+    max_wait: NotNegative = 240
+    """Seconds that a request may wait in the queue."""
+    continuation: Literal["same-model", "any", "never"] = "same-model"
+    """Which of `lanes` may finish a broken stream."""
+
+
+class Limits(Section):
+    max_body_bytes: Count = 32 * 2**20
+    """The largest request, before and after decompression."""
+    max_queue: Annotated[int, Field(ge=0)] = 1000
+    """Requests that may wait, per replica."""
+    max_buffer_bytes: Count = 4 * 2**20
+    """How much of a stream may wait for a slow client."""
+
+
+class Key(Section):
+    key: Secret
+    """The secret, or sha256: and its hex digest."""
+    routes: list[Name] | None = None
+    """The routes that it may use. Default: all."""
+    priority: PriorityName | None = None
+    """Both its default priority and its ceiling."""
+    floor: NotNegative | None = None
+    """Replaces the route's floor."""
+    max_streams: Count | None = None
+    """Requests that it may have running; more wait."""
+    admin: bool = False
+    """Whether it may use /admin and the dashboard."""
+
+    @field_validator("key")
+    @classmethod
+    def _usable(cls, key: Secret) -> Secret:
+        text = key.get_secret_value()
+        if not text:
+            raise ValueError("the key is empty; give it a secret")
+        if text.startswith(HASH_PREFIX) and not re.fullmatch(r"[0-9a-fA-F]{64}", text.removeprefix(HASH_PREFIX)):
+            raise ValueError(f"write 64 hex digits after {HASH_PREFIX}")
+        return key
+
+    @property
+    def digest(self) -> bytes:
+        text = self.key.get_secret_value()
+        if text.startswith(HASH_PREFIX):
+            return bytes.fromhex(text.removeprefix(HASH_PREFIX))
+        return hashlib.sha256(text.encode()).digest()
+
+
+class Access(Section):
+    origins: list[str] = []
+    """Web origins that may call the gateway (CORS), such as https://chat.example.com, or *."""
+    host_names: list[str] = []
+    """Names besides localhost under which a keyless gateway on loopback may be reached."""
+
+
+class Config(Section):
+    """Pacelane's routes.yaml."""
+
+    model_config = ConfigDict(title="routes.yaml", json_schema_extra={"patternProperties": {"^x-": {}}})
+
+    version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
+    """The version of this file's format."""
+    hosts: dict[Name, Host] = {}
+    """Machines and their GPUs. When present, a lane's `host` must be listed."""
+    lanes: Annotated[dict[Name, Lane], Field(min_length=1)]
+    """Each is one model on one engine process."""
+    routes: dict[Name, Route] = {}
+    """Model names that clients ask for. Absent: every model under its own name."""
+    timeouts: Timeouts = Timeouts()
+    """In seconds."""
+    limits: Limits = Limits()
+    """Bounds on memory."""
+    keys: dict[Name, Key] = {}
+    """API keys by name. Absent: no authentication."""
+    access: Access = Access()
+    """What web pages may reach the gateway."""
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"this Pacelane reads format {FORMAT_VERSION}; upgrade it to read format {version}")
+        return version
+
+    def timeouts_of(self, lane: Lane) -> Timeouts:
+        return self.timeouts.model_copy(update=lane.timeouts.model_dump(exclude_unset=True))

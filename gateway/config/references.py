@@ -1,0 +1,98 @@
+"""Checks that span sections of routes.yaml.
+
+They run on the plain data, whatever else is wrong with it, so that all mistakes are shown at once.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from gateway.config.fields import gpu_range, host_of
+from gateway.config.mistakes import Mistake, Path, suggest
+from gateway.config.models import Key
+
+Entries = dict[str, dict[str, Any]]
+
+
+def check_references(data: dict[str, Any]) -> Iterator[Mistake]:
+    hosts, lanes, routes, keys = (_entries(data.get(section)) for section in ("hosts", "lanes", "routes", "keys"))
+    for name, host in hosts.items():
+        for i, group in enumerate(_items(host.get("nvlink"))):
+            yield from _unlisted_gpus(("hosts", name, "nvlink", i), group, name, host)
+    for name, lane in lanes.items():
+        yield from _check_placement(name, lane, hosts)
+    for name, route in routes.items():
+        yield from _check_lanes(name, route, lanes)
+    yield from _check_aliases(routes)
+    yield from _check_keys(keys, routes)
+
+
+def _entries(section: Any) -> Entries:
+    if not isinstance(section, dict):
+        return {}
+    return {name: entry if isinstance(entry, dict) else {} for name, entry in section.items()}
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _names(value: Any) -> Iterator[tuple[int, str]]:
+    return ((i, item) for i, item in enumerate(_items(value)) if isinstance(item, str))
+
+
+def _check_placement(name: str, lane: dict[str, Any], hosts: Entries) -> Iterator[Mistake]:
+    host = lane.get("host")
+    if isinstance(host, str) and hosts and host not in hosts:
+        yield Mistake(("lanes", name, "host"), f"`{host}` is not under `hosts`; {suggest(host, hosts)}")
+    with suppress(ValueError):
+        machine = str(host or host_of(str(lane.get("url"))))
+        yield from _unlisted_gpus(("lanes", name, "gpus"), lane.get("gpus"), machine, hosts.get(machine, {}))
+
+
+def _unlisted_gpus(path: Path, gpus: Any, name: str, host: dict[str, Any]) -> Iterator[Mistake]:
+    with suppress(ValueError):  # a malformed range is the models' to report
+        known = {index for span in _entries(host.get("gpus")) for index in gpu_range(span)}
+        missing = {index for span in _items(gpus) for index in gpu_range(span)} - known
+        if known and missing:
+            yield Mistake(path, f"host `{name}` has no GPU {min(missing)}; its inventory is {', '.join(host['gpus'])}")
+
+
+def _check_lanes(name: str, route: dict[str, Any], lanes: Entries) -> Iterator[Mistake]:
+    if not route.get("lanes"):
+        yield Mistake(("routes", name), "a route needs `lanes`, with at least one lane's name")
+    seen = set()
+    for key in ("lanes", "fallback"):
+        for i, lane in _names(route.get(key)):
+            if lane in seen:
+                yield Mistake(("routes", name, key, i), f"`{lane}` is listed twice in this route; keep one")
+            elif lane not in lanes and not any(lane.startswith(f"{server}/") for server in _open(lanes)):
+                yield Mistake(("routes", name, key, i), f"there is no lane `{lane}`; {suggest(lane, lanes)}")
+            seen.add(lane)
+
+
+def _open(lanes: Entries) -> Iterator[str]:
+    """Lanes with no `model`, whose models a route may name as LANE/MODEL."""
+    return (name for name, lane in lanes.items() if "model" not in lane)
+
+
+def _check_aliases(routes: Entries) -> Iterator[Mistake]:
+    owners = {name: name for name in routes}
+    for name, route in routes.items():
+        for i, alias in _names(route.get("aliases")):
+            if owners.setdefault(alias, name) != name:
+                yield Mistake(("routes", name, "aliases", i), f"`{alias}` already names route `{owners[alias]}`; rename it")
+
+
+def _check_keys(keys: Entries, routes: Entries) -> Iterator[Mistake]:
+    owners: dict[bytes, str] = {}
+    for name, key in keys.items():
+        for i, route in _names(key.get("routes")):
+            if routes and route not in routes:
+                yield Mistake(("keys", name, "routes", i), f"there is no route `{route}`; {suggest(route, routes)}")
+        with suppress(ValidationError):
+            owner = owners.setdefault(Key.model_validate({"key": key.get("key")}).digest, name)
+            if owner != name:
+                yield Mistake(("keys", name, "key"), f"`{owner}` has the same secret; give each key its own")

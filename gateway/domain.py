@@ -1,0 +1,195 @@
+"""The nouns that every layer shares. None of them holds prompt or answer text.
+
+Times are seconds on the process's monotonic clock, and speeds are tokens per second.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
+
+FLOOR_TOKENS = 16  # a floor applies to replies of at least this many tokens
+
+
+class Api(StrEnum):
+    """A client API. The value is its path below /v1."""
+
+    CHAT = "chat/completions"
+    COMPLETIONS = "completions"
+    EMBEDDINGS = "embeddings"
+    RERANK = "rerank"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    COUNT_TOKENS = "messages/count_tokens"
+
+
+GENERATING = frozenset({Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.MESSAGES})
+
+
+class Feature(StrEnum):
+    """What a request may need of a lane besides its API."""
+
+    IMAGES = "images"
+    AUDIO = "audio"
+    TOOLS = "tools"
+    CHOICES = "several choices"
+
+
+class Priority(IntEnum):
+    LOW = 0
+    NORMAL = 1
+    HIGH = 2
+
+
+class State(StrEnum):
+    UP = "up"
+    LOADING = "loading"
+    DOWN = "down"
+    RESTING = "resting"
+    DRAINED = "drained"
+
+
+class Code(StrEnum):
+    """Why a lane did not take a request, grouped by admission rule."""
+
+    UNSUPPORTED = "unsupported"  # rule 1
+    CONTEXT = "context"
+    TOO_SLOW = "too_slow"
+    FAILED = "failed"
+    DOWN = "down"
+    RESTING = "resting"
+    DRAINED = "drained"
+    LOADING = "loading"
+    SLOTS = "slots"  # rule 2
+    EXCLUSIVE = "exclusive"
+    POOL = "context_pool"
+    SPARSITY = "sparsity"  # rule 3
+    UNMEASURED = "unmeasured"  # rule 4
+    SPEED = "speed"
+    STALL = "stall"  # rule 5
+    HELD = "held"  # the queue
+    KEY_LIMIT = "key_limit"
+    CACHE = "cache"
+    NOT_CHOSEN = "not_chosen"
+
+
+class Reason(NamedTuple):
+    code: Code
+    lane: str
+    message: str
+    retry_in: float | None = None  # seconds until it may clear with no lease ending
+
+    def __str__(self) -> str:
+        return f"{self.lane}: {self.message}"
+
+
+class Prompt(NamedTuple):
+    """The size and identity of a prompt. The first three are tokens by a cautious count, per kind of text."""
+
+    words: float = 0
+    symbols: float = 0  # digits, capitals and punctuation
+    foreign: float = 0  # bytes outside ASCII
+    fixed: int = 0  # tokens for the template and for media
+    length: int = 0  # bytes of text
+    prefixes: tuple[tuple[int, bytes], ...] = ()  # (bytes covered, keyed hash), shortest first
+    longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
+
+
+@dataclass(slots=True, eq=False)
+class Demand:
+    """What one request asks of a lane."""
+
+    id: str
+    route: str
+    api: Api = Api.CHAT
+    prompt: Prompt = field(default_factory=Prompt)
+    max_tokens: int | None = None
+    choices: int = 1
+    needs: frozenset[Feature] = frozenset()
+    floor: float = 0
+    own_floor: bool = False  # set by the request itself, and so always strict
+    priority: Priority = Priority.NORMAL
+    key: str = ""
+    max_streams: int | None = None  # the key's limit
+    only: frozenset[str] | None = None  # lane names, when it is pinned or continues an answer
+    counted: dict[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
+    failed: dict[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One request's place on a lane, from admission to the engine's last byte."""
+
+    id: str
+    lane: str  # the lane's id, which outlives a change of name
+    admitted_at: float
+    key: str = ""
+    route: str = ""
+    floor: float = 0  # 0 when it has none, or is served below it
+    slots: int = 1
+    prompt_tokens: int = 0
+    max_tokens: int | None = None
+    uncached: int = 0  # prompt tokens that the lane is expected to read
+    stall: float = 0  # seconds for which reading them is expected to freeze other streams
+    step: float = 0  # predicted seconds per token; 0 if unknown
+    watched: bool = True  # False while its tokens cannot be seen, so that they are credited instead
+    first_at: float | None = None  # when its first token came
+    tokens: float = 0  # how many it had at `counted_at`
+    counted_at: float = 0
+
+    def reading(self, now: float) -> bool:
+        """Whether the engine is still on its prompt. An unwatched lease's first token is a prediction."""
+        return self.first_at is None or self.first_at > now
+
+    def tokens_at(self, now: float) -> float:
+        if self.watched or not self.step:
+            return self.tokens
+        return self.tokens + max(now - self.counted_at, 0) / self.step
+
+
+class Hold(NamedTuple):
+    """A waiter's claim on a lane, which keeps later requests off it."""
+
+    lane: str  # the lane's id
+    wide: bool  # whether it covers the lane's neighbours and exclusive partners too
+    priority: int
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What an engine says about one of its models. None means that it does not say."""
+
+    model: str
+    build: str = ""  # changes when the engine or the weights do
+    slots: int = 1
+    context: int | None = None
+    context_pool: int | None = None
+    quantization: str | None = None
+    experts: tuple[int, int] | None = None  # (total, active)
+    lacks: frozenset[Api | Feature] = frozenset()
+    loaded: bool = True  # False if a request might load or wake it
+    size: int | None = None  # bytes
+    size_vram: int | None = None
+
+
+class Refusal(Exception):
+    """An error for the client. `code` and `status` are the public contract."""
+
+    def __init__(
+        self, status: int, code: str, message: str, *, param: str | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.retry_after = retry_after
+
+
+def invalid(message: str, param: str | None = None) -> Refusal:
+    return Refusal(400, "invalid_request", message, param=param)
+
+
+def same_model(name: str) -> str:
+    """The spelling under which two servers' names for a model compare equal."""
+    return name.lower().removesuffix(":latest")

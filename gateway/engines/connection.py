@@ -1,0 +1,147 @@
+"""HTTP to one server. It uses no proxy, follows no redirect and keeps no cookie."""
+
+import asyncio
+import errno
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from functools import cache
+from typing import Any, cast
+
+import aiohttp
+import httpx
+import msgspec
+from httpx_aiohttp import AiohttpTransport
+
+from gateway.engines.faults import Fault, Kind, classify
+
+KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
+MAX_REPLY_BYTES = 256 * 2**20
+MAX_ERROR_BYTES = 2**20
+NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+@cache
+def _trust(ca_file: str | None, modified: float) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)
+
+
+class Reply:
+    """A response whose body is still to be read. Closing it early closes the socket, which stops the engine."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self.status = response.status_code
+        self.headers = response.headers
+        self._response = response
+        self._chunks = aiter(cast(AsyncIterator[bytes], response.stream))
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end."""
+        try:
+            return await anext(self._chunks, b"")
+        except NETWORK_ERRORS:
+            raise Fault(Kind.BROKEN, "closed the connection in mid-reply") from None
+
+    async def read_all(self, limit: int = MAX_REPLY_BYTES) -> bytes:
+        body = bytearray()
+        while chunk := await self.read():
+            body += chunk
+            if len(body) > limit:
+                raise Fault(Kind.ERROR, f"sent a reply of over {limit} bytes")
+        return bytes(body)
+
+    async def close(self) -> None:
+        await self._response.aclose()
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None = None, ca_file: str | None = None, timeout: float = 3) -> None:
+        self.url = url
+        self._headers = {"content-type": "application/json", "user-agent": "pacelane"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
+        self._extensions = {"timeout": {"connect": timeout}}
+        self._trust = _trust(ca_file, os.path.getmtime(ca_file) if ca_file else 0)
+        self._pooled, self._fresh = self._transport(KEEP_ALIVE), self._transport(0)
+        self._urls: dict[str, httpx.URL] = {}
+
+    def _transport(self, keep_alive: float) -> AiohttpTransport:
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=keep_alive)  # a full pool would be a hidden queue
+        return AiohttpTransport(verify=self._trust, trust_env=False, limits=limits)
+
+    async def open(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Reply:
+        """POSTs `body`, or GETs. Any status but 200 is a Fault."""
+        url = self._urls.get(path) or self._urls.setdefault(path, httpx.URL(self.url + path))
+        request = httpx.Request(
+            "GET" if body is None else "POST",
+            url,
+            headers={**headers, **self._headers} if headers else self._headers,
+            content=body,
+            extensions=self._extensions,
+        )
+        try:
+            response = await self._send(self._pooled, request)
+        except Fault as fault:
+            if fault.kind is not Kind.BROKEN:
+                raise
+            # The server may have closed a pooled connection just as it was used, which is no fault of the lane's.
+            request.headers["connection"] = "close"
+            response = await self._send(self._fresh, request)
+        reply = Reply(response)
+        if reply.status == 200:
+            return reply
+        try:
+            raise classify(reply.status, await reply.read_all(MAX_ERROR_BYTES))
+        finally:
+            await reply.close()
+
+    async def json(self, path: str, body: object = None, timeout: float = 5) -> dict[str, Any]:
+        try:
+            async with asyncio.timeout(timeout):
+                reply = await self.open(path, None if body is None else msgspec.json.encode(body))
+                try:
+                    value = msgspec.json.decode(await reply.read_all())
+                finally:
+                    await reply.close()
+        except TimeoutError:
+            raise Fault(Kind.TIMEOUT, f"did not answer {path} in {timeout:g} s") from None
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            raise Fault(Kind.ERROR, f"did not answer {path} with a JSON object", 200)
+        return value
+
+    async def text(self, path: str, timeout: float = 5) -> str:
+        try:
+            async with asyncio.timeout(timeout):
+                reply = await self.open(path)
+                try:
+                    return (await reply.read_all()).decode(errors="replace")
+                finally:
+                    await reply.close()
+        except TimeoutError:
+            raise Fault(Kind.TIMEOUT, f"did not answer {path} in {timeout:g} s") from None
+
+    async def close(self) -> None:
+        await self._pooled.aclose()
+        await self._fresh.aclose()
+
+    @staticmethod
+    async def _send(transport: AiohttpTransport, request: httpx.Request) -> httpx.Response:
+        try:
+            return await transport.handle_async_request(request)
+        except NETWORK_ERRORS as error:
+            raise _network_fault(error.__cause__ if isinstance(error, httpx.HTTPError) else error) from None
+
+
+def _network_fault(cause: BaseException | None) -> Fault:
+    if isinstance(cause, aiohttp.ClientSSLError):
+        return Fault(Kind.UNREACHABLE, "TLS failed; for a private CA, set `ca_file`")
+    if isinstance(cause, aiohttp.ClientConnectorDNSError):
+        return Fault(Kind.UNREACHABLE, "its host name does not resolve")
+    if isinstance(cause, aiohttp.ClientConnectorError):
+        refused = cause.errno in (errno.ECONNREFUSED, None)
+        return Fault(Kind.UNREACHABLE, "connection refused" if refused else os.strerror(cause.errno or 0).lower())
+    if isinstance(cause, aiohttp.ConnectionTimeoutError):
+        return Fault(Kind.UNREACHABLE, "connecting timed out")
+    return Fault(Kind.BROKEN, "closed the connection without a reply")

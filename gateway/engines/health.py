@@ -1,0 +1,39 @@
+"""Rests a lane that keeps failing real requests, whatever its probes say. It is handed the time."""
+
+FAILURES = 3  # in a row
+FIRST_REST, LONGEST_REST = 2, 15  # seconds
+
+
+class Breaker:
+    def __init__(self) -> None:
+        self.failures = 0
+        self.cause = ""
+        self.until: float | None = None  # set from the start of a rest until a trial passes
+        self._rest = FIRST_REST
+
+    def resting(self, now: float) -> bool:
+        return self.until is not None and now < self.until
+
+    @property
+    def on_trial(self) -> bool:
+        return self.until is not None
+
+    def failed(self, cause: str) -> bool:
+        """Whether the lane has now failed often enough to be rested."""
+        self.failures += 1
+        self.cause = cause
+        return self.failures >= FAILURES or self.on_trial
+
+    def rest(self, now: float) -> None:
+        if not self.resting(now):  # requests that were already running add nothing
+            self.until = now + self._rest
+            self._rest = min(self._rest * 2, LONGEST_REST)
+
+    def answered(self, now: float) -> None:
+        """A first token ends a trial. Until a whole answer, one more failure rests the lane again, for longer."""
+        if not self.resting(now):
+            self.until = None
+
+    def succeeded(self, now: float) -> None:
+        if not self.resting(now):
+            self.failures, self.until, self._rest = 0, None, FIRST_REST

@@ -1,0 +1,110 @@
+"""llama.cpp's llama-server, with one model or in router mode.
+
+Only /props and /v1/models are probed: /slots waits for the running batch, and it and /metrics wake a sleeping model.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from gateway.domain import Api, Facts, Feature
+from gateway.engines.connection import Connection
+from gateway.engines.faults import Fault, Kind
+from gateway.engines.openai import Body, Engine, listed, positive
+
+AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
+QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
+
+
+class LlamaCpp(Engine):
+    name = "llama.cpp"
+    default_slots = 1
+    steady_probe: Mapping[str, Any] = {"ignore_eos": True}
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._router = False
+        self._shared: set[str] = set()
+        self._last_loaded: dict[str, dict[str, Any]] = {}  # a router's models -> their /props
+
+    async def survey(self) -> list[Facts]:
+        props, cards = await self.connection.json("/props"), await self.cards()
+        self._router = props.get("role") == "router"
+        if not self._router:
+            return [self._facts(card, props, not props.get("is_sleeping")) for card in cards[:1]]
+        return [await self._routed(card, props) for card in cards]
+
+    async def _routed(self, card: dict[str, Any], router: dict[str, Any]) -> Facts:
+        model, status = card["id"], card.get("status") or {}
+        loaded = status.get("value") == "loaded"
+        if loaded:
+            try:
+                path = f"/props?model={quote(model, safe='')}&autoload=false"  # or asking would load it
+                self._last_loaded[model] = await self.connection.json(path)
+            except Fault as fault:
+                loaded = fault.kind is Kind.TIMEOUT
+        props = self._last_loaded.get(model) or _from_arguments(status.get("args") or [], router)
+        return self._facts(card, props, loaded and not props.get("is_sleeping"))
+
+    def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
+        model, path, meta = card["id"], str(props.get("model_path") or ""), card.get("meta") or {}
+        slots = positive(props.get("total_slots")) or self.default_slots
+        context = positive((props.get("default_generation_settings") or {}).get("n_ctx")) or positive(meta.get("n_ctx"))
+        modalities, template = props.get("modalities") or {}, props.get("chat_template_caps") or {}
+        abilities = {
+            Feature.IMAGES: modalities.get("vision"),
+            Feature.AUDIO: modalities.get("audio"),
+            Feature.TOOLS: template.get("supports_tools"),
+        }
+        named = QUANTIZATION.findall(path.rsplit("/", 1)[-1])
+        return Facts(
+            model,
+            # Builds do not always number themselves, so the file counts too.
+            build=f"{props.get('build_info')} {path} {'' if self._router else meta.get('size')}",
+            slots=slots,
+            context=context,
+            context_pool=context if slots == AUTOMATIC_SLOTS or model in self._shared else None,
+            quantization=str(props.get("model_ftype") or meta.get("ftype") or (named or [""])[-1].upper()) or None,
+            lacks=frozenset(feature for feature, able in abilities.items() if able is False),
+            loaded=loaded,
+            size=positive(meta.get("size")),
+        )
+
+    def find(self, models: list[Facts], name: str) -> Facts | None:
+        return listed(models, name) if self._router else next(iter(models), None)  # one model answers to any name
+
+    def ask_running_count(self, body: Body) -> None:
+        body["timings_per_token"] = True
+
+    def can_assemble(self, body: Body, prefilled: bool) -> bool:
+        return not prefilled and super().can_assemble(body, prefilled)  # only a whole reply repeats the prefill
+
+    async def count(self, body: Body, api: Api) -> int | None:
+        if api is Api.MESSAGES:
+            return positive((await self.connection.json("/v1/messages/count_tokens", body)).get("input_tokens"))
+        if api is not Api.CHAT:
+            return None
+        request = {"model": body["model"], "content": await self._render(body), "add_special": True}
+        return len((await self.connection.json("/tokenize", request)).get("tokens") or ()) or None
+
+    async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
+        return (await self._render(body, timeout=60)).endswith(prefix)
+
+    def overflowed(self, model: str) -> None:
+        self._shared.add(model)
+
+    async def _render(self, body: Body, timeout: float = 5) -> str:
+        prompt = (await self.connection.json("/apply-template", body, timeout)).get("prompt")
+        if not isinstance(prompt, str):
+            raise Fault(Kind.ERROR, "did not render the prompt")
+        return prompt
+
+
+def _from_arguments(arguments: list[str], router: dict[str, Any]) -> dict[str, Any]:
+    """What /props would say of a router's model that has not been loaded yet."""
+    flags = dict(zip(arguments, arguments[1:], strict=False))
+    context, slots = (int(text) if (text := flags.get(flag, "")).isdigit() else 0 for flag in ("--ctx-size", "--parallel"))
+    each = context // slots if slots and "--kv-unified" not in arguments else context
+    settings = {"default_generation_settings": {"n_ctx": each}, "total_slots": slots}
+    return settings | {"build_info": router.get("build_info"), "model_path": flags.get("--model")}

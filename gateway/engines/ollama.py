@@ -1,0 +1,107 @@
+"""Ollama. It is up with nothing loaded, cuts long prompts without a word, and has no tokenizer to ask."""
+
+import asyncio
+import re
+from typing import Any
+
+from gateway.domain import GENERATING, Api, Facts, Feature
+from gateway.engines.connection import Connection
+from gateway.engines.faults import Fault
+from gateway.engines.openai import Body, Engine, field, listed, positive
+
+NEVER_SERVED = frozenset({Api.RERANK, Api.COUNT_TOKENS, Feature.CHOICES})
+CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
+    "completion": frozenset(GENERATING),
+    "vision": frozenset({Feature.IMAGES}),
+    "audio": frozenset({Feature.AUDIO}),
+    "tools": frozenset({Feature.TOOLS}),
+}
+
+
+class Ollama(Engine):
+    name = "ollama"
+    default_slots = 1
+    truncates = True
+    buffers_tools = True
+    unique_ids = False
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._shown: dict[str, dict[str, Any]] = {}  # by digest
+        self._contexts: dict[str, int] = {}  # by digest, as last seen loaded
+
+    async def survey(self) -> list[Facts]:
+        version = (await self.connection.json("/api/version")).get("version")
+        # A cloud model would send prompts off the user's hardware.
+        tags = [tag for tag in (await self.connection.json("/api/tags"))["models"] or () if not tag.get("remote_host")]
+        running = {entry["name"]: entry for entry in (await self.connection.json("/api/ps"))["models"] or ()}
+        await asyncio.gather(*(self._show(tag) for tag in tags if _identity(tag) not in self._shown))
+        return [self._facts(tag, running.get(tag["name"]), str(version)) for tag in tags]
+
+    async def _show(self, tag: dict[str, Any]) -> None:
+        try:
+            shown = await self.connection.json("/api/show", {"model": tag["name"]}, timeout=10)
+        except Fault:
+            return  # one unreadable model must not take the others down; it is asked about again
+        info = shown.get("model_info") or {}
+        family = info.get("general.architecture")
+        parameter = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE)
+        trained = positive(info.get(f"{family}.context_length"))
+        self._shown[_identity(tag)] = {
+            "capabilities": shown.get("capabilities"),
+            "context": parameter and min(int(parameter[1]), trained or int(parameter[1])),
+            "experts": (positive(info.get(f"{family}.expert_count")), positive(info.get(f"{family}.expert_used_count"))),
+        }
+
+    def _facts(self, tag: dict[str, Any], running: dict[str, Any] | None, version: str) -> Facts:
+        identity = _identity(tag)
+        shown = self._shown.get(identity, {})
+        if running and (context := positive(running.get("context_length"))):
+            self._contexts[identity] = context
+        elif running:
+            self._contexts[identity] = shown.get("context") or 2048  # versions too old to say had this default
+        lacks = set(NEVER_SERVED)
+        if capabilities := shown.get("capabilities"):
+            lacks.update(*(needs for name, needs in CAPABILITIES.items() if name not in capabilities))
+        total, active = shown.get("experts") or (None, None)
+        return Facts(
+            tag["name"],
+            build=f"{version} {tag.get('digest')}",
+            slots=self.default_slots,
+            context=self._contexts.get(identity) or shown.get("context"),
+            quantization=(tag.get("details") or {}).get("quantization_level") or None,
+            experts=(total, active) if total and active and active <= total else None,
+            lacks=frozenset(lacks),
+            loaded=running is not None,
+            size=positive((running or tag).get("size")),
+            size_vram=running.get("size_vram") if running else None,
+        )
+
+    def find(self, models: list[Facts], name: str) -> Facts | None:
+        return listed(models, name)
+
+    def adapt(self, body: Body, api: Api) -> None:
+        if api is not Api.CHAT:
+            return
+        if (limit := field(body, "max_completion_tokens")) is not None:
+            body["max_tokens"] = limit  # the newer name is ignored
+        messages = body["messages"]
+        if isinstance(messages, list) or b"developer" in bytes(messages):  # the role reaches the template unchanged
+            body["messages"] = [
+                message | {"role": "system"} if field(message, "role") == "developer" else message
+                for message in field(body, "messages")
+            ]
+
+    async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
+        # The limit is for a version that does not know the debug field, and so would answer.
+        request = body | {"_debug_render_only": True, "stream": False, "stream_options": None, "max_tokens": 1}
+        reply = await self.connection.json("/v1/chat/completions", request, timeout=300)
+        return str((reply.get("_debug_info") or {}).get("rendered_template") or "").endswith(prefix)
+
+    async def load(self, model: str, timeout: float) -> None:
+        embeds = any(facts.model == model and Api.CHAT in facts.lacks for facts in await self.survey())
+        await self.connection.json("/api/embed" if embeds else "/api/generate", {"model": model, "stream": False}, timeout)
+
+
+def _identity(tag: dict[str, Any]) -> str:
+    return f"{tag['name']} {tag.get('digest')}"

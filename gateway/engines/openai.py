@@ -1,0 +1,84 @@
+"""A plain OpenAI-compatible server, and the base that the other engines refine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from gateway.domain import Api, Facts, same_model
+from gateway.engines.connection import Connection
+
+Body = dict[str, Any]  # a request's fields; those that only pass through are msgspec.Raw
+
+# Assembling a stream could lose or change what these ask for.
+NOT_ASSEMBLED = ("logprobs", "prompt_logprobs", "n_probs", "return_token_ids", "echo", "audio", "use_beam_search")
+
+
+def field(body: Mapping[str, Any], name: str) -> Any:
+    value = body.get(name)
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+
+
+def positive(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None
+
+
+class Engine:
+    name = "openai"
+    default_slots = 4
+    truncates = False  # it cuts a long prompt instead of refusing it
+    buffers_tools = False  # it is silent while it writes a tool call
+    shares_cache = False  # one request's cached prompt serves others at the same time
+    unique_ids = True
+    limit_must_fit = False  # it refuses a token limit that the context has no room for
+    steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    async def survey(self) -> list[Facts]:
+        """Lists the models without loading or waking any. Raises a Fault if the server is not up."""
+        cards = await self.cards()
+        # A server with a choice of models may load one for a request, as llama-swap does.
+        loaded = len(cards) == 1 and cards[0].get("owned_by") != "llama-swap"
+        return [Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=loaded) for card in cards]
+
+    async def cards(self) -> list[dict[str, Any]]:
+        return [card for card in (await self.connection.json("/v1/models"))["data"] if isinstance(card["id"], str)]
+
+    def find(self, models: list[Facts], name: str) -> Facts | None:
+        """The model that a lane's `model` key means. A plain server may serve more than it lists."""
+        return listed(models, name) or Facts(name, slots=self.default_slots, loaded=False)
+
+    def adapt(self, body: Body, api: Api) -> None:
+        """Changes a request, in place, to work around this engine's quirks."""
+
+    def ask_running_count(self, body: Body) -> None:
+        """Asks for a token count on every event of a chat stream, where the engine can give one."""
+
+    def can_assemble(self, body: Body, prefilled: bool) -> bool:
+        """Whether a streamed chat reply, put together, equals the reply that is not streamed."""
+        return not any(name in body and field(body, name) not in (None, False, 0) for name in NOT_ASSEMBLED)
+
+    async def count(self, body: Body, api: Api) -> int | None:
+        """The engine's own count of a request's prompt, if it has a tokenizer."""
+        return None
+
+    async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
+        """Whether this chat request would carry on from `prefix`, the end of its last message."""
+        return False
+
+    async def load(self, model: str, timeout: float) -> None:
+        """Loads a model, where that is the only way to learn its context."""
+
+    def overflowed(self, model: str) -> None:
+        """The lane has shown that its slots share one context."""
+
+
+def listed(models: list[Facts], name: str) -> Facts | None:
+    exact = next((facts for facts in models if facts.model == name), None)
+    return exact or next((facts for facts in models if same_model(facts.model) == same_model(name)), None)
+
+
+def context_of(card: Mapping[str, Any]) -> int | None:
+    return positive(card.get("max_model_len")) or positive(card.get("context_length"))

@@ -1,0 +1,66 @@
+"""Server-sent events, read from bytes that may be split anywhere."""
+
+from gateway.engines.faults import Fault, Kind
+
+MAX_EVENT_BYTES = 64 * 2**20
+DONE = b"[DONE]"
+
+Event = tuple[bytes, bytes]  # (name, data); the name is empty if there is none
+
+
+class EventReader:
+    """Drops comments, ids, retry hints and stray text. An event's data never holds a line break."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()  # of a line
+        self._name = b""
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_cr = False
+        self._fresh = True  # a byte order mark may come
+        self._between = True  # nothing is pending
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        if self._between and chunk.startswith(b"data: ") and chunk.find(b"\n") == len(chunk) - 2:  # noqa: SIM102
+            if chunk[-1] == 10 and b"\r" not in chunk:
+                self._fresh = False
+                return [(b"", chunk[6:-2])]  # nearly every read is one whole event
+        if self._after_cr and chunk.startswith(b"\n"):
+            chunk = chunk[1:]
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines and self._partial:
+            lines[0] = bytes(self._partial) + lines[0]
+            self._partial.clear()
+        self._partial += rest
+        events = [event for line in lines if (event := self._line(line))]
+        if self._size + len(self._partial) > MAX_EVENT_BYTES:
+            raise Fault(Kind.ERROR, f"sent an event of over {MAX_EVENT_BYTES} bytes")
+        self._between = not (self._partial or self._data or self._name or self._after_cr)
+        return events
+
+    def close(self) -> list[Event]:
+        """Some servers end without the last blank line."""
+        return self.feed(b"\n\n\n")
+
+    def _line(self, line: bytes) -> Event | None:
+        if self._fresh:
+            line, self._fresh = line.removeprefix(b"\xef\xbb\xbf"), False
+        if not line:
+            # The data is JSON, in which a line break between lines is only white space.
+            event = (self._name, b" ".join(self._data)) if self._data else None
+            self._name, self._data, self._size = b"", [], 0
+            return event
+        name, _, value = line.partition(b":")
+        if name in (b"data", b"error"):  # older llama.cpp sent errors in a field of their own
+            self._data.append(value.removeprefix(b" "))
+            self._size += len(line)
+        if name in (b"event", b"error"):
+            self._name = value.strip() if name == b"event" else name
+        return None
+
+
+def frame(data: bytes, name: bytes = b"") -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name, data) if name else b"data: %b\n\n" % data

@@ -1,0 +1,85 @@
+"""vLLM. It tells neither its slots nor its abilities, but its metrics show its pool and whether requests wait."""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from gateway.domain import Api, Facts
+from gateway.engines.connection import Connection
+from gateway.engines.faults import Fault
+from gateway.engines.openai import Body, Engine, context_of, field, listed, positive
+
+SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
+PROMPT_FIELDS = ("model", "messages", "tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+
+
+class Vllm(Engine):
+    name = "vllm"
+    default_slots = 256
+    shares_cache = True
+    limit_must_fit = True
+    steady_probe: Mapping[str, Any] = {"ignore_eos": True}
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._version: str | None = None
+        self._pool: int | None = None
+        self._full_at: int | None = None  # requests running at the last probe, if others were waiting
+        self._slots, self._slots_until = self.default_slots, 0.0
+
+    async def survey(self) -> list[Facts]:
+        await self.connection.text("/health")  # the model list outlives a dead engine
+        cards = await self.cards()
+        try:
+            self._version = self._version or str((await self.connection.json("/version")).get("version"))
+            self._read_metrics(await self.connection.text("/metrics"))
+        except Fault:
+            pass  # both can be switched off, or hidden by a proxy
+        slots = self._slots if time.monotonic() < self._slots_until else self.default_slots
+        contexts = {card["id"]: context_of(card) for card in cards}
+        return [
+            Facts(card["id"], f"{self._version} {card.get('root')}", slots, context, self._pool)
+            for card in cards
+            for context in [contexts[card["id"]] or contexts.get(card.get("parent"))]  # an adapter has its parent's
+        ]
+
+    def _read_metrics(self, text: str) -> None:
+        if config := re.search(r"^vllm:cache_config_info\{(.*)}", text, re.MULTILINE):
+            labels = {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', config[1])}
+            blocks = labels.get("block_size", 0) * labels.get("num_gpu_blocks", 0)
+            self._pool = labels.get("kv_cache_size_tokens") or blocks or None
+        running, waiting = (_gauge(text, f"vllm:num_requests_{name}") for name in ("running", "waiting"))
+        full_at = running if waiting and running else None
+        if full_at and full_at == self._full_at:  # twice, as a request also waits for a moment behind a prefill
+            self._slots, self._slots_until = full_at, time.monotonic() + SLOTS_LIFE
+        self._full_at = full_at
+
+    def find(self, models: list[Facts], name: str) -> Facts | None:
+        return listed(models, name)
+
+    def ask_running_count(self, body: Body) -> None:
+        body["stream_options"] = body["stream_options"] | {"continuous_usage_stats": True}
+
+    def adapt(self, body: Body, api: Api) -> None:
+        if "stream_options" in body and not field(body, "stream"):
+            del body["stream_options"]  # a 400 here, and ignored by the other engines
+
+    def can_assemble(self, body: Body, prefilled: bool) -> bool:
+        # Its streaming tool parsers are separate code, with other results.
+        return not field(body, "tools") and super().can_assemble(body, prefilled)
+
+    async def count(self, body: Body, api: Api) -> int | None:
+        if api is Api.MESSAGES:
+            return positive((await self.connection.json("/v1/messages/count_tokens", body)).get("input_tokens"))
+        if api not in (Api.CHAT, Api.COMPLETIONS):
+            return None
+        request = {name: body[name] for name in (*PROMPT_FIELDS, "prompt") if name in body}
+        return positive((await self.connection.json("/tokenize", request)).get("count"))
+
+    async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
+        return not reasoning  # with the flags, it cuts the rendered prompt after the last message's content
+
+
+def _gauge(text: str, name: str) -> int:
+    return round(sum(map(float, re.findall(rf"^{name}(?:\{{.*}})? ([\d.e+]+)$", text, re.MULTILINE))))

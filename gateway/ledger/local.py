@@ -1,0 +1,41 @@
+"""The ledger of a single gateway. The Redis ledger extends it, using it as its mirror."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from gateway.domain import Hold, Lease
+
+
+class Ledger:
+    """Admission reads the lists and counts here directly, so they are changed in place and never replaced."""
+
+    def __init__(self) -> None:
+        self.leases: defaultdict[str, list[Lease]] = defaultdict(list)  # by lane id, oldest first
+        self.holds: defaultdict[str, list[Hold]] = defaultdict(list)  # other replicas', by lane id
+        self.streams: Counter[str] = Counter()  # by key name
+        self.drained: set[str] = set()  # lane names
+        self.on_drains: Callable[[], None] = lambda: None
+
+    def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
+        """Records a lease at once, so that the next decision sees it. `scopes` name what its admission depended on."""
+        self._add(lease)
+
+    async def confirm(self, lease: Lease) -> bool:
+        """Whether a claim stands. If not, the caller releases it and decides again."""
+        return True
+
+    def release(self, lease: Lease) -> None:
+        """Never waits, so that no cancellation can come between a request's end and its release."""
+        self._remove(lease)
+
+    async def drain(self, lane: str, drained: bool) -> None:
+        (self.drained.add if drained else self.drained.discard)(lane)
+        self.on_drains()
+
+    def _add(self, lease: Lease) -> None:
+        self.leases[lease.lane].append(lease)
+        self.streams[lease.key] += 1
+
+    def _remove(self, lease: Lease) -> None:
+        self.leases[lease.lane].remove(lease)
+        self.streams[lease.key] -= 1

@@ -1,0 +1,1 @@
+"""What shares hardware with what. Pure: no sockets and no clock."""
