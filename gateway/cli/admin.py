@@ -1,0 +1,66 @@
+"""How commands reach a running gateway's admin API."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import click
+import httpx
+
+from gateway.config.fields import base_url
+
+
+class Unreachable(click.ClickException):
+    """No gateway answers at the address."""
+
+
+class Admin:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url = url
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+
+    def get(self, path: str) -> Any:
+        with self.open("GET", path) as response:
+            return self._json(response)
+
+    def post(self, path: str, body: object = None) -> Any:
+        with self.open("POST", path, body) as response:
+            return self._json(response)
+
+    @contextmanager
+    def open(self, method: str, path: str, body: object = None, timeout: float | None = 10) -> Iterator[httpx.Response]:
+        try:
+            with httpx.stream(
+                method, self.url + path, json=body, headers=self._headers, timeout=timeout, trust_env=False
+            ) as response:
+                if response.status_code != 200:
+                    hint = " Give an admin key with --key." if response.status_code in (401, 403) else ""
+                    error = self._json(response).get("error")
+                    message = error.get("message") if isinstance(error, dict) else f"HTTP {response.status_code}."
+                    raise click.ClickException(f"{message}{hint}")
+                yield response
+        except httpx.HTTPError as error:
+            raise Unreachable(f"No gateway answers at {self.url} ({error}). Start one, or give --url.") from None
+
+    def _json(self, response: httpx.Response) -> Any:
+        try:
+            response.read()
+            return response.json()
+        except ValueError:
+            raise click.ClickException(f"{self.url} answers, but not as Pacelane does. Check --url.") from None
+
+
+def admin_options(function: Callable[..., None]) -> Callable[..., None]:
+    @click.option("--url", envvar="PACELANE_URL", default="http://127.0.0.1:8400", show_default=True, show_envvar=True,
+                  help="The running gateway.")  # fmt: skip
+    @click.option("--key", envvar="PACELANE_API_KEY", show_envvar=True, help="An admin key, if the gateway has keys.")
+    @wraps(function)
+    def with_admin(url: str, key: str | None, **options: Any) -> None:
+        try:
+            url = base_url(url)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--url") from None
+        function(admin=Admin(url, key), **options)
+
+    return with_admin
