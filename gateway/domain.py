@@ -3,6 +3,7 @@
 Times are seconds on the process's monotonic clock, and speeds are tokens per second.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
@@ -94,6 +95,14 @@ class Prompt(NamedTuple):
     longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
 
 
+class Usage(NamedTuple):
+    """The engine's own counts."""
+
+    prompt: int | None = None
+    completion: int | None = None
+    cached: int | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Demand:
     """What one request asks of a lane."""
@@ -111,6 +120,7 @@ class Demand:
     key: str = ""
     max_streams: int | None = None  # the key's limit
     only: frozenset[str] | None = None  # lane names, when it is pinned or continues an answer
+    watched: Callable[[str], bool] = lambda engine: True  # whether, on that engine, its tokens are seen as they come
     counted: dict[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
     failed: dict[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
 

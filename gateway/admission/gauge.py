@@ -10,20 +10,12 @@ from typing import NamedTuple
 from gateway.admission.curve import KNOWN, Sample
 from gateway.admission.lane import Lane, Load
 from gateway.admission.profile import Solo
-from gateway.domain import Lease, Prompt
+from gateway.domain import Lease, Prompt, Usage
 
 FULL_WEIGHT = 64  # tokens; a longer interval is no more certain
 LEAST_TOKENS, LEAST_SECONDS = 8, 0.025  # a shorter interval is mostly the jitter of two timestamps
 BURST = 0.001  # seconds; speculative decoding delivers several events at once
 ESTABLISHED = 150  # tokens of evidence, under which a batch size is still learned beside busy neighbours
-
-
-class Usage(NamedTuple):
-    """The engine's own counts."""
-
-    prompt: int | None = None
-    completion: int | None = None
-    cached: int | None = None
 
 
 class Mark(NamedTuple):
@@ -60,6 +52,12 @@ class Gauge:
         self._mark: Mark | None = None
         self._loads: dict[Lane, Load] = {}
         self._blind_until = 0.0
+        self._written = 0.0  # tokens of the streams that have ended
+
+    @property
+    def written(self) -> float:
+        """Tokens that this replica has had from the lane."""
+        return self._written + sum(meter.tokens for meter in self._meters)
 
     def start(self, lease: Lease, prompt: Prompt, now: float, trusted: bool = False) -> Meter:
         """The lease is already among the lane's."""
@@ -133,7 +131,10 @@ class Gauge:
         if self._mark and self._mark.meter is meter:
             self._close(scale)
         self._settle_samples(meter, scale, usage, now)
+        if meter.clean and meter.lease.max_tokens == 0:
+            meter.prefill = now - meter.lease.admitted_at
         self._learn_prompt(meter, usage)
+        self._written += usage.completion or meter.tokens
         self.disturb(now)
         del self._meters[meter]
         if meter in self._reading:

@@ -28,6 +28,7 @@ class Load(NamedTuple):
     pool: float = 0  # tokens, with the output set aside
     floor: float = 0  # the strictest
     stall: float = 0  # seconds of admitted prefill
+    writing: bool = False  # False while all its requests only read, as embeddings do
 
 
 IDLE = Load()
@@ -67,7 +68,7 @@ class Lane:
     def load(self, now: float) -> Load:
         if not self.leases:
             return IDLE
-        batch, context, pool, floor, stall = 0, 0.0, 0.0, 0.0, 0.0
+        batch, context, pool, floor, stall, writing = 0, 0.0, 0.0, 0.0, 0.0, False
         for lease in self.leases:
             tokens = lease.tokens if lease.watched else lease.tokens_at(now)
             batch += lease.slots
@@ -78,7 +79,13 @@ class Lane:
                 floor = lease.floor
             if lease.first_at is None or lease.first_at > now:
                 stall += lease.stall
-        return Load(batch, context, pool, floor, stall)
+            if lease.max_tokens != 0:
+                writing = True
+        return Load(batch, context, pool, floor, stall, writing)
+
+    def step(self, load: Load) -> tuple[float, float] | None:
+        """Likely and planned seconds per token, with no neighbour busy."""
+        return self.profile.curve.predict(load.batch, load.context) if load.writing else (0, 0)
 
 
 def pool_need(prompt: int, max_tokens: int | None, slots: int, written: float = 0) -> float:
@@ -98,6 +105,10 @@ class Route:
 
     def __post_init__(self) -> None:
         self.members = {lane: place for place, lane in enumerate(self.lanes)}
+        self.measure()
+
+    def measure(self) -> None:
+        """To be called when a lane's context changes."""
         self.least_context = min((lane.context for lane in self.all_lanes if lane.context), default=float("inf"))
 
     @property

@@ -11,6 +11,7 @@ VERDICT_SAMPLES = 3  # solo runs that must agree before a lane is called too slo
 VERDICT_LIFE = 900  # seconds for which a solo run counts as recent
 PROMPT_CLASSES = (256, 2048, 16384)  # overhead slows short prompts and attention long ones, so each has its own speed
 SHORTEST_PREFILL = 32  # tokens; the time of a shorter prompt is all overhead
+ENERGY_MEMORY = 100_000  # tokens after which older readings have mostly faded
 PREFILL_PER_DECODE = 4  # with nothing measured, assume a CPU's ratio; GPUs reach 6 to 80
 
 
@@ -36,12 +37,17 @@ class Profile:
         self.stall_factor = self.correction = 1.0
         self.fallen = False  # it has become much slower than it was
         self.count = 0  # samples ever taken
+        self.joules = self.metered = 0.0  # energy, and the tokens written with it
         self._per_token: list[float | None] = [None] * len(self.prefills)
 
     @property
     def tokens_per_event(self) -> float:
         """The least of recent replies, since crediting tokens that were not written would break floors."""
         return min(self.bundles, default=1)
+
+    @property
+    def joules_per_token(self) -> float | None:
+        return self.joules / self.metered if self.metered else None
 
     def solo_speed(self, context: float, now: float) -> tuple[float | None, bool]:
         """The speed of one stream alone, and whether the evidence is enough to call the lane too slow."""
@@ -53,6 +59,8 @@ class Profile:
         steps = [max(run.step + curve.context_cost * (context - run.context), run.step / 5) for run in self.solos]
         if len(steps) == VERDICT_SAMPLES and now - self.solos[0].at < VERDICT_LIFE and min(steps) > steps[-1] / 1.25:
             return 1 / min(steps), True
+        if curve.declared and all(curve.declared / 1.25 < step < curve.declared * 1.25 for step in steps):
+            return 1 / min(*steps, curve.declared), True  # the first samples bear the admin out
         return 1 / steps[-1], False
 
     def prefill_seconds(self, tokens: float) -> float | None:
@@ -93,6 +101,10 @@ class Profile:
     def add_sharing(self, ratio: float, weight: float) -> None:
         self.sharing.append((min(max(ratio, 0.05), 20), weight))
         self.summarise()
+
+    def add_energy(self, joules: float, tokens: float) -> None:
+        kept = ENERGY_MEMORY / (ENERGY_MEMORY + tokens)
+        self.joules, self.metered = self.joules * kept + joules, self.metered * kept + tokens
 
     def summarise(self) -> None:
         self._per_token = [_median(times) if times else None for times in self.prefills]

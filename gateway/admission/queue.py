@@ -51,7 +51,7 @@ class Queue:
         # For the caller to act on, and clear:
         self.changed: set[Lane] = set()  # lanes whose waiters should be looked at again
         self.retries: dict[Lane, float] = {}  # the same, after so many seconds
-        self.to_probe: set[Lane] = set()
+        self.to_probe: dict[Lane, bool] = {}  # lane -> whether a request waits for the result
 
     def __len__(self) -> int:
         return self._count
@@ -76,9 +76,10 @@ class Queue:
     def arrive(self, waiter: Waiter, now: float) -> Offer | Refusal | None:
         """None means that it now waits, until `advance` yields it or it is removed."""
         demand = waiter.demand
-        if waiter.turn is None:
+        again = waiter.turn is not None  # it has had its turn, and lost the lane
+        if not again:
             waiter.turn = max(self._turn, self._turns.get(demand.key, 0)) + 1
-        lines = self._lines.get(demand.route)
+        lines = None if again else self._lines.get(demand.route)
         if lines and demand.route in self._routes and len(lines.get(self._line_of(demand), ())) >= FRONT:
             tier = choose_tier(self._routes[demand.route], demand, now)
             outcome: Offer | Refusal | None = tier if isinstance(tier, Refusal) else None
@@ -86,10 +87,10 @@ class Queue:
         else:
             outcome = self.decide(waiter, now)
         if outcome is None:
-            self.add(waiter)
+            self._add(waiter, front=again)
         return outcome
 
-    def add(self, waiter: Waiter, front: bool = False) -> None:
+    def _add(self, waiter: Waiter, front: bool) -> None:
         demand = waiter.demand
         self._turns[demand.key] = max(self._turns.get(demand.key, 0), waiter.turn or 0)
         waiter.line = self._line_of(demand)
@@ -180,7 +181,7 @@ class Queue:
                 offers.append(verdict)
                 waiter.reasons.pop(lane.name, None)
                 if lane.profile.fallen and not dry:
-                    self.to_probe.add(lane)
+                    self.to_probe.setdefault(lane, False)
             else:
                 self._note(waiter, lane, verdict, dry)
         return offers, blocked
@@ -197,7 +198,7 @@ class Queue:
         if reason.retry_in:
             self.retries[lane] = min(self.retries.get(lane, reason.retry_in), reason.retry_in)
         if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
-            self.to_probe.add(lane)
+            self.to_probe[lane] = reason.code is Code.UNMEASURED or self.to_probe.get(lane, False)
 
     def _better_cached(self, waiter: Waiter, offer: Offer, blocked: dict[Lane, Reason], now: float) -> Lane | None:
         for lane, reason in blocked.items():

@@ -6,6 +6,7 @@ from gateway.admission.lane import Lane, Load, pool_need
 from gateway.domain import FLOOR_TOKENS, Code, Demand, Lease, Reason, State
 
 RESERVE_MARGIN = 1.02  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
+SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
 LEAST_RETRY, LONGEST_RETRY = 0.005, 0.25  # seconds between looks at a growing reserve
 
 
@@ -70,7 +71,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     if reason := _room(lane, load, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
         return reason
     batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
-    loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall)}
+    writing = load.writing or demand.max_tokens != 0
+    loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}
     for other in lane.neighbours:
         if other.leases:
             loads[other] = other.load(now)
@@ -117,14 +119,13 @@ def _doubt(lane: Lane, prompt: int, floor: float, now: float) -> Reason | None:
 
 def shared_step(lane: Lane, loads: dict[Lane, Load], now: float) -> Step | None:
     """Busy neighbours take turns on the device, so their steps add."""
-    own = lane.profile.curve.predict(loads[lane].batch, loads[lane].context)
+    own = lane.step(loads[lane])
     if own is None:
         return None
     likely, planned = own
     for other in lane.neighbours:
         if other.leases or other in loads:
-            load = loads.get(other) or other.load(now)
-            if (theirs := other.profile.curve.predict(load.batch, load.context)) is None:
+            if (theirs := other.step(loads.get(other) or other.load(now))) is None:
                 return None
             likely, planned = likely + theirs[0], planned + theirs[1]
     if likely == own[0]:
@@ -160,6 +161,8 @@ def _stall(offer: Offer, demand: Demand, loads: dict[Lane, Load], now: float) ->
     for lane, load in loads.items():
         if not load.floor or (step := offer.steps[lane]) is None:
             continue
+        if offer.prefill is None and offer.uncached > SHORT_PROMPT and lane is not offer.lane:
+            return Reason(Code.UNMEASURED, name, f"its prefill could freeze {lane.name}, and is not measured yet")
         admitted = load.stall + sum((loads.get(n) or n.load(now)).stall for n in lane.neighbours if n.leases)
         for lease in lane.leases:
             if not lease.floor:
@@ -184,6 +187,14 @@ def grant(offer: Offer, demand: Demand, lease_id: str, now: float) -> Lease:
         lease_id, offer.lane.id, now, demand.key, demand.route, offer.floor, demand.choices,
         offer.prompt_tokens, demand.max_tokens, offer.uncached, offer.stall, step.planned if step else 0,
     )  # fmt: skip
+
+
+def credit(lease: Lease, offer: Offer) -> None:
+    """Marks a lease whose tokens will not be seen, so that they are credited from its predicted first one."""
+    lease.watched = False
+    if lease.max_tokens != 0:
+        lease.first_at = lease.counted_at = lease.admitted_at + offer.ahead + (offer.prefill or 0)
+        lease.tokens = 1
 
 
 def charge(lane: Lane, newcomer: Lease, now: float) -> None:

@@ -62,6 +62,15 @@ def _header_safe(secret: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _compiles(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression: {error}; escape special characters with \\") from None
+    return text
+
+
+Pattern = Annotated[str, AfterValidator(_compiles)]
 Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
 Url = Annotated[str, AfterValidator(base_url)]
 Secret = Annotated[SecretStr, AfterValidator(_header_safe)]

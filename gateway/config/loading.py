@@ -27,6 +27,7 @@ FIXES = {
     "int_type": "write a whole number",
     "float_parsing": "write a number with no unit, such as 30 or 0.5",
     "float_type": "write a number",
+    "string_pattern_mismatch": "use letters, digits, - and _, starting with a letter",
     "bool_parsing": "write true or false",
 }
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from gateway.config.fields import Count, Gpus, Name, NotNegative, Positive, Secret, Url, gpu_range, host_of
+from gateway.config.fields import Count, Gpus, Name, NotNegative, Pattern, Positive, Secret, Url, gpu_range, host_of
+from gateway.config.templates import PLACEHOLDER_NAME
 
 FORMAT_VERSION = 1
 HASH_PREFIX = "sha256:"
@@ -142,6 +143,30 @@ class Lane(Section):
         return self.host or host_of(self.url)
 
 
+class Dispatch(Section):
+    ask: Name
+    """The route of the small model that chooses."""
+    choices: Annotated[dict[Name, str], Field(min_length=1)]
+    """Route names, each with what it is good for."""
+    default: Name
+    """The route for any other answer, or none."""
+    timeout: Positive = 5
+    """Seconds that the choice may take, waiting included."""
+
+
+class Step(Section):
+    route: Name
+    """The route that answers this step."""
+    name: Annotated[str, Field(pattern=f"^{PLACEHOLDER_NAME}$")] | None = None
+    """The placeholder under which later steps and `reply` get its answer."""
+    prompt: str | None = None
+    """Its one message, with {input} and earlier {names}. Absent: the client's own messages."""
+    require: Pattern | None = None
+    """A regular expression that its answer must match."""
+    max_tokens: Count | None = None
+    """The longest answer."""
+
+
 class Route(Section):
     lanes: list[Name] = []
     """Lanes that may serve it, as equals."""
@@ -159,6 +184,16 @@ class Route(Section):
     """Seconds that a request may wait in the queue."""
     continuation: Literal["same-model", "any", "never"] = "same-model"
     """Which of `lanes` may finish a broken stream."""
+    dispatch: Dispatch | None = None
+    """Instead of `lanes`: a small model picks another route."""
+    steps: list[Step] = []
+    """Instead of `lanes`: other routes answer in order."""
+    reply: str | None = None
+    """With `steps`: a template for the reply, with the steps' {names}. Default: the last answer."""
+
+    @property
+    def kind(self) -> Literal["lanes", "dispatch", "steps"]:
+        return "dispatch" if self.dispatch else "steps" if self.steps else "lanes"
 
 
 class Limits(Section):
@@ -166,6 +201,8 @@ class Limits(Section):
     """The largest request, before and after decompression."""
     max_queue: Annotated[int, Field(ge=0)] = 1000
     """Requests that may wait, per replica."""
+    max_held_bytes: Count = 2**30
+    """The bodies of all unfinished requests together."""
     max_buffer_bytes: Count = 4 * 2**20
     """How much of a stream may wait for a slow client."""
 

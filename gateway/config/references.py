@@ -5,6 +5,7 @@ They run on the plain data, whatever else is wrong with it, so that all mistakes
 
 from collections.abc import Iterator
 from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from gateway.config.fields import gpu_range, host_of
 from gateway.config.mistakes import Mistake, Path, suggest
 from gateway.config.models import Key
+from gateway.config.templates import placeholders
 
 Entries = dict[str, dict[str, Any]]
 
@@ -24,7 +26,11 @@ def check_references(data: dict[str, Any]) -> Iterator[Mistake]:
     for name, lane in lanes.items():
         yield from _check_placement(name, lane, hosts)
     for name, route in routes.items():
+        yield from _check_kind(name, route)
         yield from _check_lanes(name, route, lanes)
+        yield from _check_parts(name, route, routes)
+        yield from _check_placeholders(name, route)
+    yield from _check_cycles(routes)
     yield from _check_aliases(routes)
     yield from _check_keys(keys, routes)
 
@@ -60,9 +66,68 @@ def _unlisted_gpus(path: Path, gpus: Any, name: str, host: dict[str, Any]) -> It
             yield Mistake(path, f"host `{name}` has no GPU {min(missing)}; its inventory is {', '.join(host['gpus'])}")
 
 
+def _check_kind(name: str, route: dict[str, Any]) -> Iterator[Mistake]:
+    kinds = [kind for kind in ("lanes", "dispatch", "steps") if route.get(kind)]
+    if not kinds:
+        yield Mistake(("routes", name), "a route needs `lanes`, with at least one lane's name, or `dispatch` or `steps`")
+    elif len(kinds) > 1:
+        yield Mistake(("routes", name, kinds[1]), f"this route already has `{kinds[0]}`; keep one of the two")
+    elif kinds != ["lanes"]:
+        for key in route.keys() & {"fallback", "floor", "below_floor", "max_wait", "continuation"}:
+            yield Mistake(("routes", name, key), f"a `{kinds[0]}` route has no lanes; set this on the routes it uses")
+    if "reply" in route and "steps" not in kinds:
+        yield Mistake(("routes", name, "reply"), "this needs `steps`; add them, or remove it")
+
+
+def _parts(route: dict[str, Any]) -> Iterator[tuple[Path, str]]:
+    """The routes that a route is made of, each with the place that names it."""
+    dispatch = route["dispatch"] if isinstance(route.get("dispatch"), dict) else {}
+    named: list[tuple[Path, Any]] = [(("dispatch", key), dispatch.get(key)) for key in ("ask", "default")]
+    named += [(("dispatch", "choices", choice), choice) for choice in _entries(dispatch.get("choices"))]
+    named += [(("steps", i, "route"), step.get("route")) for i, step in _steps(route)]
+    return ((path, part) for path, part in named if isinstance(part, str))
+
+
+def _steps(route: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    return ((i, step) for i, step in enumerate(_items(route.get("steps"))) if isinstance(step, dict))
+
+
+def _check_parts(name: str, route: dict[str, Any], routes: Entries) -> Iterator[Mistake]:
+    for path, part in _parts(route):
+        if part not in routes:
+            yield Mistake(("routes", name, *path), f"there is no route `{part}`; {suggest(part, routes)}")
+        elif path == ("dispatch", "ask") and any(_parts(routes[part])):
+            yield Mistake(("routes", name, *path), f"`{part}` is made of routes; ask a route that has `lanes`")
+
+
+def _check_cycles(routes: Entries) -> Iterator[Mistake]:
+    try:
+        TopologicalSorter({name: [part for _, part in _parts(route)] for name, route in routes.items()}).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        path = next(path for path, part in _parts(routes[cycle[0]]) if part == cycle[1])
+        yield Mistake(("routes", cycle[0], *path), f"these routes form a cycle: {' -> '.join(cycle)}; break it")
+
+
+def _check_placeholders(name: str, route: dict[str, Any]) -> Iterator[Mistake]:
+    known = {"input"}
+
+    def unknown(path: Path, template: Any) -> Iterator[Mistake]:
+        for word in placeholders(template) if isinstance(template, str) else ():
+            if word not in known:
+                fix = f"{suggest(word, known)} (for plain braces, write {{{{{word}}}}})"
+                yield Mistake(("routes", name, *path), f"{{{word}}} is not `input` or an earlier step's name; {fix}")
+
+    for i, step in _steps(route):
+        yield from unknown(("steps", i, "prompt"), step.get("prompt"))
+        if isinstance(word := step.get("name"), str):
+            if word in known:
+                yield Mistake(("routes", name, "steps", i, "name"), f"`{word}` is taken; choose another name")
+            known.add(word)
+    yield from unknown(("reply",), route.get("reply"))
+
+
 def _check_lanes(name: str, route: dict[str, Any], lanes: Entries) -> Iterator[Mistake]:
-    if not route.get("lanes"):
-        yield Mistake(("routes", name), "a route needs `lanes`, with at least one lane's name")
     seen = set()
     for key in ("lanes", "fallback"):
         for i, lane in _names(route.get(key)):

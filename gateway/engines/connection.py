@@ -29,7 +29,8 @@ def _trust(ca_file: str | None, modified: float) -> ssl.SSLContext:
 class Reply:
     """A response whose body is still to be read. Closing it early closes the socket, which stops the engine."""
 
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(self, response: httpx.Response, connection: "Connection") -> None:
+        self._connection = connection
         self.status = response.status_code
         self.headers = response.headers
         self._response = response
@@ -51,12 +52,14 @@ class Reply:
         return bytes(body)
 
     async def close(self) -> None:
+        self._connection.in_use -= 1
         await self._response.aclose()
 
 
 class Connection:
     def __init__(self, url: str, api_key: str | None = None, ca_file: str | None = None, timeout: float = 3) -> None:
         self.url = url
+        self.in_use = 0  # requests between `open` and the `close` of their reply
         self._headers = {"content-type": "application/json", "user-agent": "pacelane"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
@@ -79,15 +82,12 @@ class Connection:
             content=body,
             extensions=self._extensions,
         )
+        self.in_use += 1
         try:
-            response = await self._send(self._pooled, request)
-        except Fault as fault:
-            if fault.kind is not Kind.BROKEN:
-                raise
-            # The server may have closed a pooled connection just as it was used, which is no fault of the lane's.
-            request.headers["connection"] = "close"
-            response = await self._send(self._fresh, request)
-        reply = Reply(response)
+            reply = Reply(await self._send(request), self)
+        except BaseException:
+            self.in_use -= 1
+            raise
         if reply.status == 200:
             return reply
         try:
@@ -97,26 +97,19 @@ class Connection:
 
     async def json(self, path: str, body: object = None, timeout: float = 5) -> dict[str, Any]:
         try:
-            async with asyncio.timeout(timeout):
-                reply = await self.open(path, None if body is None else msgspec.json.encode(body))
-                try:
-                    value = msgspec.json.decode(await reply.read_all())
-                finally:
-                    await reply.close()
-        except TimeoutError:
-            raise Fault(Kind.TIMEOUT, f"did not answer {path} in {timeout:g} s") from None
+            value = msgspec.json.decode(await self.fetch(path, body, timeout))
         except (ValueError, RecursionError):
             value = None
         if not isinstance(value, dict):
             raise Fault(Kind.ERROR, f"did not answer {path} with a JSON object", 200)
         return value
 
-    async def text(self, path: str, timeout: float = 5) -> str:
+    async def fetch(self, path: str, body: object = None, timeout: float = 5) -> bytes:
         try:
             async with asyncio.timeout(timeout):
-                reply = await self.open(path)
+                reply = await self.open(path, None if body is None else msgspec.json.encode(body))
                 try:
-                    return (await reply.read_all()).decode(errors="replace")
+                    return await reply.read_all()
                 finally:
                     await reply.close()
         except TimeoutError:
@@ -126,15 +119,22 @@ class Connection:
         await self._pooled.aclose()
         await self._fresh.aclose()
 
-    @staticmethod
-    async def _send(transport: AiohttpTransport, request: httpx.Request) -> httpx.Response:
+    async def _send(self, request: httpx.Request) -> httpx.Response:
         try:
-            return await transport.handle_async_request(request)
+            return await self._pooled.handle_async_request(request)
         except NETWORK_ERRORS as error:
-            raise _network_fault(error.__cause__ if isinstance(error, httpx.HTTPError) else error) from None
+            if (fault := _network_fault(error)).kind is not Kind.BROKEN:
+                raise fault from None
+        # The server may have closed a pooled connection just as it was used, which is no fault of the lane's.
+        request.headers["connection"] = "close"
+        try:
+            return await self._fresh.handle_async_request(request)
+        except NETWORK_ERRORS as error:
+            raise _network_fault(error) from None
 
 
-def _network_fault(cause: BaseException | None) -> Fault:
+def _network_fault(error: Exception) -> Fault:
+    cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
     if isinstance(cause, aiohttp.ClientSSLError):
         return Fault(Kind.UNREACHABLE, "TLS failed; for a private CA, set `ca_file`")
     if isinstance(cause, aiohttp.ClientConnectorDNSError):

@@ -24,10 +24,11 @@ class Breaker:
         self.cause = cause
         return self.failures >= FAILURES or self.on_trial
 
-    def rest(self, now: float) -> None:
-        if not self.resting(now):  # requests that were already running add nothing
-            self.until = now + self._rest
-            self._rest = min(self._rest * 2, LONGEST_REST)
+    def rest(self, now: float) -> float:
+        """Returns for how many seconds."""
+        seconds, self._rest = self._rest, min(self._rest * 2, LONGEST_REST)
+        self.until = now + seconds
+        return seconds
 
     def answered(self, now: float) -> None:
         """A first token ends a trial. Until a whole answer, one more failure rests the lane again, for longer."""

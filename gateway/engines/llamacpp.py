@@ -25,7 +25,6 @@ class LlamaCpp(Engine):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._router = False
-        self._shared: set[str] = set()
         self._last_loaded: dict[str, dict[str, Any]] = {}  # a router's models -> their /props
 
     async def survey(self) -> list[Facts]:
@@ -64,7 +63,7 @@ class LlamaCpp(Engine):
             build=f"{props.get('build_info')} {path} {'' if self._router else meta.get('size')}",
             slots=slots,
             context=context,
-            context_pool=context if slots == AUTOMATIC_SLOTS or model in self._shared else None,
+            context_pool=context if slots == AUTOMATIC_SLOTS else None,
             quantization=str(props.get("model_ftype") or meta.get("ftype") or (named or [""])[-1].upper()) or None,
             lacks=frozenset(feature for feature, able in abilities.items() if able is False),
             loaded=loaded,
@@ -90,9 +89,6 @@ class LlamaCpp(Engine):
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         return (await self._render(body, timeout=60)).endswith(prefix)
-
-    def overflowed(self, model: str) -> None:
-        self._shared.add(model)
 
     async def _render(self, body: Body, timeout: float = 5) -> str:
         prompt = (await self.connection.json("/apply-template", body, timeout)).get("prompt")

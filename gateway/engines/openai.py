@@ -71,9 +71,6 @@ class Engine:
     async def load(self, model: str, timeout: float) -> None:
         """Loads a model, where that is the only way to learn its context."""
 
-    def overflowed(self, model: str) -> None:
-        """The lane has shown that its slots share one context."""
-
 
 def listed(models: list[Facts], name: str) -> Facts | None:
     exact = next((facts for facts in models if facts.model == name), None)

@@ -1,6 +1,7 @@
 """One engine process: what it is, whether it is up, and which models it has."""
 
 import asyncio
+import copy
 import logging
 import random
 from collections.abc import Callable
@@ -50,6 +51,21 @@ class Server:
         self._configured = address.engine is not None
         self._on_change = on_change
         self._asked = asyncio.Event()
+
+    def inherit(self, other: "Server") -> None:
+        """Starts from what is known of the same process under other settings."""
+        self.engine = copy.copy(other.engine)
+        self.engine.connection = self.connection
+        self.state, self.detail, self.models, self.starts = other.state, other.detail, other.models, other.starts
+        self.identified = other.identified
+
+    async def close_when_idle(self) -> None:
+        try:
+            await asyncio.sleep(1)  # for a request that has its lease and has not connected yet
+            while self.connection.in_use:
+                await asyncio.sleep(1)
+        finally:
+            await self.connection.close()
 
     async def watch(self) -> None:
         pause = INTERVAL_WHEN_OUT

@@ -29,11 +29,11 @@ class Vllm(Engine):
         self._slots, self._slots_until = self.default_slots, 0.0
 
     async def survey(self) -> list[Facts]:
-        await self.connection.text("/health")  # the model list outlives a dead engine
+        await self.connection.fetch("/health")  # the model list outlives a dead engine
         cards = await self.cards()
         try:
             self._version = self._version or str((await self.connection.json("/version")).get("version"))
-            self._read_metrics(await self.connection.text("/metrics"))
+            self._read_metrics((await self.connection.fetch("/metrics")).decode(errors="replace"))
         except Fault:
             pass  # both can be switched off, or hidden by a proxy
         slots = self._slots if time.monotonic() < self._slots_until else self.default_slots

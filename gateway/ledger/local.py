@@ -1,7 +1,7 @@
 """The ledger of a single gateway. The Redis ledger extends it, using it as its mirror."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from gateway.domain import Hold, Lease
 
@@ -9,12 +9,39 @@ from gateway.domain import Hold, Lease
 class Ledger:
     """Admission reads the lists and counts here directly, so they are changed in place and never replaced."""
 
+    kind = "local"
+    connected = True
+
     def __init__(self) -> None:
         self.leases: defaultdict[str, list[Lease]] = defaultdict(list)  # by lane id, oldest first
         self.holds: defaultdict[str, list[Hold]] = defaultdict(list)  # other replicas', by lane id
         self.streams: Counter[str] = Counter()  # by key name
         self.drained: set[str] = set()  # lane names
         self.on_drains: Callable[[], None] = lambda: None
+        self.on_leases: Callable[[Iterable[str], bool], None] = lambda lane_ids, batch_changed: None  # by other replicas
+
+    async def run(self) -> None:
+        """Background work, until cancelled."""
+
+    def share(self, slots: int) -> int:
+        """How many of a lane's slots this replica may use."""
+        return slots
+
+    def publish(self, holds: Callable[[float], list[Hold]]) -> None:
+        """Tells other replicas that this one's holds may have changed."""
+
+    def progressed(self) -> None:
+        """A stream has news that other replicas' waiters could use."""
+
+    def others_on(self, lane_id: str) -> bool:
+        """Whether other replicas use the lane too."""
+        return False
+
+    def keep(self, name: str, value: bytes, seconds: int) -> None:
+        """Leaves a record or a profile for other replicas to fetch."""
+
+    async def fetch(self, name: str) -> bytes | None:
+        return None
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
         """Records a lease at once, so that the next decision sees it. `scopes` name what its admission depended on."""

@@ -1,0 +1,1 @@
+"""The asynchronous shell around admission: the fleet, the queue, commits and probes."""

@@ -1,0 +1,209 @@
+"""Hands out leases and takes them back. It gives the pure queue its clock, and wakes the requests that wait."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from gateway.admission import rules
+from gateway.admission.gauge import Meter
+from gateway.admission.lane import Lane
+from gateway.admission.queue import Queue, Waiter
+from gateway.admission.ranking import describe
+from gateway.admission.rules import Offer
+from gateway.domain import Demand, Lease, Refusal, Usage
+from gateway.ledger.local import Ledger
+from gateway.scheduler.fleet import Fleet
+from gateway.scheduler.lane import LiveLane
+
+LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
+NO_USAGE = Usage()
+
+
+@dataclass(slots=True, eq=False)
+class Admission:
+    """A request that has its lease."""
+
+    lane: LiveLane
+    lease: Lease
+    demand: Demand
+    offer: Offer
+    meter: Meter
+    released: bool = False
+
+    @property
+    def predicted_speed(self) -> float | None:
+        step = self.offer.steps[self.lane]
+        return 1 / step.likely if step and step.likely else None
+
+    @property
+    def below_floor(self) -> bool:
+        return self.lease.floor < self.demand.floor
+
+
+class Desk:
+    def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
+        self.queue = Queue(fleet.routes, ledger.streams)
+        self.on_probe: Callable[[LiveLane, bool], None] = lambda lane, awaited: None
+        self._fleet = fleet
+        self._ledger = ledger
+        self._loop = asyncio.get_running_loop()
+        self._futures: dict[Waiter, asyncio.Future[Admission]] = {}
+        self._retries: dict[Lane, asyncio.TimerHandle] = {}
+        self._ticker: asyncio.TimerHandle | None = None
+        self._numbers = itertools.count()
+        self._driving = False
+
+    async def admit(self, waiter: Waiter, max_wait: float) -> Admission:
+        """Returns with a lease that the caller must release, or raises a Refusal with none."""
+        deadline = time.monotonic() + max_wait
+        while True:
+            now, again = time.monotonic(), waiter.turn is not None
+            outcome = self.queue.arrive(waiter, now)
+            if outcome is None:
+                admission = await self._wait(waiter, deadline, max_wait, again)
+            elif isinstance(outcome, Refusal):
+                self._follow_up()
+                raise outcome
+            else:
+                admission = self._grant(outcome, waiter.demand, now)
+                self._follow_up()
+            if await self.confirm(admission):
+                return admission
+
+    def seize(self, lane: LiveLane, demand: Demand) -> Admission | None:
+        """A lease for a speed probe, which goes before the requests that wait for its result. It needs `confirm`."""
+        now = time.monotonic()
+        offer = rules.consider(lane, demand, 0, now)
+        return self._grant(offer, demand, now) if isinstance(offer, Offer) else None
+
+    async def confirm(self, admission: Admission) -> bool:
+        """Whether the other replicas agree. If not, or if cancelled, the lease has been released."""
+        confirmed = False
+        try:
+            confirmed = await self._ledger.confirm(admission.lease)
+        finally:
+            if not confirmed:
+                self.release(admission, sent=False)
+        return confirmed
+
+    def progress(self, admission: Admission, events: int, count: int | None, now: float) -> None:
+        lane = admission.lane
+        if lane.gauge.advance(admission.meter, events, count, now):
+            self._ledger.progressed()
+            if self._futures:
+                self.changed((lane,))
+
+    def release(self, admission: Admission, usage: Usage = NO_USAGE, sent: bool = True) -> None:
+        """Never waits, so that no cancellation can come between a request's end and its release."""
+        if admission.released:
+            return
+        admission.released = True
+        lane, lease, demand = admission.lane, admission.lease, admission.demand
+        try:
+            lane.gauge.finish(admission.meter, usage, time.monotonic())
+            if admission.meter.events or usage.prompt or (not sent and lease.uncached < lease.prompt_tokens):
+                tokens = (usage.prompt or lease.prompt_tokens) + (usage.completion or 0)
+                lane.cache.put(demand.prompt, tokens, lane.context_pool)
+        finally:
+            self._ledger.release(lease)
+        if not self._futures:
+            return
+        if demand.max_streams:
+            self.queue.touch_key(demand.key)
+        self.queue.touch(lane)
+        if sent:
+            self._drive()
+        else:
+            self._loop.call_soon(self._drive)  # after this request has asked again, and so kept its place
+
+    def changed(self, lanes: Iterable[Lane]) -> None:
+        for lane in lanes:
+            self.queue.touch(lane)
+        self._drive()
+
+    async def _wait(self, waiter: Waiter, deadline: float, max_wait: float, again: bool) -> Admission:
+        future = self._futures[waiter] = self._loop.create_future()
+        timer = self._loop.call_at(deadline, self._give_up, waiter, max_wait)
+        self._ticker = self._ticker or self._loop.call_later(LOOK_AGAIN, self._tick)
+        try:
+            limit = self._fleet.config.limits.max_queue
+            if len(self.queue) > limit and not again:
+                message = f"The queue is full, with {limit} waiting. {describe(waiter.reasons.values())}"
+                raise Refusal(429, "queue_full", message, retry_after=self._retry_after(waiter))
+            self._follow_up()
+            return await future
+        except BaseException:
+            if self._futures.pop(waiter, None):
+                self.queue.remove(waiter)
+                self._drive()
+            elif future.done() and not future.cancelled() and not future.exception():
+                self.release(future.result(), sent=False)  # admitted in the moment that the client left
+            raise
+        finally:
+            timer.cancel()
+
+    def _give_up(self, waiter: Waiter, max_wait: float) -> None:
+        future = self._futures.get(waiter)
+        if future and not future.done():
+            self.queue.decide(waiter, time.monotonic(), dry=True)  # for the reasons as they are now
+            message = f"No lane had room within {max_wait:g} s. {describe(waiter.reasons.values())}"
+            future.set_exception(Refusal(429, "queue_timeout", message, retry_after=self._retry_after(waiter)))
+
+    def _retry_after(self, waiter: Waiter) -> float:
+        """A guess: longer waits and longer queues clear more slowly."""
+        route = self._fleet.routes.get(waiter.demand.route)
+        slots = sum(lane.slots for lane in route.lanes) if route else 0
+        return max((time.monotonic() - waiter.arrived) / 4, len(self.queue) / max(slots, 1))
+
+    def _grant(self, offer: Offer, demand: Demand, now: float) -> Admission:
+        lane = self._fleet.by_id[offer.lane.id]
+        lease = rules.grant(offer, demand, str(next(self._numbers)), now)
+        if not demand.watched(lane.server.engine.name):
+            rules.credit(lease, offer)
+        self._ledger.claim(lease, (*lane.scopes, f"key {demand.key}") if demand.max_streams else lane.scopes)
+        rules.charge(lane, lease, now)
+        lane.cache.take(demand.prompt, lane.slots - len(lane.leases))
+        return Admission(lane, lease, demand, offer, lane.gauge.start(lease, demand.prompt, now))
+
+    def _drive(self, everyone: bool = False) -> None:
+        if self._driving:
+            return
+        self._driving = True
+        try:
+            now = time.monotonic()
+            for waiter, outcome in self.queue.advance(now, everyone):
+                future = self._futures.pop(waiter)
+                if future.done():
+                    continue  # it has left or timed out, and has not woken yet
+                if isinstance(outcome, Refusal):
+                    future.set_exception(outcome)
+                else:
+                    future.set_result(self._grant(outcome, waiter.demand, now))
+        finally:
+            self._driving = False
+        self._follow_up()
+
+    def _follow_up(self) -> None:
+        queue = self.queue
+        while queue.retries:
+            lane, delay = queue.retries.popitem()
+            timer, when = self._retries.get(lane), time.monotonic() + delay
+            if timer is None or timer.when() > when:
+                if timer:
+                    timer.cancel()
+                self._retries[lane] = self._loop.call_at(when, self._retry, lane)
+        while queue.to_probe:
+            lane, awaited = queue.to_probe.popitem()
+            if live := self._fleet.by_id.get(lane.id):
+                self.on_probe(live, awaited)
+        self._ledger.publish(queue.holds)
+
+    def _retry(self, lane: Lane) -> None:
+        del self._retries[lane]
+        self.changed((lane,))
+
+    def _tick(self) -> None:
+        self._ticker = self._loop.call_later(LOOK_AGAIN, self._tick) if self._futures else None
+        self._drive(everyone=True)

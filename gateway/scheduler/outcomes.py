@@ -1,0 +1,88 @@
+"""What a request's success or failure means for its lane."""
+
+import asyncio
+import logging
+import time
+
+from gateway.admission.queue import Waiter
+from gateway.domain import GENERATING, Api, Code, Demand, Priority, Reason, Refusal
+from gateway.engines.faults import Fault, Kind
+from gateway.scheduler.desk import Desk
+from gateway.scheduler.fleet import Fleet, Spawn
+from gateway.scheduler.lane import LiveLane
+from gateway.scheduler.synthetic import Synthetic
+
+log = logging.getLogger("pacelane")
+
+CANARY_TIMEOUT = 30  # seconds
+CANARIES = {Api.EMBEDDINGS: {"input": "river"}, Api.RERANK: {"query": "river", "documents": ["stone"]}}
+NOT_THE_LANES_FAULT = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED, Kind.REFUSED: Code.FAILED}
+
+
+class Outcomes:
+    def __init__(self, fleet: Fleet, desk: Desk, spawn: Spawn) -> None:
+        self._fleet = fleet
+        self._desk = desk
+        self._spawn = spawn
+        self._suspects: set[LiveLane] = set()
+
+    def answered(self, lane: LiveLane, whole: bool) -> None:
+        """A first token came, or a whole reply."""
+        breaker = lane.breaker
+        if breaker.failures:
+            on_trial = breaker.on_trial
+            (breaker.succeeded if whole else breaker.answered)(time.monotonic())
+            if on_trial:
+                self._fleet.refresh(lane)
+        if not lane.loaded and not whole:
+            lane.server.probe_soon()
+
+    def failed(self, lane: LiveLane, demand: Demand, fault: Fault) -> None:
+        """Also marks the lane in `demand`, unless it is worth trying again."""
+        if fault.kind is Kind.POOL and not lane.context_pool and lane.context:
+            lane.overflowed = True
+            lane.take_facts()
+            return
+        if fault.kind is not Kind.LOADING:
+            demand.failed[lane.name] = Reason(NOT_THE_LANES_FAULT.get(fault.kind, Code.FAILED), lane.name, fault.summary)
+        if fault.kind in NOT_THE_LANES_FAULT or fault.kind is Kind.POOL:
+            return
+        lane.server.report(fault)
+        if fault.kind in (Kind.LOADING, Kind.UNREACHABLE) or not lane.breaker.failed(fault.summary):
+            return
+        if fault.kind is Kind.BROKEN or not lane.loaded:
+            self._rest(lane)
+        elif lane not in self._suspects:
+            self._suspects.add(lane)
+            self._spawn(self._try_canary(lane, demand.api))
+
+    async def _try_canary(self, lane: LiveLane, api: Api) -> None:
+        """Engines answer some bad requests with a 500, so a lane rests only if it fails a good one too."""
+        timeout = min(CANARY_TIMEOUT, lane.timeouts.first_token + lane.timeouts.idle)
+        canary = Synthetic(lane, 0, 16, Priority.HIGH)
+        canary.demand.api = Api.CHAT if api in GENERATING or api not in CANARIES else api
+        try:
+            admission = await self._desk.admit(Waiter(canary.demand, time.monotonic()), lane.timeouts.first_token)
+            if api in CANARIES:
+                try:
+                    await lane.server.connection.json(f"/v1/{api}", {"model": lane.model, **CANARIES[api]}, timeout)
+                finally:
+                    self._desk.release(admission)
+            else:
+                await canary.run(self._desk, admission, min(timeout, 2 * lane.timeouts.first_token), patience=0)
+        except Fault:
+            self._rest(lane)
+        except Refusal:
+            pass  # it is out already
+        else:
+            self.answered(lane, whole=True)
+        finally:
+            self._suspects.discard(lane)
+
+    def _rest(self, lane: LiveLane) -> None:
+        now = time.monotonic()
+        if not lane.breaker.resting(now):
+            seconds = lane.breaker.rest(now)
+            log.warning("%s rests for %g s: it %s", lane.name, seconds, lane.breaker.cause)
+            asyncio.get_running_loop().call_later(seconds + 0.01, self._fleet.refresh, lane)
+            self._fleet.refresh(lane)

@@ -1,0 +1,73 @@
+"""When a lane gets a speed probe: only while it is idle and loaded, and only because a floor needs the answer."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from gateway.domain import Priority
+from gateway.engines.faults import Fault
+from gateway.scheduler.desk import Admission, Desk
+from gateway.scheduler.fleet import Fleet, Spawn
+from gateway.scheduler.lane import LiveLane
+from gateway.scheduler.synthetic import Synthetic
+
+log = logging.getLogger("pacelane")
+
+PROMPT_TOKENS, REPLY_TOKENS = 128, 24
+PATIENCE, TIMEOUT = 1.5, 20  # seconds
+FIRST_PAUSE, LONGEST_PAUSE = 5, 20  # seconds between probes of a lane that is known to be too slow
+IN_A_ROW = 4  # probes that may leave the doubt standing, before a real request becomes the trial
+
+
+@dataclass(slots=True)
+class History:
+    running: bool = False
+    ended_at: float = float("-inf")
+    in_a_row: int = 0
+    pause: float = 0
+
+
+class Prober:
+    def __init__(self, fleet: Fleet, desk: Desk, spawn: Spawn) -> None:
+        self._fleet = fleet
+        self._desk = desk
+        self._spawn = spawn
+        self._histories: dict[str, History] = {}  # by lane id
+
+    def ask(self, lane: LiveLane, awaited: bool) -> None:
+        """`awaited`: a request waits for the result. Otherwise one was turned away, and there is no hurry."""
+        if not (lane.probeable and lane.idle):
+            return
+        history, now = self._histories.setdefault(lane.id, History()), time.monotonic()
+        if history.running or not (awaited or now >= history.ended_at + history.pause):
+            return
+        if now > history.ended_at + 3 * LONGEST_PAUSE:
+            history.pause = 0
+        history.in_a_row = history.in_a_row + 1 if awaited and now < history.ended_at + 1 else 1
+        history.pause = FIRST_PAUSE if awaited else min(max(history.pause * 1.5, FIRST_PAUSE), LONGEST_PAUSE)
+        probe = Synthetic(lane, min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4), REPLY_TOKENS, Priority.LOW)
+        if admission := self._desk.seize(lane, probe.demand):
+            history.running = True
+            self._spawn(self._run(probe, admission, history))
+
+    async def _run(self, probe: Synthetic, admission: Admission, history: History) -> None:
+        lane, useful = admission.lane, True
+        try:
+            if await self._desk.confirm(admission):
+                await probe.run(self._desk, admission, min(TIMEOUT, lane.timeouts.first_token), PATIENCE)
+                useful = history.in_a_row < IN_A_ROW
+        except Fault as fault:
+            log.debug("%s: a speed probe failed: %s", lane.name, fault.summary)
+            lane.server.report(fault)
+            useful = False
+        finally:
+            history.running, history.ended_at = False, time.monotonic()
+        if not useful:
+            lane.probes_paused = True
+            asyncio.get_running_loop().call_later(FIRST_PAUSE, self._resume, lane)
+        self._fleet.refresh(lane)
+
+    def _resume(self, lane: LiveLane) -> None:
+        lane.probes_paused = False
+        self._fleet.refresh(lane)

@@ -1,0 +1,97 @@
+"""Puts the scheduler's parts together, and owns their background tasks."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from typing import Any, Self
+
+from gateway.config.models import Config
+from gateway.ledger.local import Ledger
+from gateway.scheduler.desk import Desk
+from gateway.scheduler.fleet import Fleet
+from gateway.scheduler.lane import LiveLane
+from gateway.scheduler.outcomes import Outcomes
+from gateway.scheduler.probes import Prober
+from gateway.scheduler.store import Store, decode
+
+log = logging.getLogger("pacelane")
+
+SAVE_EVERY = 5  # seconds
+SHARED_PROFILE_LIFE = 30 * 86400  # seconds
+
+
+class Scheduler:
+    """Use it with `async with`."""
+
+    def __init__(self, config: Config, ledger: Ledger, store: Store) -> None:
+        self.ledger = ledger
+        self.store = store
+        self.ready = asyncio.Event()  # the first round of health probes has ended
+        self.fleet = Fleet(config, ledger, store, self.spawn)
+        self.desk = Desk(self.fleet, ledger)
+        self.outcomes = Outcomes(self.fleet, self.desk, self.spawn)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closing = False
+        self.desk.on_probe = Prober(self.fleet, self.desk, self.spawn).ask
+        self.fleet.on_change = self.desk.changed
+        ledger.on_drains, ledger.on_leases = self.fleet.refresh_all, self._others_changed
+        store.on_save = lambda lane_id, data: ledger.keep(f"profile:{lane_id}", data, SHARED_PROFILE_LIFE)
+
+    async def __aenter__(self) -> Self:
+        self.fleet.configure(self.fleet.config)
+        self.spawn(self.ledger.run())
+        self.spawn(self._keep_house())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.save()
+        self._closing = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.fleet.close()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        if self._closing:
+            task.cancel()
+        return task
+
+    async def save(self) -> bool:
+        for lane in self.fleet.by_id.values():
+            self.store.put(lane, self.fleet.config)
+        return not self.store.unwritten or await asyncio.to_thread(self.store.write)
+
+    async def _keep_house(self) -> None:
+        await self.fleet.first_round()
+        self.ready.set()
+        while True:
+            await self._borrow_profiles()
+            await asyncio.sleep(SAVE_EVERY)
+            self.fleet.tidy()
+            await self.save()
+
+    async def _borrow_profiles(self) -> None:
+        """A lane that this replica has not measured starts from what another has."""
+        for lane in [lane for lane in self.fleet.lanes.values() if not lane.profile.count]:
+            if (data := await self.ledger.fetch(f"profile:{lane.id}")) and not lane.profile.count:
+                with suppress(ValueError):  # another release's format
+                    if (saved := decode(data)).identity == lane.identity:
+                        lane.profile = saved.profile()
+                        lane.take_facts()
+
+    def _others_changed(self, lane_ids: Iterable[str], batch_changed: bool) -> None:
+        lanes: list[LiveLane] = [lane for lane_id in lane_ids if (lane := self.fleet.by_id.get(lane_id))]
+        if batch_changed:
+            for lane in lanes:
+                lane.gauge.disturb(time.monotonic(), prefill=True)
+        self.desk.changed(lanes)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
