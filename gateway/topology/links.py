@@ -5,8 +5,11 @@ link, so its groups overlap.
 """
 
 from collections.abc import Iterator, Mapping, Set
+from itertools import islice
 
 from gateway.topology.readings import Reading
+
+MOST_GROUPS = 256  # real machines have a handful, but a made-up graph can have exponentially many
 
 
 def groups(peers: Mapping[int, Set[int]]) -> list[list[int]]:
@@ -23,7 +26,7 @@ def groups(peers: Mapping[int, Set[int]]) -> list[list[int]]:
             yield from grow([*group, gpu], candidates & mutual[gpu], done & mutual[gpu])
             candidates, done = candidates - {gpu}, done | {gpu}
 
-    return sorted(grow([], set(mutual), set()), key=lambda group: (-len(group), group))
+    return sorted(islice(grow([], set(mutual), set()), MOST_GROUPS), key=lambda group: (-len(group), group))
 
 
 def groups_of(readings: Mapping[int, Reading]) -> list[list[int]]:

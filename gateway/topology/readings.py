@@ -12,6 +12,7 @@ from gateway.config.fields import MAX_GPU_INDEX
 from gateway.config.models import Gpu
 
 PATH = "/gpus"
+MAX_GPUS = 256  # on one host
 LOW_MEMORY = 0.03  # the share that is free; vLLM leaves 10% by default
 
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -49,7 +50,7 @@ class Reading(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    gpus: Annotated[tuple[Reading, ...], Meta(max_length=MAX_GPU_INDEX + 1)]
+    gpus: Annotated[tuple[Reading, ...], Meta(max_length=MAX_GPUS)]
     started_at: float = 0  # tells one run of the agent from the next
     driver: str | None = None
 

@@ -1,0 +1,88 @@
+"""`pacelane topology`: prints the `hosts:` block of routes.yaml."""
+
+import asyncio
+import socket
+from typing import BinaryIO
+
+import click
+
+from gateway.agent.nvml import Gpus, NoDriver
+from gateway.cli.agent import clean_token
+from gateway.config.document import Unreadable, decode
+from gateway.config.fields import base_url, host_of
+from gateway.config.models import Host
+from gateway.engines.connection import Connection
+from gateway.scheduler.hosts import ask
+from gateway.topology import smi
+from gateway.topology.writing import comment, host_of_readings, hosts_block, scalar
+
+MAX_TEXT_BYTES = 2**20
+
+
+@click.command("topology")
+@click.option("--agent", metavar="URL", help="Ask the `pacelane agent` on another machine.")
+@click.option("--token", envvar="PACELANE_AGENT_TOKEN", callback=clean_token, show_envvar=True,
+              help="That agent's token.")  # fmt: skip
+@click.option("--from-smi", "saved", type=click.File("rb"), metavar="FILE",
+              help="Read saved `nvidia-smi topo -m` text; - is standard input.")  # fmt: skip
+@click.option("--name", help="The host's name. Default: this machine's, or the agent's.")
+def command(agent: str | None, token: str | None, saved: BinaryIO | None, name: str | None) -> None:
+    """Print a machine's GPUs and NVLink groups as a `hosts:` block.
+
+    With no option, it reads this machine through NVML.
+    """
+    if agent is not None and saved:
+        raise click.UsageError("Give --agent or --from-smi, not both.")
+    if name is not None and not (name.isprintable() and 0 < len(name) <= 256):
+        raise click.BadParameter("write 1 to 256 printable characters", param_hint="--name")
+    if agent is not None:
+        host = _from_agent(agent, token)
+        name = name or host_of(host.agent or "")
+    elif saved:
+        host, name = _from_smi(saved), name or "localhost"
+    else:
+        host, name = _from_nvml(), name or socket.gethostname()
+    lines = [comment(f"A lane is on this host if its URL has this name, or if it says `host: {scalar(name)}`.")]
+    lines += hosts_block(name, host)
+    if agent and token:
+        lines.append("    agent_token: ${PACELANE_AGENT_TOKEN}")
+    click.echo("\n".join(lines))
+
+
+def _from_nvml() -> Host:
+    try:
+        return host_of_readings(Gpus().read())
+    except NoDriver as error:
+        raise click.ClickException(f"{error} For another machine, give --agent URL or --from-smi FILE.") from None
+
+
+def _from_smi(saved: BinaryIO) -> Host:
+    raw = saved.read(MAX_TEXT_BYTES)
+    try:
+        text = decode(raw)
+    except Unreadable:
+        text = raw.decode(errors="replace")  # a prompt in another encoding does not spoil the matrix
+    try:
+        return smi.parse(text)
+    except smi.NotAMatrix as error:
+        source = getattr(saved, "name", "<stdin>")
+        raise click.ClickException(f"{source} is not the output of `nvidia-smi topo -m`: {error}.") from None
+
+
+def _from_agent(text: str, token: str | None) -> Host:
+    try:
+        url = base_url(text)
+    except ValueError:
+        raise click.BadParameter("write an address such as http://volta:8401", param_hint="--agent") from None
+
+    async def fetch() -> Host:
+        connection = Connection(url, token)
+        try:
+            answer = await ask(connection, timeout=10)
+        finally:
+            await connection.close()
+        if isinstance(answer, str):
+            raise click.ClickException(f"No report from {url}: {answer}. Check --agent and --token.")
+        return host_of_readings(answer.gpus).model_copy(update={"agent": url})
+
+    return asyncio.run(fetch())
