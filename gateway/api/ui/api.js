@@ -1,0 +1,45 @@
+// The admin API. Paths are relative to the page, so that it works behind a proxy's path prefix.
+
+const STORED_KEY = "pacelane-key";
+const TIMEOUT = 5000; // ms
+
+/** The gateway wants an admin key, and was given none or another. */
+export class Denied extends Error {}
+
+export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+export const keepKey = (key) => sessionStorage.setItem(STORED_KEY, key);
+export const forgetKey = () => sessionStorage.removeItem(STORED_KEY);
+
+export async function fetchStatus() {
+  const status = await call("GET", "admin/status");
+  if (!Array.isArray(status?.lanes)) throw new Error("Something other than Pacelane answers at this address.");
+  return status;
+}
+
+export const changeLane = (name, verb) => call("POST", `admin/lanes/${encodeURIComponent(name)}/${verb}`);
+
+async function call(method, path) {
+  const headers = hasKey() ? { authorization: `Bearer ${asBytes(sessionStorage.getItem(STORED_KEY))}` } : {};
+  let response, text;
+  try {
+    response = await fetch(path, { method, headers, cache: "no-store", signal: AbortSignal.timeout(TIMEOUT) });
+    text = await response.text();
+  } catch (error) {
+    throw new Error(error.name === "TypeError" ? "The connection failed." : `No answer in ${TIMEOUT / 1000} s.`);
+  }
+  const body = parse(text);
+  if (response.ok) return body;
+  const Failure = [401, 403].includes(response.status) ? Denied : Error;
+  throw new Failure(body?.error?.message ?? `The answer was HTTP ${response.status}.`);
+}
+
+/** A header holds bytes, and `fetch` refuses a character that is not one. */
+const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
+
+function parse(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
+}

@@ -1,0 +1,138 @@
+// Polls the gateway, holds the page's state, and draws every section from the two.
+
+import { Denied, changeLane, fetchStatus, forgetKey, hasKey, keepKey } from "./api.js";
+import { render } from "./dom.js";
+import { controls, notices } from "./frame.js";
+import { hardware } from "./hardware.js";
+import { lanes } from "./lanes.js";
+import { headline, overview, remember } from "./overview.js";
+import { condition, findProblems } from "./problems.js";
+import { queue } from "./queue.js";
+import { requests } from "./requests.js";
+import { about, findings, routes } from "./setup.js";
+
+const INTERVAL = 1000; // ms from one answer to the next question
+const HIDDEN_INTERVAL = 10_000; // a hidden tab shows only its title
+const STORED_THEME = "pacelane-theme";
+const SECTIONS = { overview, hardware, queue, lanes, requests, routes, findings, about };
+
+const element = (id) => document.getElementById(id);
+let status = null;
+let timer;
+let polls = 0;
+
+const ui = {
+  filter: "",
+  paused: false,
+  locked: false,
+  outage: null, // {since, message} while the gateway does not answer
+  failure: null, // why a drain or resume failed
+  problems: [],
+  history: [],
+  expanded: new Set(), // long lists that are shown in full
+  revealed: null, // the lane that was last jumped to
+  openRequest: null,
+  requests: [], // the records on show
+  holding: false, // whether those are being read, and so are not replaced
+
+  matches: (...names) => !ui.filter || names.some((name) => name?.toLowerCase().includes(ui.filter)),
+  matchesLane: (lane) => ui.matches(lane.name, lane.host, lane.model, condition(lane).word, ...lane.routes),
+  needsAttention: (lane) => ["warn", "bad"].includes(condition(lane).tone),
+  open: (id) => update({ openRequest: id }),
+  dismiss: () => update({ failure: null }),
+  signOut: () => lock(""),
+
+  toggle(list) {
+    if (!ui.expanded.delete(list)) ui.expanded.add(list);
+    update();
+  },
+  togglePause() {
+    update({ paused: !ui.paused });
+    if (ui.paused) stopPolling();
+    else poll();
+  },
+  reveal(name) {
+    element("filter").value = "";
+    update({ revealed: name, filter: "" });
+    [...document.querySelectorAll(".lane")].find((card) => card.ariaLabel === name)?.focus();
+  },
+  async changeLane(name, verb) {
+    try {
+      await changeLane(name, verb);
+      update({ failure: null });
+    } catch (error) {
+      update({ failure: `Could not ${verb} ${name}. ${error.message}` });
+    }
+    poll();
+  },
+  switchTheme() {
+    const { dataset } = document.documentElement;
+    const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    dataset.theme = dark ? "light" : "dark";
+    localStorage.setItem(STORED_THEME, dataset.theme);
+  },
+};
+
+function update(changes) {
+  Object.assign(ui, changes);
+  ui.holding = Boolean(ui.openRequest || element("requests").querySelector("table:hover, table :focus-visible"));
+  if (!ui.holding) ui.requests = status?.requests ?? [];
+  element("sign-in").hidden = !ui.locked;
+  element("board").hidden = !status;
+  element("board").classList.toggle("stale", Boolean(ui.outage));
+  for (const [id, view] of Object.entries({ controls, notices })) render(element(id), view(status, ui));
+  for (const [id, view] of Object.entries(SECTIONS)) render(element(id), status && view(status, ui));
+  const summary = ui.outage ? "The gateway is unreachable" : status && headline(ui.problems);
+  document.title = summary ? `${summary} · Pacelane` : "Pacelane";
+  render(element("announcement"), summary);
+}
+
+/** Also disowns a question in flight, whose answer may be older than what follows. */
+function stopPolling() {
+  clearTimeout(timer);
+  return ++polls;
+}
+
+async function poll() {
+  const mine = stopPolling();
+  const answer = await fetchStatus().catch((error) => error);
+  if (mine !== polls) return;
+  if (answer instanceof Denied) return lock(hasKey() ? answer.message : "");
+  if (!ui.paused) timer = setTimeout(poll, document.hidden ? HIDDEN_INTERVAL : INTERVAL);
+  if (answer instanceof Error) {
+    return update({ outage: { since: ui.outage?.since ?? Date.now() / 1000, message: answer.message } });
+  }
+  status = answer;
+  remember(ui.history, status);
+  update({ outage: null, locked: false, problems: findProblems(status) });
+}
+
+function lock(message) {
+  stopPolling();
+  forgetKey();
+  status = null;
+  update({ locked: true, paused: false, outage: null, openRequest: null, history: [] });
+  element("key-error").textContent = message;
+  element("key").focus();
+}
+
+element("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  keepKey(element("key").value.trim());
+  element("key").value = "";
+  poll();
+};
+element("filter").oninput = ({ target }) => update({ filter: target.value.trim().toLowerCase(), openRequest: null });
+document.onkeydown = (event) => {
+  if (event.key === "Escape") update({ openRequest: null, failure: null });
+  if (event.key !== "/" || event.target.matches("input") || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  element("filter").focus();
+};
+document.onvisibilitychange = () => {
+  if (!document.hidden && !ui.paused && !ui.locked) poll();
+};
+
+document.documentElement.dataset.theme = localStorage.getItem(STORED_THEME) ?? "";
+update();
+poll();

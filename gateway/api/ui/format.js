@@ -1,0 +1,75 @@
+// Numbers, times and reason codes in words. What the gateway does not know is null, and is shown as a dash.
+
+const UNKNOWN = "–";
+const DAY = 86400;
+
+const CAUSES = {
+  unsupported: "Not supported",
+  context: "Prompt too long",
+  too_slow: "Too slow for the floor",
+  failed: "Lane failed",
+  down: "Lane down",
+  resting: "Lane resting",
+  drained: "Lane drained",
+  loading: "Model loading",
+  slots: "No free slot",
+  exclusive: "Exclusive partner running",
+  context_pool: "Context pool full",
+  sparsity: "Too many experts touched",
+  unmeasured: "Speed not measured yet",
+  speed: "Batch would be too slow",
+  stall: "Prefill would stall a stream",
+  held: "Behind an earlier request",
+  key_limit: "Key at its limit",
+  cache: "Waiting for a cached lane",
+  not_chosen: "Another lane was better",
+};
+
+const known = (format) => (value) => (value === null || value === undefined ? UNKNOWN : format(value));
+
+export const cause = (code) => CAUSES[code] ?? code ?? "Waiting for a lane";
+export const whole = known((value) => Math.round(value).toLocaleString("en-US"));
+export const percent = known((share) => `${Math.round(share * 100)}%`);
+export const gibibytes = known((bytes) => (bytes / 2 ** 30).toFixed(0));
+export const floor = (value) => (value ? String(Number(value.toFixed(2))) : UNKNOWN);
+export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const joined = (...parts) => parts.filter(Boolean).join(" · ");
+
+/** Rounded down, so that a speed just under its floor never reads as the floor. */
+export const speed = known((value) => (value < 100 ? (Math.floor(value * 10 + 1e-6) / 10).toFixed(1) : whole(value)));
+
+export const duration = known((value) => {
+  const seconds = Math.max(value, 0);
+  const units = (size) => Math.floor(seconds / size);
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  if (seconds < 3600) return `${units(60)} min`;
+  if (seconds < 2 * DAY) return `${units(3600)} h ${units(60) % 60} min`;
+  return `${units(DAY)} days`;
+});
+
+/** In the browser's time zone, with the date unless it is the same as that of `now`. */
+export function clock(time, now = time) {
+  const date = new Date(time * 1000);
+  const sameDay = date.toDateString() === new Date(now * 1000).toDateString();
+  const day = sameDay ? "" : `${date.toLocaleDateString("en-GB", { day: "numeric", month: "short" })} `;
+  return day + date.toLocaleTimeString("en-GB");
+}
+
+export function since(time, now) {
+  const seconds = Math.max(Math.round(now - time), 0);
+  return `since ${clock(time, now)} (${seconds < 10 ? `${seconds} s` : duration(seconds)})`;
+}
+
+/** Runs of consecutive numbers, as [first, last]. */
+export function runs(numbers) {
+  const found = [];
+  for (const number of [...numbers].sort((a, b) => a - b)) {
+    if (found.at(-1)?.[1] === number - 1) found.at(-1)[1] = number;
+    else found.push([number, number]);
+  }
+  return found;
+}
+
+export const ranges = (numbers) => runs(numbers).map(([a, b]) => (a === b ? a : `${a}–${b}`)).join(", ");

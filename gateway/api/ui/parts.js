@@ -1,0 +1,36 @@
+// Pieces that several sections use.
+
+import { h } from "./dom.js";
+import { whole } from "./format.js";
+
+export const heading = (title, note) => h("div.heading", h("h2", title), h("p.quiet", note));
+export const empty = (text) => h("p.empty", text);
+export const tag = (tone, text) => h("span.tag", { class: tone }, text);
+
+/** A share of a track's length, for CSS. */
+export const length = (share) => `${(Math.min(Math.max(share || 0, 0), 1) * 100).toFixed(1)}%`;
+
+/** Each lane's reason for not taking a request. */
+export function reasonList(reasons, most = Infinity) {
+  const items = reasons.slice(0, most).map(({ lane, message }) => h("li", h("b", lane), ": ", message));
+  return h("ul.reasons", items, reasons.length > most && h("li", `and ${whole(reasons.length - most)} more lanes`));
+}
+
+/** A heading that starts with # is over numbers. */
+export function table(headings, rows) {
+  const cell = (text) => h(text.startsWith("#") ? "th.number" : "th", { scope: "col" }, text.replace(/^#/, ""));
+  return h("table", h("thead", h("tr", headings.map(cell))), h("tbody", rows));
+}
+
+/**
+ * The first `most` items, and a button that shows the rest. Only a list that is too long to show puts what is
+ * `urgent` first; a short one keeps its order, so that nothing moves under the pointer.
+ */
+export function shortened(ui, noun, items, most, urgent = () => false) {
+  if (items.length <= most) return [items, null];
+  const all = ui.expanded.has(noun);
+  const ordered = items.toSorted((a, b) => urgent(b) - urgent(a));
+  const props = { key: "more", onclick: () => ui.toggle(noun) };
+  const button = h("button.more", props, all ? `Show fewer ${noun}` : `Show all ${whole(items.length)} ${noun}`);
+  return [all ? ordered : ordered.slice(0, most), button];
+}

@@ -1,0 +1,104 @@
+// What is wrong, worst first. A tone is "good", "idle", "warn" or "bad", and is also a CSS class.
+
+import { cause, count, duration, floor, speed } from "./format.js";
+
+const FLOOR_TOKENS = 16; // a floor applies to replies of at least this many tokens
+const LONG_WAIT = 30; // seconds; a shorter wait is admission at work
+const RECENT = 300; // seconds for which a failed request or a missed floor is news
+const TONES = { down: "bad", resting: "bad", loading: "warn", drained: "warn" };
+
+export const isBehind = (stream) =>
+  stream.tokens >= FLOOR_TOKENS && stream.speed !== null && stream.speed < stream.floor;
+
+const isSlow = (lane) => lane.speed.decode !== null && lane.speed.decode < lane.floor;
+
+/** A lane's state in one word, which is "slow" for one that is up but under a floor. */
+export function condition(lane) {
+  if (lane.state !== "up") return { word: lane.state, tone: TONES[lane.state] ?? "warn" };
+  if (isSlow(lane) || lane.streams.some(isBehind)) return { word: "slow", tone: "warn" };
+  return lane.streams.length ? { word: "running", tone: "good" } : { word: "idle", tone: "idle" };
+}
+
+export function gpuTrouble(gpu) {
+  if (gpu.fault) return { tone: "bad", what: "has a fault", detail: gpu.fault };
+  if (gpu.throttled?.length) return { tone: "warn", what: "is throttled", detail: gpu.throttled.join(", ") };
+  return gpu.low_memory ? { tone: "warn", what: "is low on memory" } : null;
+}
+
+/** Each has a tone and a title, and may have a detail, the time when it began, and the name of a lane. */
+export function findProblems(status) {
+  const all = [
+    ...gatewayProblems(status),
+    ...routeProblems(status),
+    ...status.lanes.flatMap(laneProblems),
+    ...status.hosts.flatMap(hostProblems),
+    ...queueProblems(status),
+    ...requestProblems(status),
+  ];
+  return ["bad", "warn"].flatMap((tone) => all.filter((problem) => problem.tone === tone));
+}
+
+function* gatewayProblems({ state, config, ledger }) {
+  if (state === "starting") yield { tone: "warn", title: "The gateway is starting" };
+  if (state === "stopping") yield { tone: "bad", title: "The gateway is stopping", detail: "new requests are refused" };
+  if (config.error) yield { tone: "warn", title: "The config has an error", detail: "the last good one is in force" };
+  if (!ledger.connected) {
+    yield { tone: "bad", title: "Redis is unreachable", detail: "this replica cannot see the others' streams" };
+  }
+}
+
+function* routeProblems({ routes, lanes }) {
+  const byName = new Map(lanes.map((lane) => [lane.name, lane]));
+  for (const route of routes.filter((each) => each.kind === "lanes")) {
+    const members = [...route.lanes, ...route.fallback].flatMap((name) => byName.get(name) ?? []);
+    if (members.every((lane) => !["up", "loading"].includes(lane.state))) {
+      const since = Math.max(0, ...members.map((lane) => lane.since));
+      yield { tone: "bad", title: `Route ${route.name} has no lane`, detail: "its requests are refused", since };
+    }
+  }
+}
+
+function laneProblems(lane) {
+  const { word, tone } = condition(lane);
+  const problem = { tone, title: `${lane.name} is ${word}`, lane: lane.name };
+  if (lane.state !== "up") return { ...problem, detail: lane.detail, since: lane.since };
+  if (isSlow(lane)) {
+    const detail = `${speed(lane.speed.decode)} tok/s alone, under a floor of ${floor(lane.floor)}`;
+    return { ...problem, detail, since: lane.speed.slow_since };
+  }
+  const behind = lane.streams.filter(isBehind);
+  if (!behind.length) return [];
+  const slowest = speed(Math.min(...behind.map((stream) => stream.speed)));
+  return { ...problem, detail: `${count(behind.length, "stream")} under the floor, down to ${slowest} tok/s` };
+}
+
+function hostProblems({ name, agent, gpus }) {
+  const problems = gpus.flatMap((gpu) => {
+    const trouble = gpuTrouble(gpu);
+    return trouble ? { ...trouble, title: `GPU ${gpu.index} on ${name} ${trouble.what}` } : [];
+  });
+  if (agent?.state !== "silent") return problems;
+  return [{ tone: "warn", title: `The agent on ${name} is silent`, since: agent.since }, ...problems];
+}
+
+function* queueProblems({ queue, time }) {
+  const long = queue.filter((waiter) => waiter.waited >= LONG_WAIT).sort((a, b) => b.waited - a.waited);
+  if (long.length) {
+    const title = `${count(long.length, "request")} waiting over ${duration(LONG_WAIT)}`;
+    yield { tone: "warn", title, detail: `${long[0].route}: ${cause(long[0].cause)}`, since: time - long[0].waited };
+  }
+}
+
+function* requestProblems({ requests, time }) {
+  const recent = requests.filter((record) => time - record.time - record.seconds < RECENT);
+  const kinds = [
+    ["failed or timed out", (record) => record.status >= 500 || record.status === 429, "error"],
+    ["missed the floor", (record) => record.floor_kept === false && !record.below_floor, "lane"],
+  ];
+  for (const [what, test, field] of kinds) {
+    const records = recent.filter(test);
+    if (!records.length) continue;
+    const detail = [...new Set(records.map((record) => record[field]))].join(", ");
+    yield { tone: "warn", title: `${count(records.length, "recent request")} ${what}`, detail, since: records.at(-1).time };
+  }
+}

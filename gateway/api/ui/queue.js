@@ -1,0 +1,34 @@
+// Who waits and why. Most waits are over before anyone looks, so those that ended lately follow.
+
+import { h } from "./dom.js";
+import { cause, clock, count, duration, floor, joined, whole } from "./format.js";
+import { empty, heading, reasonList, tag } from "./parts.js";
+
+const REASONS_SHOWN = 4;
+const ENDED_SHOWN = 8;
+
+export function queue(status, ui) {
+  const matches = (each) => ui.matches(each.id, each.route, each.key, ...each.reasons.map((reason) => reason.lane));
+  const waiters = status.queue.filter(matches);
+  const ended = status.requests.filter((record) => record.wait_cause && matches(record)).slice(0, ENDED_SHOWN);
+  const unlisted = status.queued - status.queue.length;
+  const waiting = (waiter) =>
+    entry(waiter, "warn", waiter.cause, waiter.waited, waiter.priority !== "normal" && `${waiter.priority} priority`);
+  const waited = (record) => entry(record, "idle", record.wait_cause, record.wait, clock(record.time, status.time));
+  return [
+    heading("Queue", status.queued ? `${count(status.queued, "request")} waiting` : ""),
+    h("div.scroll", { tabindex: 0, role: "group", "aria-label": "Waiting requests" },
+      h("ol.waiters", waiters.map(waiting)),
+      !waiters.length && empty(status.queued ? "No waiting request matches." : "Nothing is waiting."),
+      unlisted > 0 && h("p.quiet", `and ${whole(unlisted)} more`),
+      ended.length > 0 && [h("h3.quiet", "Waited lately"), h("ol.waiters", ended.map(waited))]),
+  ];
+}
+
+function entry(request, tone, code, seconds, note) {
+  const about = joined(request.floor && `floor ${floor(request.floor)}`, request.key, note);
+  return h("li", { key: request.id, title: request.id },
+    h("div.row", h("span.line", h("b", request.route), " ", h("span.quiet", about)), tag(tone, cause(code)),
+      h("b.number", duration(seconds))),
+    reasonList(request.reasons, REASONS_SHOWN));
+}
