@@ -1,0 +1,47 @@
+{{/* routes.yaml, and the settings that follow from it. An existing ConfigMap cannot be read, so defaults stand in. */}}
+
+{{/* `config` as text. */}}
+{{- define "pacelane.givenRoutes" -}}
+{{- with .Values.config }}{{ kindIs "string" . | ternary . (toYaml .) }}{{ end -}}
+{{- end -}}
+
+{{/* "true" if the chart supplies the `keys` section. */}}
+{{- define "pacelane.addsKey" -}}
+{{- $hasKeys := (include "pacelane.givenRoutes" . | fromYaml).keys -}}
+{{- $hasSecret := or .Values.existingSecret (hasKey .Values.secretEnv "PACELANE_API_KEY") -}}
+{{- if and .Values.config (not $hasKeys) (or .Values.apiKey (and $hasSecret (not .Values.allowAnonymous))) }}true{{ end -}}
+{{- end -}}
+
+{{- define "pacelane.routes" -}}
+{{- $text := include "pacelane.givenRoutes" . -}}
+{{- if include "pacelane.addsKey" . -}}
+{{- /* An empty `keys` would be a duplicate of the one added. */ -}}
+{{ regexReplaceAll `(?m)^keys: *(\{ *\}|null|~)? *(#.*)?$` $text "" | trimSuffix "\n" }}
+keys:
+  default: {key: "${PACELANE_API_KEY}", admin: true}
+{{- else -}}
+{{ $text }}
+{{- end -}}
+{{- end -}}
+
+{{/* (list SECTION KEY DEFAULT): a whole number, rounded up. A ${VARIABLE} counts as the default. */}}
+{{- define "pacelane.number" -}}
+{{- $value := get (first . | default dict) (index . 1) | toString -}}
+{{- regexMatch `^[0-9.]+(e\+?[0-9]+)?$` $value | ternary $value (last .) | ceil | int64 -}}
+{{- end -}}
+
+{{/* Seconds from the start of a pod's deletion to the end of its last stream. */}}
+{{- define "pacelane.drainSeconds" -}}
+{{- $timeouts := (include "pacelane.routes" . | fromYaml).timeouts -}}
+{{- add .Values.preStopSeconds (include "pacelane.number" (list $timeouts "shutdown" 600)) -}}
+{{- end -}}
+
+{{/* Seconds for which a streaming client may be sent nothing: the longest wait in the queue, then one heartbeat. */}}
+{{- define "pacelane.silentSeconds" -}}
+{{- $config := include "pacelane.routes" . | fromYaml -}}
+{{- $wait := 0 -}}
+{{- range $config.routes | default (dict "implicit" dict) -}}
+{{- $wait = max $wait (include "pacelane.number" (list . "max_wait" 240)) -}}
+{{- end -}}
+{{- add $wait (include "pacelane.number" (list $config.timeouts "heartbeat" 30)) -}}
+{{- end -}}

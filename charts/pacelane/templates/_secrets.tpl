@@ -1,0 +1,44 @@
+{{/* The entries of the chart's Secret, as JSON. */}}
+{{- define "pacelane.secrets" -}}
+{{- /* Kept in .Values, so that every template sees the same random ones. */ -}}
+{{- if not (hasKey .Values "_secrets") -}}
+{{- $entries := deepCopy .Values.secretEnv -}}
+{{- with .Values.apiKey }}{{ $_ := set $entries "PACELANE_API_KEY" . }}{{ end -}}
+{{- with .Values.redis -}}
+{{- if or .password (and (include "pacelane.bundlesRedis" $) (not .passwordSecret.name)) -}}
+{{- $_ := set $entries "PACELANE_REDIS_PASSWORD" (.password | default (include "pacelane.random" (list $ "PACELANE_REDIS_PASSWORD"))) -}}
+{{- end -}}
+{{- end -}}
+{{- with .Values.agent -}}
+{{- if and .enabled (not .tokenSecret.name) -}}
+{{- $_ := set $entries "PACELANE_AGENT_TOKEN" (.token | default (include "pacelane.random" (list $ "PACELANE_AGENT_TOKEN"))) -}}
+{{- end -}}
+{{- end -}}
+{{- $_ := set .Values "_secrets" $entries -}}
+{{- end -}}
+{{- get .Values "_secrets" | toJson -}}
+{{- end -}}
+
+{{/* (list $ ENTRY): what the installed Secret holds, so that an upgrade keeps it, or else a new random string. */}}
+{{- define "pacelane.random" -}}
+{{- $root := first . -}}
+{{- $installed := lookup "v1" "Secret" $root.Release.Namespace (include "pacelane.nameOf" (list $root "env")) -}}
+{{- dig "data" (last .) "" $installed | b64dec | default (randAlphaNum 32) -}}
+{{- end -}}
+
+{{/* (list $ VARIABLE REFERENCE): an `env` item from the Secret that REFERENCE names, or from the chart's if it has one. */}}
+{{- define "pacelane.secretVariable" -}}
+{{- $root := first . -}}
+{{- $variable := index . 1 -}}
+{{- $own := dict "name" (include "pacelane.nameOf" (list $root "env")) "key" $variable -}}
+{{- if or (last .).name (hasKey (include "pacelane.secrets" $root | fromJson) $variable) -}}
+- name: {{ $variable }}
+  valueFrom:
+    secretKeyRef: {{- (last .).name | empty | ternary $own (last .) | toYaml | nindent 6 }}
+{{- end -}}
+{{- end -}}
+
+{{/* (list $ ENTRY): changes with that entry. Variables are read only at start, so the pod has to be replaced. */}}
+{{- define "pacelane.checksumOf" -}}
+checksum/secret: {{ get (include "pacelane.secrets" (first .) | fromJson) (last .) | sha256sum | quote }}
+{{- end -}}

@@ -1,0 +1,125 @@
+{{/* Values that fit the schema and still cannot work. Every mistake is reported at once. */}}
+{{- define "pacelane.validate" -}}
+{{- $found := "" -}}
+{{- range list "routes" "keys" "redis" "pods" "traffic" -}}
+{{- $found = printf "%s\n%s" $found (include (print "pacelane.mistakes." .) $) -}}
+{{- end -}}
+{{- with regexFindAll `\S.*` $found -1 | uniq -}}
+{{- fail (printf "\n\nThese values cannot work:\n- %s" (join "\n- " .)) -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Each of the following gives one line for each mistake. */}}
+
+{{- define "pacelane.mistakes.routes" -}}
+{{- $config := include "pacelane.routes" . | fromYaml }}
+{{- if .Values.existingConfigMap }}
+  {{- if .Values.config }}
+    config and existingConfigMap are both set; keep one
+  {{- end }}
+{{- else if $config.Error }}
+  config is not a YAML mapping in block style: {{ $config.Error }}
+{{- else if not (and $config.lanes (kindIs "map" $config.lanes)) }}
+  there are no lanes; set config.lanes.NAME.url to an engine's address, or set existingConfigMap
+{{- else }}
+  {{- range $name, $lane := $config.lanes }}
+    {{- if not (and (kindIs "map" $lane) (regexMatch `^(https?://|\$\{)` (toString $lane.url))) }}
+      config.lanes.{{ $name }} needs a url, such as http://llama-cpp:8080
+    {{- end }}
+  {{- end }}
+  {{- range $name, $route := $config.routes }}
+    {{- range concat (($route).lanes | default list) (($route).fallback | default list) }}
+      {{- $lane := toString . }}
+      {{- $known := contains "${" $lane }}
+      {{- range keys $config.lanes }}{{ $known = or $known (eq . $lane) (hasPrefix (print . "/") $lane) }}{{ end }}
+      {{- if not $known }}
+        config.routes.{{ $name }} names the lane {{ $lane }}; config.lanes has {{ keys $config.lanes | sortAlpha | join ", " }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "pacelane.mistakes.keys" -}}
+{{- $config := include "pacelane.routes" . | fromYaml }}
+{{- if and (not .Values.existingConfigMap) (not $config.Error) }}
+  {{- if not (or $config.keys .Values.allowAnonymous) }}
+    there is no key; set apiKey, existingSecret or config.keys, or set allowAnonymous to serve without one
+  {{- end }}
+  {{- if and .Values.apiKey $config.keys (not (contains "${PACELANE_API_KEY" (toJson $config.keys))) }}
+    apiKey would be ignored, since config has its own keys; give one of them key: ${PACELANE_API_KEY}
+  {{- end }}
+  {{- if not (or .Values.existingSecret .Values.extraEnvFrom) }}
+    {{- $set := include "pacelane.secrets" . | fromJson | keys }}
+    {{- range concat (include "pacelane.env" . | fromYamlArray) .Values.extraEnv }}{{ $set = append $set .name }}{{ end }}
+    {{- range regexFindAll `\$+\{\w+\}` (pick $config "hosts" "lanes" "keys" | toJson) -1 }}
+      {{- if not (or (hasPrefix "$$" .) (has (trimAll "${}" .) $set)) }}
+        config reads {{ . }}, which nothing sets; add it to secretEnv, extraEnv or an existingSecret
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.agent.token .Values.agent.tokenSecret.name }}
+  agent.token and agent.tokenSecret are both set; keep one
+{{- end }}
+{{- end -}}
+
+{{- define "pacelane.mistakes.redis" -}}
+{{- $redis := .Values.redis }}
+{{- if and (include "pacelane.severalReplicas" .) (not (include "pacelane.redisUrl" .)) }}
+  several replicas without Redis would each fill every lane; set redis.url, or redis.bundled.enabled to auto
+{{- end }}
+{{- if and $redis.url (include "pacelane.bundlesRedis" .) }}
+  redis.url and redis.bundled.enabled are both set; keep one
+{{- end }}
+{{- if regexMatch `://[^/]*:[^/]*@` $redis.url }}
+  redis.url would show its password in the Deployment; move that to redis.password or redis.passwordSecret
+{{- end }}
+{{- if and $redis.password $redis.passwordSecret.name }}
+  redis.password and redis.passwordSecret are both set; keep one
+{{- end }}
+{{- if and $redis.caSecret.name (not (hasPrefix "rediss://" $redis.url)) }}
+  redis.caSecret is for TLS; give redis.url a rediss:// address
+{{- end }}
+{{- end -}}
+
+{{- define "pacelane.mistakes.pods" -}}
+{{- with .Values.terminationGracePeriodSeconds }}
+  {{- $least := $.Values.existingConfigMap | empty | ternary (include "pacelane.drainSeconds" $) $.Values.preStopSeconds | int }}
+  {{- if le (int .) $least }}
+    terminationGracePeriodSeconds ({{ int . }}) would cut streams; make it more than preStopSeconds plus timeouts.shutdown (at least {{ $least }}), or leave it out
+  {{- end }}
+{{- end }}
+{{- with .Values.autoscaling }}
+  {{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
+    autoscaling.minReplicas ({{ .minReplicas }}) is more than autoscaling.maxReplicas ({{ .maxReplicas }})
+  {{- end }}
+  {{- if and .enabled (not (($.Values.resources).requests).cpu) }}
+    autoscaling measures use against resources.requests.cpu; set that
+  {{- end }}
+{{- end }}
+{{- range $own := include "pacelane.env" . | fromYamlArray }}
+  {{- range $.Values.extraEnv }}
+    {{- if eq .name $own.name }}
+      extraEnv sets {{ .name }}, which the chart sets from its own values; remove it
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "pacelane.mistakes.traffic" -}}
+{{- range $name, $way := pick .Values "ingress" "httpRoute" }}
+  {{- if and $way.enabled $way.timeoutSeconds }}
+    {{- $least := include "pacelane.silentSeconds" $ | int }}
+    {{- if le (int $way.timeoutSeconds) $least }}
+      {{ $name }}.timeoutSeconds ({{ $way.timeoutSeconds }}) would cut queued requests; make it more than the longest max_wait plus timeouts.heartbeat ({{ $least }})
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.ingress.enabled (not .Values.ingress.hosts) }}
+  ingress.hosts is empty; name the host that clients will use
+{{- end }}
+{{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}
+  httpRoute.parentRefs is empty; name the Gateway that will carry the route
+{{- end }}
+{{- end -}}

@@ -1,0 +1,195 @@
+"""What the chart renders, and what it refuses to."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from gateway.config.loading import parse
+from gateway.config.models import Limits, Route, Timeouts
+from tests.deploy.containers import Container, secret
+from tests.deploy.helm import FULL, LEAST
+from tests.deploy.processes import CHART, ROOT
+
+LANES = LEAST["config"]["lanes"]
+INGRESS = {"enabled": True, "hosts": ["llm.example.com"]}
+HTTP_ROUTE = {"enabled": True, "parentRefs": [{"name": "edge"}]}
+NGINX = "nginx.ingress.kubernetes.io"
+
+
+def with_config(**sections):
+    return LEAST | {"config": {"lanes": LANES} | sections}
+
+
+def config_of(objects):
+    """routes.yaml as the gateway reads it, with the variables that its container is given."""
+    container = Container.of_pod(objects)
+    path = Path(container.env["PACELANE_CONFIG"])
+    return parse(container.volumes[str(path.parent)][path.name].encode(), path, container.env)
+
+
+@pytest.mark.parametrize("values", [LEAST, FULL], ids=["least", "full"])
+def test_the_shipped_values_lint_and_give_a_valid_routes_file(helm, values):
+    helm("lint", "--strict", CHART, values=values)
+    keys = config_of(helm.render(values)).keys
+    assert [key.key.get_secret_value() for key in keys.values() if key.admin] == [values["apiKey"]]
+
+
+def test_the_chart_names_the_version_of_the_package():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert YAML(typ="safe").load(CHART / "Chart.yaml")["appVersion"] == version
+
+
+def test_no_secret_is_outside_the_secret(helm):
+    objects = helm.render(FULL)
+    others = json.dumps([each for each in objects if each["kind"] != "Secret"])
+    entries = secret(objects, "pacelane-env")
+    assert len(entries) == 4
+    assert [name for name, value in entries.items() if value in others] == []
+
+
+def test_text_is_kept_to_the_letter_and_given_a_key(helm, tmp_path):
+    text = "  # {{ not a template }}\nlanes:\n  no: {url: 'http://a:1', model: 3.10}\nkeys: {}\n"
+    (tmp_path / "routes.yaml").write_text(text)
+    config = config_of(helm.render({"apiKey": "k"}, "--set-file", f"config={tmp_path / 'routes.yaml'}"))
+    assert (config.lanes["no"].model, list(config.keys)) == ("3.10", ["default"])
+
+
+def test_large_numbers_stay_whole(helm):
+    objects = helm.render(with_config(limits={"max_body_bytes": 2**27}) | {"ingress": INGRESS})
+    assert config_of(objects).limits.max_body_bytes == 2**27
+    assert objects.one("Ingress")["metadata"]["annotations"][f"{NGINX}/proxy-body-size"] == str(2**27)
+
+
+@pytest.mark.parametrize(
+    ("values", "url", "replicas"),
+    [
+        ({"replicaCount": 1}, None, None),
+        ({"replicaCount": 3}, "redis://pacelane-redis:6379/0", "3"),
+        ({"replicaCount": 1, "autoscaling": {"enabled": True}}, "redis://pacelane-redis:6379/0", "4"),
+        ({"replicaCount": 1, "redis": {"bundled": {"enabled": True}}}, "redis://pacelane-redis:6379/0", "1"),
+        ({"replicaCount": 3, "redis": {"url": "redis://mine:6379/2"}}, "redis://mine:6379/2", "3"),
+    ],
+)
+def test_redis_is_bundled_only_when_needed(helm, values, url, replicas):
+    objects = helm.render(LEAST | values)
+    env, bundled = Container.of_pod(objects).env, "pacelane-redis" in (url or "")
+    assert (env.get("PACELANE_REDIS"), env.get("PACELANE_EXPECTED_REPLICAS")) == (url, replicas)
+    assert ("pacelane-redis" in objects.of("Deployment")) == ("PACELANE_REDIS_PASSWORD" in env) == bundled
+    assert bool(objects.of("PodDisruptionBudget")) == (int(replicas or 1) > 1)
+
+
+@pytest.mark.parametrize("shutdown", [None, 0, 1799.5, "${SHUTDOWN:-600}"])
+def test_the_grace_period_outlasts_the_drain(helm, shutdown):
+    objects = helm.render(with_config(timeouts={"shutdown": shutdown}))
+    pod = objects.pod()["spec"]
+    drain = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"] + config_of(objects).timeouts.shutdown
+    assert drain + 20 <= pod["terminationGracePeriodSeconds"] <= drain + 21
+
+
+def test_proxies_wait_longer_than_the_queue_and_expose_only_the_api(helm):
+    objects = helm.render(LEAST | {"ingress": INGRESS, "httpRoute": HTTP_ROUTE})
+    ingress, [rule] = objects.one("Ingress"), objects.one("HTTPRoute")["spec"]["rules"]
+    annotations, longest = ingress["metadata"]["annotations"], Route().max_wait + Timeouts().first_token
+
+    assert int(annotations[f"{NGINX}/proxy-read-timeout"]) > longest
+    assert int(annotations[f"{NGINX}/proxy-body-size"]) == Limits().max_body_bytes
+    assert annotations[f"{NGINX}/proxy-buffering"] == "off"
+    assert int(rule["timeouts"]["request"].removesuffix("s")) > longest
+    assert [path["path"] for path in ingress["spec"]["rules"][0]["http"]["paths"]] == ["/v1"]
+    assert [match["path"]["value"] for match in rule["matches"]] == ["/v1"]
+    assert rule["backendRefs"] == [{"name": "pacelane", "port": objects.one("Service")["spec"]["ports"][0]["port"]}]
+
+
+def test_each_selector_picks_its_own_pods_even_with_the_longest_name(helm):
+    agent = {"enabled": True, "nodes": {"a": "node-a", "b": "node-b"}}
+    values = FULL | {"agent": agent, "serviceMonitor": {"enabled": True}, "podLabels": {"team": "ml"}}
+    objects = helm.render(values, release="r" * 53)
+    pods = {name: objects.pod(name) for name in objects.of("Deployment") | objects.of("DaemonSet")}
+    services = objects.of("Service")
+
+    def picked(selector, among):
+        return [name for name, each in among.items() if selector.items() <= each["metadata"]["labels"].items()]
+
+    assert len(pods) == len(services) == 4
+    for name, service in services.items():
+        assert len(name) <= 63
+        assert picked(service["spec"]["selector"], pods) == [name]
+        assert not pods[name]["spec"]["enableServiceLinks"] and not pods[name]["spec"]["automountServiceAccountToken"]
+    [(gateway, budget)] = objects.of("PodDisruptionBudget").items()
+    assert picked(budget["spec"]["selector"]["matchLabels"], pods) == [gateway]
+    assert picked(objects.one("ServiceMonitor", gateway)["spec"]["selector"]["matchLabels"], services) == [gateway]
+    for constraint in pods[gateway]["spec"]["topologySpreadConstraints"]:
+        assert picked(constraint["labelSelector"]["matchLabels"], pods) == [gateway]
+
+
+def test_monitoring_objects_carry_the_shipped_files(helm):
+    values = LEAST | {"prometheusRule": {"enabled": True}, "grafanaDashboard": {"enabled": True}}
+    objects = helm.render(values, "--namespace", "llm")
+    dashboard = objects.one("ConfigMap", "pacelane-dashboard")["data"]["pacelane.json"]
+    assert json.loads(dashboard) == json.loads((CHART / "files" / "dashboard.json").read_text())
+    for group in objects.one("PrometheusRule")["spec"]["groups"]:
+        for rule in group["rules"]:
+            assert rule["expr"].count("{") == rule["expr"].count('{job="pacelane", namespace="llm"') > 0
+
+
+def test_the_manual_names_every_value():
+    manual = (ROOT / "docs" / "kubernetes.md").read_text()
+    assert [name for name in YAML(typ="safe").load(CHART / "values.yaml") if not re.search(rf"`{name}\b", manual)] == []
+
+
+MISTAKES = {
+    "there are no lanes": {"apiKey": "k"},
+    "there is no key": {"config": {"lanes": LANES}},
+    "config is not a YAML mapping": LEAST | {"config": "lanes: ["},
+    "config and existingConfigMap are both set": LEAST | {"existingConfigMap": "mine"},
+    "config.lanes.a needs a url": with_config(lanes={"a": {"url": "ollama:11434"}}),
+    "config.lanes.b needs a url": with_config(lanes={"b": "http://ollama:11434"}),
+    "names the lane olama; config.lanes has ollama": with_config(routes={"chat": {"lanes": ["olama"]}}),
+    "apiKey would be ignored": with_config(keys={"a": {"key": "sha256:" + "0" * 64}}),
+    "config reads ${OTHER}, which nothing sets": with_config(keys={"a": {"key": "${OTHER}"}}),
+    "several replicas without Redis": LEAST | {"redis": {"bundled": {"enabled": False}}},
+    "redis.url and redis.bundled.enabled": LEAST | {"redis": {"url": "redis://a", "bundled": {"enabled": True}}},
+    "redis.url would show its password": LEAST | {"redis": {"url": "redis://:secret@a:6379"}},
+    "redis.password and redis.passwordSecret": LEAST | {"redis": {"password": "p", "passwordSecret": {"name": "a"}}},
+    "redis.caSecret is for TLS": LEAST | {"redis": {"url": "redis://a", "caSecret": {"name": "a"}}},
+    "agent.token and agent.tokenSecret": LEAST | {"agent": {"token": "t", "tokenSecret": {"name": "a"}}},
+    "terminationGracePeriodSeconds (610) would cut streams": LEAST | {"terminationGracePeriodSeconds": 610},
+    "minReplicas (5) is more than": LEAST | {"autoscaling": {"enabled": True, "minReplicas": 5}},
+    "resources.requests.cpu": LEAST | {"autoscaling": {"enabled": True}, "resources": {"requests": {"cpu": None}}},
+    "extraEnv sets PACELANE_REDIS,": LEAST | {"extraEnv": [{"name": "PACELANE_REDIS", "value": "redis://a"}]},
+    f"heartbeat ({Route().max_wait + Timeouts().heartbeat:g})": LEAST | {"ingress": INGRESS | {"timeoutSeconds": 60}},
+    "httpRoute.timeoutSeconds (3600) would cut queued requests": (
+        with_config(routes={"batch": {"lanes": ["ollama"], "max_wait": 7200}}) | {"httpRoute": HTTP_ROUTE}
+    ),
+    "ingress.hosts is empty": LEAST | {"ingress": {"enabled": True}},
+    "httpRoute.parentRefs is empty": LEAST | {"httpRoute": {"enabled": True}},
+    # From values.schema.json
+    "replicas": LEAST | {"replicas": 3},
+    "outage": LEAST | {"redis": {"outage": "ignore"}},
+    "maxUnavailable": LEAST | {"podDisruptionBudget": {"maxUnavailable": 0}},
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_values_that_cannot_work_are_refused_with_the_reason(helm, message):
+    result = helm("template", "pacelane", CHART, values=MISTAKES[message], check=False)
+    assert result.returncode != 0
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"existingConfigMap": "mine", "terminationGracePeriodSeconds": 60},
+        {"config": {"lanes": LANES}, "existingSecret": "mine"},
+        {"config": {"lanes": LANES, "keys": {"a": {"key": "${OTHER}"}}}, "existingSecret": "mine"},
+        with_config(routes={"chat": {"lanes": ["ollama/qwen3:8b"]}, "steps": {"steps": [{"route": "chat"}]}}),
+        LEAST | {"httpRoute": HTTP_ROUTE | {"timeoutSeconds": 0}, "replicaCount": 0, "preStopSeconds": 0},
+    ],
+)
+def test_unusual_values_that_can_work_are_accepted(helm, values):
+    assert helm.render(values).pod()["spec"]["containers"]
