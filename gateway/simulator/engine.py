@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Self
@@ -110,8 +111,10 @@ class Engine(State):
         reused = request.transport in self._used
         if request.transport:
             self._used.add(request.transport)
-        await self._read_body(request, received)
-        if script := self.scripts.get(path):
+        script = self.scripts.get(path)
+        with suppress(Refusal) if script else nullcontext():
+            await self._read_body(request, received)
+        if script:
             return await self._play(script, request, received)
         if self.loading:
             dialect.while_loading()

@@ -1,5 +1,6 @@
 """Ways to make an engine misbehave."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,6 +12,7 @@ class Fault:
 
     cut      The socket closes in mid-reply, as when the process is killed.
     hang     Nothing more is sent, and the slot stays taken until the client leaves.
+    pause    Nothing more is sent until `release`, and then the reply goes on unharmed.
     error    The stream ends as this dialect's does when its model crashes. A whole reply is a 500.
     vanish   The HTTP body ends cleanly, with no finish reason and no error.
     status   The reply is an HTTP error.
@@ -18,7 +20,7 @@ class Fault:
     stale    A reused connection closes on its next request, as when it races the keep-alive timeout.
     """
 
-    kind: Literal["cut", "hang", "error", "vanish", "status", "loading", "stale"]
+    kind: Literal["cut", "hang", "pause", "error", "vanish", "status", "loading", "stale"]
     after: int = 0
     """Tokens generated first. A reply that is shorter fails at its end."""
     status: int = 500
@@ -29,6 +31,11 @@ class Fault:
     """How many more requests fail; all of them by default."""
     opened: bool = True
     """Whether a stream that fails at 0 tokens first gets its headers and role-only event."""
+    released: asyncio.Event = field(default_factory=asyncio.Event, init=False, repr=False, compare=False)
+
+    def release(self) -> None:
+        """End a pause, for the requests in it and for all later ones."""
+        self.released.set()
 
     def strikes(self, prompt: str) -> bool:
         """Whether this request fails, counting it if so."""

@@ -35,6 +35,7 @@ class Inference:
         self._request, self._received, self._reused = request, received, reused
         self._response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Server": dialect.server})
         self._fault: Fault | None = None
+        self._pause: Fault | None = None
 
     async def serve(self, serial: int) -> web.StreamResponse:
         path, body = self._received.path, self._received.body
@@ -67,6 +68,9 @@ class Inference:
         fault = self._state.fault
         if fault is None or (fault.kind == "stale" and not self._reused) or not fault.strikes(prompt):
             return None
+        if fault.kind == "pause":
+            self._pause = fault
+            return None
         self._received.outcome = "failed"
         if fault.kind == "stale":
             raise ConnectionResetError
@@ -98,6 +102,8 @@ class Inference:
             await job.reach(job.length)
         except PoolExhausted:
             raise Refusal(500, _POOL_EXHAUSTED) from None
+        if self._pause:
+            await self._pause.released.wait()
         if self._fault and self._fault.kind in ("error", "status"):
             raise Refusal(self._fault.status, self._fault.message)
         await self._cut_or_hang()
@@ -113,6 +119,8 @@ class Inference:
             await self._write(shape.opening())
             for piece, count in self._pieces(shape.answer.tokens):
                 await job.reach(count)
+                if self._pause and count > self._pause.after:
+                    await self._pause.released.wait()
                 await self._write(shape.piece(piece, count))
         except PoolExhausted:
             self._received.outcome = "failed"

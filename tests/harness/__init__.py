@@ -3,7 +3,8 @@
 from tests.harness.captures import CHAT, capture, chunk, sse
 from tests.harness.client import IMAGE, TOOLS, Client, Reply, user
 from tests.harness.process import Gateway, Rig, free_port
-from tests.harness.waiting import until
+from tests.harness.shared import Shared, chat_config
+from tests.harness.waiting import leave, until
 
 DIALECTS = ["llama.cpp", "ollama", "vllm", "openai"]
 
@@ -16,9 +17,12 @@ __all__ = [
     "Gateway",
     "Reply",
     "Rig",
+    "Shared",
     "capture",
+    "chat_config",
     "chunk",
     "free_port",
+    "leave",
     "sse",
     "until",
     "user",

@@ -26,6 +26,7 @@ class Reply:
         self.comments = 0
         self.done = False  # `[DONE]` came
         self.cut = False  # the socket closed before the HTTP body ended
+        self.leave = response.close  # disconnects
         self._content = response.content
         self._parsed = 0
 
@@ -162,6 +163,13 @@ class Client:
     async def chat(self, model, prompt="Hello", *, headers=None, **fields):
         """A chat reply, read to its end. `fields` join the body, and may replace `messages`."""
         return await self.post("/v1/chat/completions", {"model": model, "messages": [user(prompt)], **fields}, headers)
+
+    @asynccontextmanager
+    async def running(self, model, prompt="Hello", **options):
+        """`async with` a streamed chat reply whose first token has come."""
+        async with self.stream(model, prompt, **options) as reply:
+            assert (await reply.read(tokens=1)).status == 200, reply
+            yield reply
 
     def stream(self, model, prompt="Hello", *, headers=None, **fields):
         """`async with` a streamed chat reply, to be read with `Reply.read`."""

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,12 +11,14 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.simulator import Engine
 from tests.harness.client import Client
 from tests.harness.waiting import until
 
 _ROOT = Path(__file__).parents[2]
+_used_ports = set()
 
 
 def free_port():
@@ -31,8 +34,8 @@ def _url_of(engine):
 class Gateway(Client):
     """`python -m gateway serve` on loopback, and a client of it."""
 
-    def __init__(self, directory, headers=None):
-        self.port = free_port()
+    def __init__(self, directory, headers=None, port=None):
+        self.port = port or free_port()
         super().__init__(f"http://127.0.0.1:{self.port}", headers)
         self.config_path = directory / "routes.yaml"
         self.state_dir = directory / "state"
@@ -54,11 +57,18 @@ class Gateway(Client):
         draft.write_text(config)
         draft.replace(self.config_path)
 
+    async def reload(self, config):
+        """Put a config in force, without waiting for the gateway to notice the file."""
+        self.write_config(config)
+        before = self.log.count("reloaded")
+        self.process.send_signal(signal.SIGHUP)
+        await until(lambda: self.log.count("reloaded") > before, every=0.005, describe=lambda: self.log[-2000:])
+
     async def start(self, *flags, env=None):
         command = [sys.executable, "-m", "gateway", "serve", "--port", self.port, "--state-dir", self.state_dir, *flags]
         if self.config_path.exists():
             command += ["--config", self.config_path]
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PACELANE_")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PACELANE_", "OTEL_"))}
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)), cwd=_ROOT, env=inherited | (env or {}), stdout=log, stderr=subprocess.STDOUT
@@ -89,6 +99,21 @@ class Gateway(Client):
     async def lanes(self):
         """Each lane's status, by name."""
         return {lane["name"]: lane for lane in (await self.status())["lanes"]}
+
+    async def record(self, reply):
+        """The record of a request, once it has been settled."""
+
+        async def found():
+            answer = await self.get(f"/admin/requests/{reply.headers['x-request-id']}")
+            return answer.status == 200 and answer.json
+
+        return await until(found)
+
+    async def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families((await self.get("/metrics")).body.decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     async def until_status(self, condition, timeout=30):
         """Wait until `condition` holds for /admin/status."""
@@ -134,8 +159,14 @@ class Rig:
             assert "Traceback" not in gateway.log, gateway.log
 
     async def engine(self, **settings):
-        self.engines.append(Engine(**settings))
-        return await self.engines[-1].start()
+        engine = await Engine(**settings).start()
+        # To a gateway that outlives a test, an engine on an earlier one's port is that lane again, with its history.
+        while "port" not in settings and engine.port in _used_ports:
+            await engine.kill()
+            engine = await Engine(**settings).start()
+        _used_ports.add(engine.port)
+        self.engines.append(engine)
+        return engine
 
     async def serve(self, config=None, *flags, env=None, headers=None):
         """A ready gateway. `headers` go with each of the test's own requests."""

@@ -18,3 +18,10 @@ async def until(condition, *, timeout=30.0, every=0.02, describe=None):
             what = describe() if describe else inspect.getsource(condition).strip()
             raise AssertionError(f"still not so after {timeout} s: {what}")
         await asyncio.sleep(every)
+
+
+async def leave(task):
+    """Disconnect the client whose request this task is still making."""
+    assert not task.done(), task.result()
+    task.cancel()
+    await asyncio.wait([task])

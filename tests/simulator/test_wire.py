@@ -145,6 +145,16 @@ async def test_a_hung_request_holds_its_slot_until_the_client_leaves(direct):
     assert engine.requests[0].outcome == "cancelled"
 
 
+async def test_a_paused_reply_goes_on_when_released(direct):
+    engine, client = await direct(fault=Fault("pause", after=2))
+    async with client.stream("m", "[[tokens=5]]") as reply:
+        await until(lambda: len(engine.requests[0].token_times) == 5)
+        assert (await reply.read(tokens=2)).text == words(2)
+        engine.fault.release()
+        await reply.read()
+    assert (reply.whole, reply.text, engine.requests[0].outcome) == (True, words(5), "finished")
+
+
 async def test_a_killed_engine_drops_its_streams_and_restarts_on_its_port(direct):
     engine, client = await direct()
     async with client.stream("m", max_tokens=30_000) as reply:
