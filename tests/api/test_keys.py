@@ -1,0 +1,120 @@
+"""Keys say who may ask for what, and how much."""
+
+import asyncio
+import hashlib
+
+from gateway.simulator import Fault
+from tests.harness import Client, chat_config
+
+OPS = {"ops": {"key": "ops-secret", "admin": True}}
+ADMIN = [
+    ("GET", "/admin/status"),
+    ("GET", "/admin/requests/x"),
+    ("POST", "/admin/explain"),
+    ("POST", "/admin/lanes/a/drain"),
+]
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+async def test_a_key_is_plain_or_hashed_and_comes_in_either_header(engines, front):
+    hashed = f"sha256:{hashlib.sha256(b'two').hexdigest()}"
+    engine = await engines()
+    gateway = await front(engine, keys=OPS | {"plain": {"key": "one"}, "hashed": {"key": hashed}})
+    async with Client(gateway.url) as client:
+        wrong = [None, bearer(""), bearer("on"), bearer("one1"), bearer("öne"), bearer(hashed), {"x-api-key": "plain"}]
+        for headers in wrong:
+            for reply in (await client.chat("chat", headers=headers), await client.get("/v1/models", headers)):
+                assert (reply.status, reply.code) == (401, "invalid_api_key")
+        assert (await client.chat("absent")).status == 401
+        assert engine.requests == []
+        right = [
+            (bearer("one"), "plain"),
+            ({"authorization": "bearer two"}, "hashed"),
+            ({"x-api-key": "two"}, "hashed"),
+        ]
+        for headers, name in right:
+            reply = await client.chat("chat", headers=headers)
+            assert (reply.whole, (await gateway.record(reply))["key"]) == (True, name)
+
+
+async def test_admin_needs_an_admin_key_and_probes_need_none(engines, front):
+    gateway = await front(await engines(), keys=OPS | {"app": {"key": "app"}})
+    async with Client(gateway.url) as client:
+        for method, path in ADMIN:
+            for headers, status in [(None, 401), (bearer("app"), 403)]:
+                async with client.open(method, path, None, headers) as reply:
+                    assert reply.status == status, path
+        assert [(await client.get(path)).status for path in ("/healthz", "/readyz", "/metrics")] == [200] * 3
+        status = await client.get("/admin/status", {"x-api-key": "ops-secret"})
+    assert status.json["lanes"][0]["state"] == "up"
+    assert b"ops-secret" not in status.body
+
+
+async def test_a_key_sees_and_uses_only_its_routes(engines, configure):
+    routes = {"open": {"lanes": ["a"], "aliases": ["alias"]}, "opera": {"lanes": ["a"], "aliases": ["hidden"]}}
+    keys = OPS | {"app": {"key": "app", "routes": ["open"]}, "none": {"key": "none", "routes": []}}
+    gateway = await configure({"lanes": {"a": await engines()}, "routes": routes, "keys": keys})
+    async with Client(gateway.url, bearer("app")) as client:
+        assert {card["id"] for card in (await client.get("/v1/models")).json["data"]} == {"open", "alias"}
+        assert (await client.get("/v1/models/opera")).status in (403, 404)
+        assert (await client.chat("alias")).whole
+        for model in ("opera", "opera@0", "hidden"):
+            reply = await client.chat(model)
+            assert (reply.status, reply.code) == (403, "route_forbidden")
+        message = (await client.chat("oper")).error["message"]
+        assert ("open" in message, "opera" in message) == (True, False)
+    assert (await gateway.chat("open", headers=bearer("none"))).status == 403
+
+
+async def test_a_keys_priority_is_its_default_and_its_ceiling(engines, front):
+    keys = OPS | {name: {"key": name, "priority": name} for name in ("low", "high")}
+    gateway = await front(await engines(slots=1, fault=Fault("hang", after=1, times=1)), keys=keys)
+    waiters = []
+    async with gateway.running("chat"):
+        for key, asked in [("low", "high"), ("high", None), ("high", "normal")]:
+            headers = bearer(key) | ({"x-pacelane-priority": asked} if asked else {})
+            waiters.append(asyncio.create_task(gateway.chat("chat", headers=headers)))
+            await gateway.until_queued(len(waiters))
+        queue = {(each["key"], each["priority"]) for each in (await gateway.status())["queue"]}
+    await asyncio.gather(*waiters)
+    assert queue == {("low", "low"), ("high", "high"), ("high", "normal")}
+
+
+async def test_a_key_at_its_stream_limit_waits_and_holds_nobody_up(engines, front):
+    engine = await engines(fault=Fault("hang", after=1, times=1))
+    gateway = await front(engine, keys=OPS | {"batch": {"key": "batch", "max_streams": 1}})
+    async with gateway.running("chat", headers=bearer("batch")):
+        waiter = asyncio.create_task(gateway.chat("chat", headers=bearer("batch")))
+        await gateway.until_queued(1)
+        assert (await gateway.chat("chat")).whole
+        assert [each["cause"] for each in (await gateway.status())["queue"]] == ["key_limit"]
+    assert (await waiter).whole
+
+
+async def test_a_flood_from_one_key_does_not_bury_another(engines, front):
+    engine = await engines(slots=1, fault=Fault("hang", after=1, times=1))
+    gateway = await front(engine, keys=OPS | {name: {"key": name} for name in ("flood", "calm")})
+
+    def ask(key, count):
+        return asyncio.gather(
+            *(gateway.chat("chat", headers=bearer(key), user=key, max_tokens=2) for _ in range(count))
+        )
+
+    async with gateway.running("chat"):
+        flood = ask("flood", 10)
+        await gateway.until_queued(10)
+        calm = ask("calm", 2)
+        await gateway.until_queued(12)
+    await asyncio.gather(flood, calm)
+    assert [request.body["user"] for request in engine.requests[1:5]].count("calm") == 2
+
+
+async def test_a_revoked_key_stops_working_at_once(engines, front):
+    engine = await engines()
+    gateway = await front(engine, keys=OPS | {"app": {"key": "old"}})
+    assert (await gateway.chat("chat", headers=bearer("old"))).whole
+    await gateway.reload(chat_config(engine, keys=OPS | {"app": {"key": "new"}}))
+    assert [(await gateway.chat("chat", headers=bearer(key))).status for key in ("old", "new")] == [401, 200]

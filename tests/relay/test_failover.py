@@ -1,0 +1,152 @@
+"""Until the first token a failure is retried unseen. A lane that keeps failing rests, and a trial brings it back."""
+
+import asyncio
+
+import pytest
+
+from gateway.simulator import Fault, Script, words
+from tests.harness import CHAT, DIALECTS, chunk, sse, until
+
+JSON = "application/json"
+
+
+def assert_unseen(reply):
+    assert (reply.whole, reply.lane, reply.text) == (True, "b", words(16)), reply
+    assert len({each["id"] for each in reply.objects}) == 1
+
+
+@pytest.mark.parametrize("kind", ["cut", "error", "vanish", "status"])
+@pytest.mark.parametrize("dialect", DIALECTS)
+async def test_a_failure_before_the_first_token_is_unseen(engines, front, dialect, kind):
+    engine = await engines(dialect=dialect, fault=Fault(kind))
+    gateway = await front(engine, fallback=[await engines()])
+    for stream in (True, False):
+        assert_unseen(await gateway.chat("chat", stream=stream))
+    assert len(engine.requests) == 2
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        Script([]),
+        Script([sse("[DONE]")]),
+        Script([b"data: {not json\n\n"]),
+        Script([sse([], 7, None, {"choices": 7}, {"choices": [None]}, {"choices": [{"delta": 7}]})]),
+        Script([b"<html>Welcome</html>"], content_type="text/html"),
+        Script([b'{"error": "out of memory"}'], content_type=JSON),
+        Script([b"<html>Bad gateway</html>"], status=502, content_type="text/html"),
+        Script([b'{"error": {"message": "slow down"}}'], status=429, content_type=JSON),
+        Script([b'{"error": {"mess'], status=500, content_type=JSON, cut=True),
+    ],
+    ids=["empty", "only done", "not json", "wrong shapes", "html", "200 error", "502", "429", "cut error"],
+)
+async def test_so_is_nonsense(engines, front, script):
+    gateway = await front(await engines(scripts={CHAT: script}), fallback=[await engines()])
+    assert_unseen(await gateway.chat("chat", stream=True))
+    assert_unseen(await gateway.chat("chat", logprobs=True))
+
+
+async def test_so_is_a_dead_process(engines, front):
+    engine = await engines()
+    gateway = await front(engine, fallback=[await engines()])
+    await engine.kill()
+    assert_unseen(await gateway.chat("chat", stream=True))
+    await engine.start()
+    await gateway.until_state("a", "up")
+    assert (await gateway.chat("chat")).lane == "a"
+
+
+async def test_comments_and_empty_events_do_not_put_off_the_first_tokens_deadline(engines, front):
+    engine = await engines(
+        scripts={CHAT: Script([b": ping\n\n", sse(chunk(role="assistant", content="")), 0.05] * 2000)}
+    )
+    gateway = await front({"url": engine, "timeouts": {"first_token": 0.3}}, fallback=[await engines()])
+    async with asyncio.timeout(30):
+        assert_unseen(await gateway.chat("chat", stream=True))
+    await until(lambda: engine.requests[0].outcome == "cancelled")
+
+
+async def test_a_reply_that_is_not_streamed_can_fail_over_at_any_point(engines, front):
+    gateway = await front(await engines(fault=Fault("cut", after=5)), fallback=[await engines(model="other")])
+    reply = await gateway.chat("chat")
+    assert_unseen(reply)
+    assert reply.usage["completion_tokens"] == 16
+
+
+async def test_each_lane_gets_the_request_without_the_last_ones_quirks(engines, front):
+    first, second = await engines(dialect="ollama", fault=Fault("status")), await engines(dialect="openai", model="b")
+    messages = [{"role": "developer", "content": "Hi"}]
+    assert (
+        await (await front(first, fallback=[second])).chat("chat", messages=messages, max_completion_tokens=3)
+    ).whole
+    body = second.requests[0].body
+    assert (body["model"], body["messages"], "max_tokens" in body) == ("b", messages, False)
+
+
+async def test_a_retry_waits_for_room_like_any_request(engines, front):
+    busy = await engines(slots=1, fault=Fault("hang", after=1, times=1))
+    gateway = await front(await engines(fault=Fault("status")), busy)
+    async with gateway.running("chat"):
+        waiter = asyncio.create_task(gateway.chat("chat"))
+        await gateway.until_queued(1)
+    assert_unseen(await waiter)
+    assert busy.peak == 1
+
+
+async def test_waiters_are_told_at_once_when_their_last_lane_dies(engines, front):
+    engine = await engines(slots=1, fault=Fault("hang", after=1))
+    gateway = await front(engine)
+    async with gateway.running("chat"), asyncio.timeout(30):
+        waiters = asyncio.gather(*(gateway.chat("chat") for _ in range(3)))
+        await gateway.until_queued(3)
+        await engine.kill()
+        assert {reply.code for reply in await waiters} <= {"no_lane_available", "lane_failed"}
+
+
+async def test_a_failing_lane_rests_until_one_trial_passes(engines, front):
+    engine = await engines(fault=Fault("status"))
+    gateway = await front(engine, fallback=[await engines()])
+    for number in range(6):
+        assert (await gateway.chat("chat", f"Question {number}", max_tokens=1)).lane == "b"
+    await gateway.until_state("a", "resting")
+    engine.fault = Fault("pause", marker="Trial")
+    before = len(engine.requests)
+    assert before < 6
+
+    trials = []
+
+    async def on_trial():
+        trials.extend(asyncio.create_task(gateway.chat("chat", "Trial", max_tokens=1)) for _ in range(3))
+        await until(lambda: sum(not trial.done() for trial in trials) <= engine.active)
+        return engine.active
+
+    await until(on_trial, every=0.2)
+    assert engine.active == 1
+    engine.fault.release()
+    assert [reply.lane for reply in await asyncio.gather(*trials)].count("a") == 1
+    assert (await gateway.chat("chat")).lane == "a"
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_one_clients_bad_requests_do_not_rest_a_lane(engines, front, status):
+    gateway = await front(await engines(fault=Fault("status", status=status, marker="poison")))
+    for number in range(8):
+        assert not (await gateway.chat("chat", f"poison {number}")).whole
+    assert (await gateway.chat("chat")).whole
+
+
+async def test_clients_that_leave_do_not_rest_a_lane(engines, front):
+    gateway = await front(await engines(fault=Fault("hang", after=1, times=6)))
+    for _ in range(6):
+        async with gateway.running("chat"):
+            pass
+    await gateway.until_idle()
+    assert (await gateway.chat("chat")).whole
+
+
+async def test_an_overflow_teaches_that_slots_share_their_context(engines, front):
+    gateway = await front(await engines(slots=2, context=300, pool=300), fallback=[await engines()])
+    assert (await gateway.lanes())["a"]["context_pool"] is None
+    replies = await asyncio.gather(*(gateway.chat("chat", max_tokens=280) for _ in range(2)))
+    assert all(reply.whole for reply in replies)
+    await gateway.until_status(lambda now: now["lanes"][0]["context_pool"] == 300)
