@@ -4,6 +4,7 @@ import hmac
 import logging
 import threading
 import time
+from typing import Self
 
 import msgspec
 from aiohttp import web
@@ -25,7 +26,16 @@ class Sampler:
         self._started_at = time.time()
         self._faults: dict[int, str | None] = {}
         self._latest = self._sample()
-        threading.Thread(target=self._run, name="nvml", daemon=True).start()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="nvml", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop.set()
+        self._thread.join(timeout=1)
 
     @property
     def report(self) -> bytes | None:
@@ -33,8 +43,7 @@ class Sampler:
         return body if time.monotonic() - taken_at < STALE else None
 
     def _run(self) -> None:
-        while True:
-            time.sleep(INTERVAL)
+        while not self._stop.wait(INTERVAL):
             self._latest = self._sample()
 
     def _sample(self) -> tuple[float, bytes]:

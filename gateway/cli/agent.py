@@ -50,14 +50,15 @@ def command(host: str, port: int, token: str | None, allow_anonymous: bool, igno
         log.warning("GPU %d cannot report Xid errors", index)
     count, address = len(gpus.read()), f"[{host}]" if ":" in host else host
     try:
-        web.run_app(
-            application(Sampler(gpus), token),
-            host=host,
-            port=port,
-            access_log=None,
-            shutdown_timeout=1,
-            print=lambda _: log.info("reporting %d GPUs on http://%s:%d", count, address, port),
-        )
+        with Sampler(gpus) as sampler:
+            web.run_app(
+                application(sampler, token),
+                host=host,
+                port=port,
+                access_log=None,
+                shutdown_timeout=1,
+                print=lambda _: log.info("reporting %d GPUs on http://%s:%d", count, address, port),
+            )
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise click.ClickException(f"Cannot listen on {address}:{port}: {reason}. Check --host and --port.") from None

@@ -28,7 +28,7 @@ INTERVAL, TIMEOUT = 1.0, 2.0  # seconds
 MISSES = 3  # polls in a row without an answer, before an agent counts as silent
 
 
-async def ask(connection: Connection, timeout: float = TIMEOUT) -> Report | str:
+async def ask(connection: Connection, timeout: float) -> Report | str:
     """An agent's report, or why there is none."""
     try:
         return msgspec.convert(await connection.json(PATH, timeout=timeout), Report)
@@ -53,7 +53,7 @@ class Agent:
         connection, misses = Connection(*self.address), 0
         try:
             while True:
-                answer = await ask(connection)
+                answer = await ask(connection, TIMEOUT)
                 misses = misses + 1 if isinstance(answer, str) else 0
                 if isinstance(answer, Report):
                     self._set(answer)
