@@ -3,7 +3,6 @@
 Times are seconds on the process's monotonic clock, and speeds are tokens per second.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
@@ -120,7 +119,6 @@ class Demand:
     key: str = ""
     max_streams: int | None = None  # the key's limit
     only: frozenset[str] | None = None  # lane names, when it is pinned or continues an answer
-    watched: Callable[[str], bool] = lambda engine: True  # whether, on that engine, its tokens are seen as they come
     counted: dict[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
     failed: dict[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
 
@@ -145,6 +143,7 @@ class Lease:
     first_at: float | None = None  # when its first token came
     tokens: float = 0  # how many it had at `counted_at`
     counted_at: float = 0
+    request: str = ""  # the id of its request
 
     def reading(self, now: float) -> bool:
         """Whether the engine is still on its prompt. An unwatched lease's first token is a prediction."""

@@ -213,7 +213,7 @@ class Gauge:
         countable = usage.completion or meter.exact or profile.bundles or meter.trusted
         if countable and sum(sample.weight for sample in alone) >= (LEAST_TOKENS if meter.trusted else 12):
             middle = sorted(alone, key=lambda sample: sample.step)[(len(alone) - 1) // 2]
-            profile.solos.append(Solo(now, middle.step, middle.context))
+            profile.add_solo(Solo(now, middle.step, middle.context))
 
     def _learn_prompt(self, meter: Meter, usage: Usage) -> None:
         lane, lease = self.lane, meter.lease

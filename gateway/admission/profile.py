@@ -8,6 +8,7 @@ from gateway.admission.curve import Curve, Sample, quantile
 from gateway.admission.prompts import Tokenizer
 
 VERDICT_SAMPLES = 3  # solo runs that must agree before a lane is called too slow
+AGREEING = 1.25  # speeds within this factor of each other agree
 VERDICT_LIFE = 900  # seconds for which a solo run counts as recent
 PROMPT_CLASSES = (256, 2048, 16384)  # overhead slows short prompts and attention long ones, so each has its own speed
 SHORTEST_PREFILL = 32  # tokens; the time of a shorter prompt is all overhead
@@ -36,6 +37,7 @@ class Profile:
         self.bundles: deque[float] = deque(maxlen=5)  # tokens per event
         self.stall_factor = self.correction = 1.0
         self.fallen = False  # it has become much slower than it was
+        self.steady_since: float | None = None  # when its speed alone last changed much
         self.count = 0  # samples ever taken
         self.joules = self.metered = 0.0  # energy, and the tokens written with it
         self._per_token: list[float | None] = [None] * len(self.prefills)
@@ -57,9 +59,13 @@ class Profile:
         # A guess about contexts never seen must not shut a lane out, since no short probe could disprove it.
         context = min(context, curve.longest)
         steps = [max(run.step + curve.context_cost * (context - run.context), run.step / 5) for run in self.solos]
-        if len(steps) == VERDICT_SAMPLES and now - self.solos[0].at < VERDICT_LIFE and min(steps) > steps[-1] / 1.25:
+        if (
+            len(steps) == VERDICT_SAMPLES
+            and now - self.solos[0].at < VERDICT_LIFE
+            and min(steps) > steps[-1] / AGREEING
+        ):
             return 1 / min(steps), True
-        if curve.declared and all(curve.declared / 1.25 < step < curve.declared * 1.25 for step in steps):
+        if curve.declared and all(curve.declared / AGREEING < step < curve.declared * AGREEING for step in steps):
             return 1 / min(*steps, curve.declared), True  # the first samples bear the admin out
         return 1 / steps[-1], False
 
@@ -87,6 +93,11 @@ class Profile:
                     times.clear()
                     times.append(hint)
             self.summarise()
+
+    def add_solo(self, run: Solo) -> None:
+        if not (self.solos and self.steady_since and 1 / AGREEING < run.step / self.solos[-1].step < AGREEING):
+            self.steady_since = run.at
+        self.solos.append(run)
 
     def add_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= SHORTEST_PREFILL and seconds > 0:

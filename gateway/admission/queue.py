@@ -245,7 +245,9 @@ class Queue:
         route = self._routes.get(demand.route)
         # Lanes differ in context only for a prompt of some size, and most are smaller than any context.
         large = route and demand.prompt.length + demand.prompt.fixed > route.least_context
-        too_small = route and large and sum(needed_context(n, demand) >= n.context for n in route.all_lanes if n.context)
+        too_small = (
+            route and large and sum(needed_context(n, demand) >= n.context for n in route.all_lanes if n.context)
+        )
         excluded = (frozenset(demand.failed), demand.only, too_small or 0)
         return demand.key, demand.priority, demand.floor, demand.own_floor, demand.api, demand.needs, excluded
 

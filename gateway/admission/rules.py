@@ -143,7 +143,9 @@ def _speed(offer: Offer, loads: dict[Lane, Load]) -> Reason | None:
             message = f"a floor of {load.floor:g}{where} needs a speed that is not measured yet"
             return Reason(Code.UNMEASURED, offer.lane.name, message)
         if step.planned * load.floor > 1:
-            message = f"one more stream would leave {1 / step.planned:.1f} tok/s{where}, under a floor of {load.floor:g}"
+            message = (
+                f"one more stream would leave {1 / step.planned:.1f} tok/s{where}, under a floor of {load.floor:g}"
+            )
             return Reason(Code.SPEED, offer.lane.name, message)
     return None
 
@@ -171,7 +173,9 @@ def _stall(offer: Offer, demand: Demand, loads: dict[Lane, Load], now: float) ->
             if (spare := reserve(lease, step.likely, now)) < frozen:
                 growth = max(1 / (lease.floor * step.likely) - 1, 0.01)  # seconds of reserve per second, at least
                 retry = min(max((frozen - spare) / growth / 3, LEAST_RETRY), LONGEST_RETRY)
-                message = f"prefill would freeze a stream on {lane.name} for {frozen:.2f} s; its reserve is {spare:.2f} s"
+                message = (
+                    f"prefill would freeze a stream on {lane.name} for {frozen:.2f} s; its reserve is {spare:.2f} s"
+                )
                 return Reason(Code.STALL, name, message, retry)
     if offer.floor and offer.ahead and (step := offer.steps[offer.lane]):
         # An engine may finish this prompt first, and then freeze the new stream for those admitted before it.
@@ -186,6 +190,7 @@ def grant(offer: Offer, demand: Demand, lease_id: str, now: float) -> Lease:
     return Lease(
         lease_id, offer.lane.id, now, demand.key, demand.route, offer.floor, demand.choices,
         offer.prompt_tokens, demand.max_tokens, offer.uncached, offer.stall, step.planned if step else 0,
+        request=demand.id,
     )  # fmt: skip
 
 

@@ -49,6 +49,7 @@ class Document:
 
     def __init__(self, text: str, environment: Mapping[str, str], offline: bool = False) -> None:
         self.mistakes: list[Mistake] = []
+        self.blank: list[Path] = []  # keys with no value, which count as absent
         self._lines: dict[Path, int] = {}
         self._environment = environment
         self._offline = offline
@@ -68,7 +69,8 @@ class Document:
             return self._mapping(node, path)
         if isinstance(node, SequenceNode):
             self._lines |= {(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)}
-            return [self._value(item, (*path, i)) for i, item in enumerate(node.value)]
+            items = [self._value(item, (*path, i)) for i, item in enumerate(node.value)]
+            return [item for item in items if item is not None]
         return node.value if path and path[-1] in VERBATIM_KEYS else self._expand(node.value, path)
 
     def _mapping(self, node: MappingNode, path: Path) -> dict[str, Any]:
@@ -80,8 +82,13 @@ class Document:
             if str(value.tag) != "tag:yaml.org,2002:null" or (name == "model" and value.value not in ("", "~")):
                 if (item := self._value(value, (*path, name))) is not None:
                     mapping[name] = item
-            elif len(path) == 1 and path[0] in NAMED_SECTIONS:
+            elif len(path) == 1 and path[0] in NAMED_SECTIONS and ":" not in name:
                 mapping[name] = {}
+            elif ":" in name:  # what follows the colon may be a secret
+                line = self._lines[*path, name]
+                self.mistakes.append(Mistake((*path, name.partition(":")[0]), "put a space after the colon", line))
+            else:
+                self.blank.append((*path, name))
         return mapping
 
     def _entries(self, node: MappingNode, path: Path, depth: int = 0) -> dict[str, tuple[Node, Node]]:
@@ -100,7 +107,9 @@ class Document:
                     merged = self._entries(source, path, depth + 1) | merged
             elif key.value in own:
                 first = own[key.value][0].start_mark.line + 1
-                self.mistakes.append(Mistake((*path, key.value), f"duplicate key, first on line {first}; keep one", line))
+                self.mistakes.append(
+                    Mistake((*path, key.value), f"duplicate key, first on line {first}; keep one", line)
+                )
             else:
                 own[key.value] = (key, value)
         return merged | own
@@ -126,7 +135,8 @@ class Document:
             self.mistakes.append(Mistake(path, f"the variable {unset[0]} is not set; {fix}"))
         if path and path[-1] in ("url", "agent"):
             return UNSET_URL
-        return f"${{{unset[0]}}}" if not path or path[-1] in TEXT_KEYS or isinstance(path[-1], int) else None
+        is_name = bool(path) and isinstance(path[-1], int) and not {"gpus", "nvlink"} & set(path)
+        return f"${{{unset[0]}}}" if not path or path[-1] in TEXT_KEYS or is_name else None
 
 
 def _compose(text: str) -> Node:
@@ -151,5 +161,7 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
         return Unreadable("YAML does not allow a tab here; use spaces", index + 1)
     if re.search(r"[{\[].*[^\"']\$\{", lines[index]):
         return Unreadable('inside { } or [ ], put the variable in quotes: "${NAME}"', index + 1)
+    if "undefined alias" in str(error.problem):
+        return Unreadable("no anchor defines this alias; put a value that starts with * in quotes", index + 1)
     opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return Unreadable(f"not valid YAML: {error.problem}{opened}; check indentation, quotes and brackets", index + 1)

@@ -3,6 +3,7 @@
 import os
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path as FilePath
 from typing import Any, get_args, get_origin
 from urllib.parse import urlsplit
@@ -50,6 +51,7 @@ def parse(raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline
     except Unreadable as error:
         raise ConfigError(str(path), [error.mistake]) from None
     mistakes = list(document.mistakes)
+    mistakes += _misspelt(document.blank)
     if isinstance(document.data, dict):
         mistakes += check_references(document.data)
         mistakes += _resolve_ca_files(document.data, path.parent, offline)
@@ -82,6 +84,13 @@ def _resolve_ca_files(data: dict[str, Any], folder: FilePath, offline: bool) -> 
                 ssl.create_default_context(cafile=lane["ca_file"])
             except OSError as error:
                 yield Mistake(("lanes", name, "ca_file"), f"{error.strerror}; give the path of a PEM certificate")
+
+
+def _misspelt(blank: list[Path]) -> Iterator[Mistake]:
+    for path in blank:
+        with suppress(LookupError, AttributeError):  # its parent holds names, or is a mistake itself
+            if path[-1] not in (valid := _valid_keys(path[:-1])):
+                yield Mistake(path, f"unknown key; {suggest(str(path[-1]), valid)}")
 
 
 def _explain(error: ErrorDetails) -> Mistake:

@@ -195,6 +195,12 @@ class Route(Section):
     def kind(self) -> Literal["lanes", "dispatch", "steps"]:
         return "dispatch" if self.dispatch else "steps" if self.steps else "lanes"
 
+    def parts(self, asked: bool) -> list[str]:
+        """The routes that it is made of. With `asked`, a dispatch route's small model comes first."""
+        if self.dispatch:
+            return [self.dispatch.ask] * asked + list(dict.fromkeys([*self.dispatch.choices, self.dispatch.default]))
+        return [step.route for step in self.steps]
+
 
 class Limits(Section):
     max_body_bytes: Count = 32 * 2**20

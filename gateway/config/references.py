@@ -69,7 +69,9 @@ def _unlisted_gpus(path: Path, gpus: Any, name: str, host: dict[str, Any]) -> It
 def _check_kind(name: str, route: dict[str, Any]) -> Iterator[Mistake]:
     kinds = [kind for kind in ("lanes", "dispatch", "steps") if route.get(kind)]
     if not kinds:
-        yield Mistake(("routes", name), "a route needs `lanes`, with at least one lane's name, or `dispatch` or `steps`")
+        yield Mistake(
+            ("routes", name), "a route needs `lanes`, with at least one lane's name, or `dispatch` or `steps`"
+        )
     elif len(kinds) > 1:
         yield Mistake(("routes", name, kinds[1]), f"this route already has `{kinds[0]}`; keep one of the two")
     elif kinds != ["lanes"]:
@@ -148,7 +150,9 @@ def _check_aliases(routes: Entries) -> Iterator[Mistake]:
     for name, route in routes.items():
         for i, alias in _names(route.get("aliases")):
             if owners.setdefault(alias, name) != name:
-                yield Mistake(("routes", name, "aliases", i), f"`{alias}` already names route `{owners[alias]}`; rename it")
+                yield Mistake(
+                    ("routes", name, "aliases", i), f"`{alias}` already names route `{owners[alias]}`; rename it"
+                )
 
 
 def _check_keys(keys: Entries, routes: Entries) -> Iterator[Mistake]:

@@ -107,7 +107,9 @@ def _lenient(data: bytes, name: bytes) -> Fields:
     try:
         return _fields(_repair(data))
     except (ValueError, RecursionError):
-        raise classify(None, data) if name == b"error" else Fault(Kind.ERROR, "sent something that is not JSON") from None
+        raise (
+            classify(None, data) if name == b"error" else Fault(Kind.ERROR, "sent something that is not JSON")
+        ) from None
 
 
 def _repair(data: bytes) -> bytes:

@@ -32,9 +32,12 @@ class Reply:
     def __init__(self, response: httpx.Response, connection: "Connection") -> None:
         self._connection = connection
         self.status = response.status_code
-        self.headers = response.headers
         self._response = response
         self._chunks = aiter(cast(AsyncIterator[bytes], response.stream))
+
+    @property
+    def is_json(self) -> bool:
+        return "json" in self._response.headers.get("content-type", "")
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""

@@ -100,7 +100,9 @@ class LlamaCpp(Engine):
 def _from_arguments(arguments: list[str], router: dict[str, Any]) -> dict[str, Any]:
     """What /props would say of a router's model that has not been loaded yet."""
     flags = dict(zip(arguments, arguments[1:], strict=False))
-    context, slots = (int(text) if (text := flags.get(flag, "")).isdigit() else 0 for flag in ("--ctx-size", "--parallel"))
+    context, slots = (
+        int(text) if (text := flags.get(flag, "")).isdigit() else 0 for flag in ("--ctx-size", "--parallel")
+    )
     each = context // slots if slots and "--kv-unified" not in arguments else context
     settings = {"default_generation_settings": {"n_ctx": each}, "total_slots": slots}
     return settings | {"build_info": router.get("build_info"), "model_path": flags.get("--model")}

@@ -50,7 +50,10 @@ class Ollama(Engine):
         self._shown[_identity(tag)] = {
             "capabilities": shown.get("capabilities"),
             "context": parameter and min(int(parameter[1]), trained or int(parameter[1])),
-            "experts": (positive(info.get(f"{family}.expert_count")), positive(info.get(f"{family}.expert_used_count"))),
+            "experts": (
+                positive(info.get(f"{family}.expert_count")),
+                positive(info.get(f"{family}.expert_used_count")),
+            ),
         }
 
     def _facts(self, tag: dict[str, Any], running: dict[str, Any] | None, version: str) -> Facts:
@@ -100,7 +103,9 @@ class Ollama(Engine):
 
     async def load(self, model: str, timeout: float) -> None:
         embeds = any(facts.model == model and Api.CHAT in facts.lacks for facts in await self.survey())
-        await self.connection.json("/api/embed" if embeds else "/api/generate", {"model": model, "stream": False}, timeout)
+        await self.connection.json(
+            "/api/embed" if embeds else "/api/generate", {"model": model, "stream": False}, timeout
+        )
 
 
 def _identity(tag: dict[str, Any]) -> str:

@@ -73,7 +73,9 @@ class Server:
             self._asked.clear()
             await self.probe()
             # Fast after a change, slower while nothing happens; jittered so that a fleet is not probed in step.
-            pause = INTERVAL if self.state is State.UP else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
+            pause = (
+                INTERVAL if self.state is State.UP else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
+            )
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause * random.uniform(0.8, 1)):
                     await self._asked.wait()

@@ -11,7 +11,14 @@ from gateway.engines.faults import Fault
 from gateway.engines.openai import Body, Engine, context_of, field, listed, positive
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
-PROMPT_FIELDS = ("model", "messages", "tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+PROMPT_FIELDS = (
+    "model",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "add_generation_prompt",
+)
 
 
 class Vllm(Engine):

@@ -18,7 +18,9 @@ class Ledger:
         self.streams: Counter[str] = Counter()  # by key name
         self.drained: set[str] = set()  # lane names
         self.on_drains: Callable[[], None] = lambda: None
-        self.on_leases: Callable[[Iterable[str], bool], None] = lambda lane_ids, batch_changed: None  # by other replicas
+        self.on_leases: Callable[[Iterable[str], bool], None] = lambda lane_ids, batch_changed: (
+            None
+        )  # by other replicas
 
     async def run(self) -> None:
         """Background work, until cancelled."""
@@ -55,8 +57,8 @@ class Ledger:
         """Never waits, so that no cancellation can come between a request's end and its release."""
         self._remove(lease)
 
-    async def drain(self, lane: str, drained: bool) -> None:
-        (self.drained.add if drained else self.drained.discard)(lane)
+    async def drain(self, lanes: set[str], drained: bool) -> None:
+        (self.drained.update if drained else self.drained.difference_update)(lanes)
         self.on_drains()
 
     def _add(self, lease: Lease) -> None:

@@ -10,7 +10,7 @@ from gateway.admission import rules
 from gateway.admission.gauge import Meter
 from gateway.admission.lane import Lane
 from gateway.admission.queue import Queue, Waiter
-from gateway.admission.ranking import describe
+from gateway.admission.ranking import choose_tier, describe
 from gateway.admission.rules import Offer
 from gateway.domain import Demand, Lease, Refusal, Usage
 from gateway.ledger.local import Ledger
@@ -72,6 +72,17 @@ class Desk:
             if await self.confirm(admission):
                 return admission
 
+    def any_able(self, demand: Demand) -> LiveLane:
+        """A lane for work that needs no lease. Raises a Refusal if there is none."""
+        now, route = time.monotonic(), self._fleet.routes.get(demand.route)
+        tier = choose_tier(route, demand, now) if route else None
+        if isinstance(tier, Refusal):
+            raise tier
+        able = [lane for lane in tier.lanes if not rules.unable(lane, demand, 0, now)] if tier else []
+        if not able:
+            raise Refusal(503, "no_lane_available", f"The lanes of `{demand.route}` are loading.", retry_after=2)
+        return self._fleet.by_id[max(able, key=lambda lane: lane.loaded).id]
+
     def seize(self, lane: LiveLane, demand: Demand) -> Admission | None:
         """A lease for a speed probe, which goes before the requests that wait for its result. It needs `confirm`."""
         now = time.monotonic()
@@ -87,6 +98,12 @@ class Desk:
             if not confirmed:
                 self.release(admission, sent=False)
         return confirmed
+
+    def credit(self, admission: Admission) -> None:
+        """The request's tokens will not be seen as they are written."""
+        rules.credit(admission.lease, admission.offer)
+        self._ledger.progressed()
+        self.changed((admission.lane,))
 
     def progress(self, admission: Admission, events: int, count: int | None, now: float) -> None:
         lane = admission.lane
@@ -160,8 +177,6 @@ class Desk:
     def _grant(self, offer: Offer, demand: Demand, now: float) -> Admission:
         lane = self._fleet.by_id[offer.lane.id]
         lease = rules.grant(offer, demand, str(next(self._numbers)), now)
-        if not demand.watched(lane.server.engine.name):
-            rules.credit(lease, offer)
         self._ledger.claim(lease, (*lane.scopes, f"key {demand.key}") if demand.max_streams else lane.scopes)
         rules.charge(lane, lease, now)
         lane.cache.take(demand.prompt, lane.slots - len(lane.leases))

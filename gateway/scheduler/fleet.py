@@ -70,6 +70,16 @@ class Fleet:
         for server in self._servers.values():
             await server.connection.close()
 
+    @property
+    def rebuilding(self) -> bool:
+        return self._rebuilding is not None
+
+    def named(self, name: str) -> list[LiveLane]:
+        """A lane, or all the lanes of a server with several models."""
+        if name in self.lanes:
+            return [self.lanes[name]]
+        return [lane for lane in self.lanes.values() if lane.settings is self.config.lanes.get(name)]
+
     def undiscovered(self) -> list[LiveLane]:
         """Lanes whose server may yet list models that become routes."""
         return [] if self.config.routes else [lane for lane in self.lanes.values() if not lane.model]
@@ -205,7 +215,7 @@ class Fleet:
         for lane in self.lanes.values():
             if lane.placement.host == host and lane.placement.gpus:
                 written = lane.gauge.written
-                if (tokens := written - self._metered.get(lane.id, written)) > 0:
+                if joules and (tokens := written - self._metered.get(lane.id, written)) > 0:
                     wrote[lane] = tokens
                 self._metered[lane.id] = written
         for lane, tokens in wrote.items():

@@ -44,7 +44,9 @@ class Outcomes:
             lane.take_facts()
             return
         if fault.kind is not Kind.LOADING:
-            demand.failed[lane.name] = Reason(NOT_THE_LANES_FAULT.get(fault.kind, Code.FAILED), lane.name, fault.summary)
+            demand.failed[lane.name] = Reason(
+                NOT_THE_LANES_FAULT.get(fault.kind, Code.FAILED), lane.name, fault.summary
+            )
         if fault.kind in NOT_THE_LANES_FAULT or fault.kind is Kind.POOL:
             return
         lane.server.report(fault)

@@ -46,7 +46,9 @@ class Prober:
             history.pause = 0
         history.in_a_row = history.in_a_row + 1 if awaited and now < history.ended_at + 1 else 1
         history.pause = FIRST_PAUSE if awaited else min(max(history.pause * 1.5, FIRST_PAUSE), LONGEST_PAUSE)
-        probe = Synthetic(lane, min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4), REPLY_TOKENS, Priority.LOW)
+        probe = Synthetic(
+            lane, min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4), REPLY_TOKENS, Priority.LOW
+        )
         if admission := self._desk.seize(lane, probe.demand):
             history.running = True
             self._spawn(self._run(probe, admission, history))

@@ -1,0 +1,1 @@
+"""The HTTP side: client endpoints, keys, errors, the admin API and the dashboard."""

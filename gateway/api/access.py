@@ -1,0 +1,87 @@
+"""Who may call: API keys, and the checks that keep a web page from driving a gateway that has none."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from gateway.config.fields import is_loopback
+from gateway.config.models import Config, Key
+from gateway.domain import Refusal
+
+EXPOSED = (
+    "x-request-id, x-pacelane-lane, x-pacelane-route, x-pacelane-wait-ms, x-pacelane-predicted-speed, "
+    "x-pacelane-below-floor, retry-after, x-should-retry"
+)
+
+
+class Access:
+    def __init__(self, config: Config, on_loopback: bool) -> None:
+        self._keys = [(key.digest, name, key) for name, key in config.keys.items()]
+        self._origins = {origin.lower().rstrip("/") for origin in config.access.origins}
+        self._host_names = {name.lower() for name in config.access.host_names}
+        self._checks_host = on_loopback and not config.keys
+
+    def authenticate(self, headers: Mapping[str, str]) -> tuple[str, Key | None]:
+        """The key's name and settings. Raises a Refusal for a caller who may not be here."""
+        if not self._keys:
+            self._check_browser(headers)
+            return "", None
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        secrets = [text.strip() for text in (scheme.lower() == "bearer" and token, headers.get("x-api-key")) if text]
+        for secret in secrets:
+            digest = hashlib.sha256(secret.encode("latin-1")).digest()
+            if found := [(name, key) for known, name, key in self._keys if hmac.compare_digest(digest, known)]:
+                return found[0]
+        problem = "The API key is not known." if secrets else "Send an API key, as a bearer token or in x-api-key."
+        raise Refusal(401, "invalid_api_key", problem)
+
+    def authenticate_admin(self, headers: Mapping[str, str]) -> None:
+        name, key = self.authenticate(headers)
+        if key and not key.admin:
+            raise Refusal(403, "route_forbidden", f"The key `{name}` is not an admin key.")
+
+    def check_open_page(self, headers: Mapping[str, str]) -> None:
+        """For what needs no key."""
+        if not self._keys:
+            self._check_browser(headers)
+
+    def cors(self, headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+        """The headers that let the caller's page read the reply, if its origin is listed."""
+        origin = headers["origin"]
+        if not self._lists(origin):
+            return []
+        allowed = {"allow-origin": origin, "expose-headers": EXPOSED}
+        if "access-control-request-method" in headers:
+            allowed |= {"allow-methods": "GET, POST", "max-age": "600", "allow-private-network": "true"}
+            allowed["allow-headers"] = headers.get("access-control-request-headers", "")
+        pairs = [(f"access-control-{name}".encode(), value.encode("latin-1")) for name, value in allowed.items()]
+        return [*pairs, (b"vary", b"origin")]
+
+    def _lists(self, origin: str) -> bool:
+        return "*" in self._origins or origin.lower() in self._origins
+
+    def _check_browser(self, headers: Mapping[str, str]) -> None:
+        host = headers.get("host", "localhost").lower()
+        # A page can point its own name at 127.0.0.1, and is then of the same origin.
+        if self._checks_host and not _is_local(host) and _host_name(host) not in self._host_names:
+            message = (
+                "A gateway with no keys answers only to localhost. Add `keys`, or this name to `access.host_names`."
+            )
+            raise Refusal(403, "origin_forbidden", message)
+        origin = headers.get("origin")
+        if origin is not None and origin.lower().partition("://")[2] != host and not self._lists(origin):
+            raise Refusal(403, "origin_forbidden", "This web page may not call the gateway. See `access.origins`.")
+
+
+def _host_name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+@lru_cache(maxsize=16)
+def _is_local(host: str) -> bool:
+    return is_loopback(_host_name(host))

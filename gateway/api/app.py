@@ -1,0 +1,69 @@
+"""The ASGI app. Inference goes straight to its raw handler; all else goes to litestar."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from litestar import Litestar, Response
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException
+
+from gateway.api import admin, inference, pages
+from gateway.api.body import Receive
+from gateway.api.client import Headers, Send, retry_headers
+from gateway.api.gateway import Gateway
+from gateway.domain import Refusal
+from gateway.relay.apis import ADAPTERS
+from gateway.relay.apis.adapter import Adapter
+
+INFERENCE = {f"/v1/{api}{slash}": adapter for api, adapter in ADAPTERS.items() for slash in ("", "/")}
+HANDLERS = (
+    pages.healthz, pages.readyz, pages.metrics, pages.models, pages.model, pages.home, pages.dashboard,
+    admin.status, admin.record, admin.dry_run, admin.lane_action,
+)  # fmt: skip
+
+
+def create_app(gateway: Gateway) -> Callable[[Any, Receive, Send], Awaitable[None]]:
+    rest = Litestar(
+        HANDLERS,
+        state=State({"gateway": gateway}),
+        exception_handlers={Refusal: _refused, HTTPException: _not_served},
+        openapi_config=None,
+        logging_config=None,
+    )
+
+    async def app(scope: Any, receive: Receive, send: Send) -> None:
+        headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+        if "origin" in headers and (cors := gateway.access.cors(headers)):
+            send = _adding(cors, send)
+            if scope["method"] == "OPTIONS":
+                await send({"type": "http.response.start", "status": 204})
+                return await send({"type": "http.response.body"})
+        if scope["method"] == "POST" and (api := INFERENCE.get(scope["path"])):
+            return await inference.serve(gateway, api, headers, scope["state"]["connection"], receive, send)
+        scope["state"]["path"] = scope["path"]
+        return await rest(scope, receive, send)
+
+    return app
+
+
+def _adding(headers: Headers, send: Send) -> Send:
+    async def send_with_headers(message: Any) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message.get("headers", ()), *headers]
+        await send(message)
+
+    return send_with_headers
+
+
+def _refused(request: pages.AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
+    request_id = inference.new_request_id()
+    headers = {"x-request-id": request_id} | retry_headers(refusal)
+    return Response(Adapter.error(refusal), status_code=refusal.status, headers=headers)
+
+
+def _not_served(request: pages.AnyRequest, error: HTTPException) -> Response[dict[str, Any]]:
+    path = str(request.state.path)
+    if path in INFERENCE or error.status_code == 405:
+        return _refused(request, Refusal(405, "method_not_allowed", f"{path[:100]} does not take {request.method}."))
+    hint = " The base URL must end in /v1." if f"/v1{path}" in (*INFERENCE, "/v1/models") else ""
+    return _refused(request, Refusal(error.status_code, "not_found", f"{path[:100]} is not served here.{hint}"))

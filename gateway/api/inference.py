@@ -1,0 +1,81 @@
+"""The handler of every inference API. It is raw ASGI, since a framework's request and response cost too much."""
+
+import asyncio
+import logging
+import secrets
+import traceback
+from collections.abc import Mapping
+
+from gateway.api.body import Receive
+from gateway.api.client import Client, Send
+from gateway.api.connection import Connection
+from gateway.api.gateway import Gateway
+from gateway.domain import Refusal
+from gateway.relay.apis.adapter import Adapter
+from gateway.relay.call import Call
+from gateway.telemetry.record import CLIENT_LEFT, Record
+
+log = logging.getLogger("pacelane")
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(10)}"
+
+
+async def serve(
+    gateway: Gateway,
+    api: type[Adapter],
+    headers: Mapping[str, str],
+    connection: Connection,
+    receive: Receive,
+    send: Send,
+) -> None:
+    record = Record(new_request_id(), api.api)
+    call = Call(record, gateway.spans.begin(record, headers))
+    client = Client(send, connection, record.id, gateway.config.limits.max_buffer_bytes)
+    task, body, refusal = asyncio.current_task(), b"", None
+    assert task
+    connection.on_lost = cancel = task.cancel
+    gateway.running.add(cancel)
+    try:
+        call.key_name, call.key = gateway.access.authenticate(headers)
+        if gateway.stopping or connection.transport.is_closing():
+            raise _shutting_down()
+        body = await gateway.bodies.read(receive, headers, gateway.config)
+        connection.flow.resume_reading()  # or a client that leaves would go unnoticed
+        client.adapter = adapter = api(body)
+        record.stream = adapter.stream
+        route, suffix = await gateway.relay.resolve(call, adapter.model)
+        call.read_terms(headers, adapter.body, suffix)
+        await client.finish(await gateway.relay.answer(call, adapter, route.name, client))
+    except Refusal as error:
+        refusal = error
+    except asyncio.CancelledError:
+        task.uncancel()
+        refusal = _shutting_down()
+    except Exception as error:
+        # An exception's own words may quote the prompt, so only its type and place are logged.
+        log.error("%s failed with %s:\n%s", record.id, type(error).__name__, _place_of(error))
+        refusal = Refusal(500, "internal_error", "The gateway failed. Its log has the details.")
+    finally:
+        if connection.on_lost is cancel:
+            connection.on_lost = None
+        gateway.running.discard(cancel)
+        gateway.bodies.forget(body)
+        client.close()
+    if refusal:
+        left = connection.transport.is_closing()
+        record.status, record.error = (CLIENT_LEFT, "client_left") if left else (refusal.status, refusal.code)
+        await client.refuse(refusal, api)
+    record.key = call.key_name or None
+    record.close()
+    call.trace.end()
+    gateway.journal.add(record)
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "This gateway is shutting down.", retry_after=1)
+
+
+def _place_of(error: Exception) -> str:
+    return "Traceback:\n" + "".join(traceback.format_tb(error.__traceback__))

@@ -1,0 +1,151 @@
+"""The process: listens, reloads on a change or SIGHUP, and on SIGTERM lets its streams finish."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import uvicorn
+
+from gateway.api.app import create_app
+from gateway.api.connection import Connection
+from gateway.api.gateway import Gateway
+from gateway.config.fields import is_loopback
+from gateway.config.reload import Source
+from gateway.ledger.local import Ledger
+from gateway.scheduler.scheduler import Scheduler
+from gateway.scheduler.store import Store
+
+log = logging.getLogger("pacelane")
+
+KEEP_ALIVE = 75  # seconds; longer than the 60 for which proxies reuse a connection
+SWEEP = 5  # seconds between looks for stuck connections
+LAST_WORDS = 2  # seconds for last bytes to reach clients, and again for telemetry to reach its collector
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str = "127.0.0.1"
+    port: int = 8400
+    state_dir: Path | None = None
+    ledger: Callable[[], Ledger] = field(default=Ledger)
+    label: str | None = None  # a banner for status and the dashboard
+    records: bool = True  # whether request records go to standard output
+
+
+class CannotListen(Exception):
+    pass
+
+
+async def serve(source: Source, options: Options, on_ready: Callable[[str], None] = lambda url: None) -> None:
+    with _listen(options.host, options.port) as listener:
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        url = f"http://{host}:{listener.getsockname()[1]}"
+        async with Scheduler(source.config, options.ledger(), Store(options.state_dir)) as scheduler:
+            records = sys.stdout if options.records else None
+            gateway = Gateway(source, scheduler, is_loopback(options.host), options.label, records)
+            scheduler.spawn(source.watch(gateway.configure))
+            scheduler.spawn(_announce(gateway, url, on_ready))
+            try:
+                await Server(gateway).serve([listener])
+            finally:
+                await _close_telemetry(gateway)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway) -> None:
+        config = uvicorn.Config(
+            create_app(gateway), http=Connection, ws="none", lifespan="off", interface="asgi3", log_config=None,
+            access_log=False, proxy_headers=False, server_header=False, date_header=False, backlog=4096,
+            timeout_keep_alive=KEEP_ALIVE, timeout_graceful_shutdown=LAST_WORDS,
+        )  # fmt: skip
+        super().__init__(config)
+        self._gateway = gateway
+        self._signals = 0
+        self._signalled = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+        handlers = {signal.SIGTERM: self._stop, signal.SIGINT: self._stop, signal.SIGHUP: self._gateway.source.ask}
+        for number, handler in handlers.items():
+            loop.add_signal_handler(number, handler)
+        yield
+
+    async def main_loop(self) -> None:
+        gateway = self._gateway
+        while not self._signals:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._signalled.wait(), SWEEP)
+            for connection in self._connections():
+                connection.close_if_stuck(time.monotonic())
+        # The socket stays open meanwhile, so that a load balancer is told to go elsewhere instead of being refused.
+        deadline = time.monotonic() + gateway.config.timeouts.shutdown
+        log.info("stopping: %d requests have %g s to finish", len(gateway.running), gateway.config.timeouts.shutdown)
+        while self._busy() and time.monotonic() < deadline and self._signals < 2:
+            await asyncio.sleep(0.05)
+        for end in list(gateway.running):
+            end()
+
+    def _busy(self) -> bool:
+        return bool(self._gateway.running) or any(c.transport.get_write_buffer_size() for c in self._connections())
+
+    def _connections(self) -> list[Connection]:
+        return [connection for connection in self.server_state.connections if isinstance(connection, Connection)]
+
+    def _stop(self) -> None:
+        self._gateway.stopping = True
+        self._signals += 1
+        self._signalled.set()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # a stream takes two sockets, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        plain = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise CannotListen(f"Cannot listen on {host} port {port}: {cause}. Choose another --host or --port.") from None
+    # asyncio sets TCP_NODELAY only if the socket names its protocol. Without it, tokens would wait 40 ms for an ACK.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, plain.detach())
+
+
+async def _announce(gateway: Gateway, url: str, on_ready: Callable[[str], None]) -> None:
+    await gateway.scheduler.ready.wait()
+    # What exists now lives for ever, and requests make few cycles, so the collector need not look often.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+    for finding in gateway.findings():
+        log.log(
+            logging.WARNING if finding.warning else logging.INFO,
+            "%s: %s (%s)",
+            finding.lane,
+            finding.message,
+            finding.code,
+        )
+    log.info("serving %s/v1, with the dashboard at %s/ui", url, url)
+    on_ready(url)
+
+
+async def _close_telemetry(gateway: Gateway) -> None:
+    gateway.journal.close()
+    await gateway.snapshot()
+    # Daemon threads, so that a dead collector cannot hold the process up.
+    closers = [threading.Thread(target=part.close, daemon=True) for part in (gateway.spans, gateway.metrics)]
+    for closer in closers:
+        closer.start()
+    deadline = time.monotonic() + LAST_WORDS
+    while any(closer.is_alive() for closer in closers) and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

@@ -1,0 +1,96 @@
+"""pacelane check"""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
+from gateway.config.loading import load
+from gateway.config.models import Config
+from gateway.ledger.local import Ledger
+from gateway.scheduler import status
+from gateway.scheduler.scheduler import Scheduler
+from gateway.scheduler.store import Store, default_state_dir
+from gateway.topology.findings import Finding, Seen, find
+
+COLUMNS = ("name", "state", "engine", "model", "slots", "context", "url")
+Lanes = list[dict[str, Any]]
+
+
+@click.command("check")
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@config_option
+@lane_option
+@state_dir_option
+@click.option("--offline", is_flag=True, help="Only read the file: no network, and no variable need be set.")
+@click.option("--json", "as_json", is_flag=True, help="Print lanes and findings as JSON.")
+@click.option("--strict", is_flag=True, help="Fail on any warning.")
+def command(
+    file: Path | None,
+    path: Path,
+    urls: tuple[str, ...],
+    state_dir: Path | None,
+    offline: bool,
+    as_json: bool,
+    strict: bool,
+) -> None:
+    """Validate the routes file, show what each lane is, and point out poor placement.
+
+    It fails if the file has a mistake or a lane is down.
+    """
+    source = file_or_lanes(file or path, urls)
+    config = load(source, offline=offline) if isinstance(source, Path) else source
+    lanes, findings = (
+        _as_written(config) if offline else asyncio.run(_as_found(config, state_dir or default_state_dir()))
+    )
+    if as_json:
+        shown = [{name: lane[name] for name in (*COLUMNS, "detail")} for lane in lanes]
+        click.echo(json.dumps({"lanes": shown, "findings": [finding._asdict() for finding in findings]}, indent=2))
+    else:
+        _show(lanes, findings)
+        click.echo(f"{source if isinstance(source, Path) else 'The config'} is valid.")
+    if any(lane["state"] == "down" for lane in lanes) or (strict and any(finding.warning for finding in findings)):
+        raise SystemExit(1)
+
+
+def _as_written(config: Config) -> tuple[Lanes, list[Finding]]:
+    lanes, seen = [], []
+    for name, lane in config.lanes.items():
+        lanes.append({"name": name, "state": None, "detail": ""} | {key: getattr(lane, key) for key in COLUMNS[2:]})
+        floors = {route: settings.floor for route, settings in config.routes.items() if name in settings.lanes}
+        seen.append(Seen(name, lane, lane.engine, None, lane.speed.decode, floors))
+    return lanes, find(config, seen)
+
+
+async def _as_found(config: Config, state_dir: Path) -> tuple[Lanes, list[Finding]]:
+    async with Scheduler(config, Ledger(), Store(state_dir)) as scheduler:
+        await scheduler.ready.wait()
+        lanes: Lanes = status.status(scheduler)["lanes"]
+        for lane in lanes:
+            if not scheduler.fleet.lanes[lane["name"]].server.probed.is_set():
+                lane |= {"state": "down", "detail": "it does not answer"}
+        return lanes, status.findings(scheduler.fleet)
+
+
+def _show(lanes: Lanes, findings: list[Finding]) -> None:
+    console = Console(highlight=False)
+    console.width = console.width if console.is_terminal else 1000
+    table = Table(box=None, pad_edge=False)
+    for heading in ("lane", *COLUMNS[1:]):
+        table.add_column(heading, overflow="fold")
+    for lane in lanes:
+        cells = lane | {"url": f"{lane['url']}/v1"}
+        table.add_row(*(Text("-" if cells[name] is None else str(cells[name])) for name in COLUMNS))
+    console.print(table)
+    for lane in lanes:
+        if lane["detail"]:
+            console.print(Text.assemble((str(lane["state"]), "red"), f" {lane['name']}: {lane['detail']}"))
+    for finding in findings:
+        level = ("warning", "yellow") if finding.warning else ("note", "cyan")
+        console.print(Text.assemble(level, f" {finding.lane}: {finding.message} ({finding.code})"))

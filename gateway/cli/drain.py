@@ -1,0 +1,23 @@
+"""pacelane drain"""
+
+import time
+from urllib.parse import quote
+
+import click
+
+from gateway.cli.admin import Admin, admin_options
+
+
+@click.command("drain")
+@click.argument("lane")
+@click.option("--wait", is_flag=True, help="Return only when its last stream has ended.")
+@admin_options
+def command(admin: Admin, lane: str, wait: bool) -> None:
+    """Give a lane no new requests. Those that it has finish."""
+    path = f"/admin/lanes/{quote(lane, safe='')}/drain"
+    streams = admin.post(path)["streams"]
+    click.echo(f"{lane} is drained; streams still running: {streams}.")
+    while wait and streams:
+        time.sleep(0.5)
+        if not (streams := admin.post(path)["streams"]):
+            click.echo(f"{lane} is idle.")

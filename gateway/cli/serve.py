@@ -1,0 +1,64 @@
+"""pacelane serve"""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+
+from gateway.api.server import CannotListen, Options, serve
+from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
+from gateway.config.fields import is_loopback
+from gateway.config.reload import Source
+from gateway.ledger.local import Ledger
+from gateway.scheduler.store import default_state_dir
+
+option = partial(click.option, show_default=True, show_envvar=True)
+LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+
+
+@click.command("serve")
+@config_option
+@lane_option
+@option("--host", default="127.0.0.1", envvar="PACELANE_LISTEN_HOST", help="The address to listen on.")
+@option(
+    "--port", type=click.IntRange(0, 65535), default=8400, envvar="PACELANE_LISTEN_PORT", help="0 takes a free one."
+)
+@state_dir_option
+@option("--log-level", type=LEVELS, default="info", envvar="PACELANE_LOG_LEVEL", help="Above info, no records.")
+@option("--redis", metavar="URL", envvar="PACELANE_REDIS", help="The Redis that replicas share.")
+@option("--expected-replicas", type=click.IntRange(1), envvar="PACELANE_EXPECTED_REPLICAS",
+        help="How many replicas share each lane while Redis is gone.  [default: as many as were last seen]")  # fmt: skip
+@option("--redis-outage", type=click.Choice(["share", "refuse"]), default="share", envvar="PACELANE_REDIS_OUTAGE",
+        help="What to do while Redis is gone.")  # fmt: skip
+@option(
+    "--allow-anonymous", is_flag=True, envvar="PACELANE_ALLOW_ANONYMOUS", help="Serve beyond loopback with no keys."
+)
+def command(
+    path: Path, urls: tuple[str, ...], host: str, port: int, state_dir: Path | None, log_level: str,
+    redis: str | None, expected_replicas: int | None, redis_outage: str, allow_anonymous: bool,
+) -> None:  # fmt: skip
+    """Run the gateway."""
+    # The level is Pacelane's alone: at theirs, libraries could log what a request holds.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("pacelane").setLevel(log_level.upper())
+    source = Source(file_or_lanes(path, urls), need_keys=not (allow_anonymous or is_loopback(host)))
+    ledger = _redis_ledger(redis, expected_replicas, redis_outage == "refuse") if redis else Ledger
+    options = Options(host, port, state_dir or default_state_dir(), ledger, records=log_level in ("debug", "info"))
+    try:
+        asyncio.run(serve(source, options))
+    except CannotListen as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _redis_ledger(url: str, replicas: int | None, refuse: bool) -> Callable[[], Ledger]:
+    from gateway.ledger.redis import RedisLedger, connect
+
+    try:
+        client = connect(url, os.environ.get("PACELANE_REDIS_PASSWORD"))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--redis") from None
+    return partial(RedisLedger, client, replicas, refuse)

@@ -1,0 +1,31 @@
+"""A timer for silence."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+
+class Alarm:
+    """Rings whenever `seconds` pass after `since`. Moving `since` on is one assignment, cheap enough for every token."""
+
+    def __init__(self, seconds: float, ring: Callable[[], object]) -> None:
+        self.since = time.monotonic()
+        self.seconds = seconds
+        self._ring = ring
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_at(self.since + seconds, self._check)
+
+    def change(self, seconds: float) -> None:
+        self.seconds = seconds
+        if self.since + seconds < self._timer.when():
+            self._timer.cancel()
+            self._timer = self._loop.call_at(self.since + seconds, self._check)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        if (now := time.monotonic()) >= self.since + self.seconds - 0.001:
+            self.since = now
+            self._ring()
+        self._timer = self._loop.call_at(self.since + self.seconds, self._check)

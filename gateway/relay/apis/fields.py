@@ -1,0 +1,103 @@
+"""Reads a request's fields. Error messages name the field and never repeat its value, which may be a prompt."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from gateway.domain import Feature, invalid
+from gateway.engines.openai import Body
+
+T = TypeVar("T")
+Limit = Annotated[int, Meta(ge=-1, le=2**31)]  # llama.cpp takes -1 for none
+Choices = Annotated[int, Meta(ge=1, le=128)]
+
+MEDIA = {
+    "image_url": Feature.IMAGES, "image": Feature.IMAGES, "input_image": Feature.IMAGES,
+    "input_audio": Feature.AUDIO, "audio_url": Feature.AUDIO,
+}  # fmt: skip
+NOT_TEXT = frozenset({"type", "id", "role", "status", "cache_control", "signature", "encrypted_content", "file_data"})
+
+
+class Message(Struct, gc=False):
+    role: str
+    content: str | list[Any] | None = None
+    tool_calls: Raw = Raw()
+    reasoning_content: str | None = None
+
+
+Conversation = Annotated[list[Message], Meta(min_length=1)]
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind)
+
+
+def read(data: bytes, kind: type[T]) -> T:
+    try:
+        return _decoder(kind).decode(data)  # type: ignore[no-any-return]
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        name = path.rstrip("`") or (problem.split("`")[1] if "missing required" in problem else None)
+        raise invalid(f"{problem}{f' at `{name}`' if path else ''}.", name) from None
+    except (ValueError, RecursionError) as error:
+        problem = str(error) if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
+        raise invalid(f"The body cannot be read: {problem}.") from None
+
+
+def read_body(data: bytes) -> Body:
+    return read(data, dict[str, Raw])
+
+
+@dataclass(slots=True)
+class Text:
+    """What a prompt is made of, in template order."""
+
+    pieces: list[str] = field(default_factory=list)
+    messages: int = 0
+    media: int = 0
+    needs: set[Feature] = field(default_factory=set)
+    tokens: list[int] = field(default_factory=list)  # the lengths of inputs that came as token ids
+    batch: bool = False  # each piece is a prompt of its own
+
+    def add_tools(self, tools: list[Raw] | None) -> None:
+        if tools:
+            self.needs.add(Feature.TOOLS)
+            self.pieces.append(b"".join(tools).decode(errors="replace"))
+
+    def add_messages(self, messages: list[Message]) -> None:
+        self.messages += len(messages)
+        for message in messages:
+            if message.reasoning_content:
+                self.pieces.append(message.reasoning_content)
+            self.add(message.content)
+            if len(message.tool_calls) > len("null"):
+                self.pieces.append(bytes(message.tool_calls).decode(errors="replace"))
+
+    def add(self, content: Any) -> None:
+        """Every string in it counts, whatever the API calls the part, except media and bookkeeping."""
+        if isinstance(content, str):
+            self.pieces.append(content)
+        elif isinstance(content, list):
+            for item in content:
+                self.add(item)
+        elif isinstance(content, dict):
+            kind = str(content.get("type"))
+            if kind in MEDIA:
+                self.needs.add(MEDIA[kind])
+            if kind in MEDIA or kind in ("base64", "video_url", "input_video"):
+                self.media += 1
+            else:
+                self.add([value for name, value in content.items() if name not in NOT_TEXT])
+
+    def add_inputs(self, inputs: str | list[Any]) -> None:
+        """A string, token ids, or a list of either."""
+        self.batch = True
+        for item in inputs if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else [inputs]:
+            if isinstance(item, list) and item and isinstance(item[0], int):
+                self.tokens.append(len(item))
+            else:
+                self.add(item)

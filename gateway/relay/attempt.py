@@ -1,0 +1,128 @@
+"""One request on one lane: forward it, and relay what comes back."""
+
+import asyncio
+import time
+
+from gateway.admission.rules import needed_context
+from gateway.domain import Api, Usage
+from gateway.engines.connection import Reply
+from gateway.engines.faults import Fault, Kind
+from gateway.engines.openai import Body
+from gateway.engines.sse import EventReader
+from gateway.relay.alarm import Alarm
+from gateway.relay.apis.adapter import Adapter, encode
+from gateway.relay.apis.chat import Chat
+from gateway.relay.call import Outlet
+from gateway.scheduler.desk import Admission
+from gateway.scheduler.scheduler import Scheduler
+
+AFTER_FINISH = 2  # seconds that a lane gets for its usage and its last byte
+
+
+class Attempt:
+    def __init__(self, scheduler: Scheduler, admission: Admission, adapter: Adapter, outlet: Outlet) -> None:
+        self._scheduler = scheduler
+        self._admission = admission
+        self._lane = admission.lane
+        self._adapter = adapter
+        self._outlet = outlet
+        self._room: int | None = None  # tokens after which the lane would start to forget the prompt
+
+    async def run(self, headers: dict[str, str]) -> bytes:
+        """Returns the last bytes for the client, or raises a Fault. Either way the lane's socket has been let go."""
+        adapter, lane = self._adapter, self._lane
+        body = self._prepare()
+        try:
+            async with asyncio.timeout(None) as limit:
+                alarm = Alarm(lane.timeouts.first_token, lambda: limit.expired() or limit.reschedule(0))
+                try:
+                    await self._check_fit(body)
+                    reply = await lane.server.connection.open(f"/v1/{adapter.api}", encode(body), headers)
+                    try:
+                        if not adapter.streamed or (not adapter.stream and reply.is_json):
+                            return adapter.whole(await reply.read_all())
+                        await self._relay(reply, alarm)
+                    finally:
+                        await reply.close()
+                finally:
+                    alarm.stop()
+        except TimeoutError:
+            if not adapter.finished:
+                what = "was silent" if self._admission.meter.events else "sent no token"
+                raise Fault(Kind.TIMEOUT, f"{what} for {alarm.seconds:g} s") from None
+        except Fault as fault:
+            if not (adapter.finished and fault.kind is Kind.BROKEN):  # a finished answer needs no tidy end
+                raise
+        if not adapter.finished:
+            raise Fault(Kind.ERROR, "ended its stream before the answer had finished")
+        return adapter.end()
+
+    def _prepare(self) -> Body:
+        adapter, lane, demand = self._adapter, self._lane, self._admission.demand
+        engine = lane.server.engine
+        body = adapter.prepare(engine, lane.model)
+        if engine.limit_must_fit and demand.max_tokens and lane.context and lane.name in demand.counted:
+            fitting = min(demand.max_tokens, lane.context - demand.counted[lane.name])
+            body |= {name: fitting for name in adapter.limit_fields if name in body}
+        engine.adapt(body, adapter.api)
+        buffered = engine.buffers_tools and bool(body.get("tools"))
+        self._idle = lane.timeouts.first_token if buffered else lane.timeouts.idle
+        if buffered or not adapter.streamed:
+            self._scheduler.desk.credit(self._admission)
+        return body
+
+    async def _check_fit(self, body: Body) -> None:
+        """What only the lane can tell. It is asked under the lease, since asking may load the model."""
+        adapter, lane, demand = self._adapter, self._lane, self._admission.demand
+        engine = lane.server.engine
+        if lane.truncates and not lane.context:
+            await engine.load(lane.model, lane.timeouts.first_token)
+            await lane.server.probe()
+            lane.gauge.disturb(time.monotonic(), prefill=True)
+            if not lane.context:
+                raise Fault(Kind.ERROR, "does not tell its context; set `context` for it")
+        if lane.truncates and lane.context:
+            if (tokens := needed_context(lane, demand)) >= lane.context:
+                summary = f"maximum context length is {lane.context} tokens, the prompt has an estimated {tokens}"
+                raise Fault(Kind.CONTEXT, summary)
+            if adapter.api is Api.CHAT:
+                self._room = lane.context - min(self._admission.lease.prompt_tokens, tokens)
+        if isinstance(adapter, Chat) and (seam := adapter.seam) and seam.prefix and not lane.settings.continues:
+            try:
+                able = await engine.continues(body, seam.prefix, seam.in_reasoning)
+            except Fault as fault:
+                if not fault.status:
+                    raise
+                able = False
+            if not able:
+                raise Fault(Kind.UNSUPPORTED, "would start the answer again instead of continuing it")
+            lane.gauge.disturb(time.monotonic(), prefill=True)
+
+    async def _relay(self, reply: Reply, alarm: Alarm) -> None:
+        adapter, admission, outlet = self._adapter, self._admission, self._outlet
+        reader, progress, meter = EventReader(), self._scheduler.desk.progress, admission.meter
+        while True:
+            chunk = await reply.read()
+            out = b""
+            try:
+                for name, data in reader.feed(chunk) if chunk else reader.close():
+                    out += adapter.take(name, data)
+            finally:  # what came before an error in the same read is part of the answer
+                if events := adapter.events:
+                    adapter.events = 0
+                    alarm.since = now = time.monotonic()
+                    if not meter.events:
+                        alarm.change(self._idle)
+                        self._scheduler.outcomes.answered(self._lane, whole=False)
+                    progress(admission, events, adapter.count, now)
+                if out:
+                    await outlet.write(out)
+            if not chunk:
+                return
+            if adapter.finished:
+                alarm.since = time.monotonic() if alarm.seconds != AFTER_FINISH else alarm.since
+                alarm.change(AFTER_FINISH)
+            elif self._room and meter.tokens >= self._room and isinstance(adapter, Chat):
+                adapter.cut(Usage(admission.lease.prompt_tokens, round(meter.tokens)))
+                adapter.usage = Usage()  # an estimate is nothing to learn from
+                return

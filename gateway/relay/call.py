@@ -1,0 +1,82 @@
+"""One client request as the relay sees it: who asks, on what terms, and where the answer goes."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gateway.config import models
+from gateway.domain import Priority, invalid
+from gateway.engines import openai
+from gateway.telemetry.record import Record
+from gateway.telemetry.spans import Trace
+
+NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+PRIORITIES = {priority.name.lower(): priority for priority in Priority}
+FORWARDED = ("anthropic-version", "anthropic-beta")  # the only headers of the client's that reach a lane
+
+
+class Outlet(Protocol):
+    """Where an answer goes. Neither method waits for the client."""
+
+    headers: dict[str, str]  # sent with the first bytes
+
+    def admitted(self, seconds: float) -> None:
+        """From now on, so many seconds of silence bring a streaming client a heartbeat."""
+
+    async def write(self, events: bytes) -> None: ...
+
+
+@dataclass(slots=True)
+class Call:
+    record: Record
+    trace: Trace
+    key_name: str = ""
+    key: models.Key | None = None
+    floor: float | None = None  # the request's own
+    priority: Priority | None = None
+    headers: dict[str, str] = field(default_factory=dict)  # for lanes
+
+    def may_use(self, route: str, names: Mapping[str, str]) -> bool:
+        return may_use(self.key, route, names)
+
+    def read_terms(self, headers: Mapping[str, str], body: openai.Body, suffix: str | None) -> None:
+        """Takes the floor out of the body. Each floor that is given must be valid, though only the first counts."""
+        in_body = openai.field(body, "throughput_floor") if "throughput_floor" in body else None
+        body.pop("throughput_floor", None)
+        if isinstance(in_body, bool) or not isinstance(in_body, int | float | None):
+            in_body = "not a number"
+        given = (
+            ("x-pacelane-floor", headers.get("x-pacelane-floor")),
+            ("throughput_floor", in_body),
+            ("model", suffix),
+        )
+        floors = [parse_floor(str(value), name) for name, value in given if value is not None]
+        self.floor = floors[0] if floors else None
+        ceiling = PRIORITIES[self.key.priority] if self.key and self.key.priority else None
+        if (asked := headers.get("x-pacelane-priority")) is None:
+            self.priority = ceiling
+        elif (priority := PRIORITIES.get(asked.lower())) is None:
+            raise invalid("x-pacelane-priority must be high, normal or low.", "x-pacelane-priority")
+        else:
+            self.priority = priority if ceiling is None else min(priority, ceiling)
+        self.headers = {name: headers[name] for name in FORWARDED if headers.get(name, "\0").isprintable()}
+        self.headers["x-request-id"] = self.record.id
+
+
+def may_use(key: models.Key | None, route: str, names: Mapping[str, str]) -> bool:
+    """`names` resolves the spellings of a discovered model."""
+    return key is None or key.routes is None or any(names.get(name) == route for name in key.routes)
+
+
+def parse_floor(text: str, where: str) -> float:
+    if not NUMBER.fullmatch(text.strip()) or not math.isfinite(floor := float(text)):
+        raise invalid(f"The floor in `{where}` must be a finite number of tokens a second, 0 or more.", where)
+    return floor
+
+
+def split_suffix(model: str, names: Collection[str]) -> tuple[str, str | None]:
+    """`drafter@40` is a name and a floor, unless it is a name as it stands."""
+    name, at, suffix = model.rpartition("@")
+    return (name, suffix) if at and model not in names and name in names else (model, None)

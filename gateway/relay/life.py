@@ -1,0 +1,238 @@
+"""A request on a route of lanes: admit, forward, relay, settle, and again on another lane if one fails."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from gateway.admission.gauge import was_cut
+from gateway.admission.lane import Route
+from gateway.admission.prompts import measure
+from gateway.admission.queue import Waiter
+from gateway.admission.ranking import describe
+from gateway.domain import Api, Code, Demand, Feature, Prompt, Reason, Refusal, State, Usage, same_model
+from gateway.engines.faults import Fault, Kind
+from gateway.relay.apis.adapter import Adapter
+from gateway.relay.apis.chat import Chat
+from gateway.relay.apis.fields import Text
+from gateway.relay.attempt import Attempt
+from gateway.relay.call import PRIORITIES, Call, Outlet
+from gateway.scheduler.desk import Admission
+from gateway.scheduler.lane import LiveLane
+from gateway.scheduler.scheduler import Scheduler
+from gateway.telemetry import record
+
+SECRET = secrets.token_bytes(16)  # keys the hashes of prompts, which never leave this process
+HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact count
+
+
+def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True) -> Demand:
+    """The request's and the key's floor are for the answer that the client gets, which is the `final` one."""
+    key, needs = call.key, frozenset(adapter.text.needs)
+    if Feature.TOOLS in needs and all(Feature.TOOLS in lane.lacks for lane in route.all_lanes):
+        needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
+    floors = (call.floor, key.floor if key else None) if final else ()
+    floor = next((floor for floor in floors if floor is not None), route.settings.floor)
+    priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
+    return Demand(
+        call.record.id, route.name, adapter.api, prompt_of(adapter.text), adapter.max_tokens, adapter.choices, needs,
+        0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
+        call.key_name, key.max_streams if key else None,
+    )  # fmt: skip
+
+
+def prompt_of(text: Text) -> Prompt:
+    prompt = measure(text.pieces, text.messages, text.media, SECRET, text.batch)
+    if not text.tokens:
+        return prompt
+    return prompt._replace(fixed=prompt.fixed + sum(text.tokens), longest=max(text.tokens) / sum(text.tokens))
+
+
+class Life:
+    def __init__(
+        self, scheduler: Scheduler, call: Call, adapter: Adapter, route: Route, outlet: Outlet, step: str | None = None
+    ) -> None:
+        """`step` names a part whose answer the client does not get directly."""
+        self._scheduler = scheduler
+        self._call = call
+        self._adapter = adapter
+        self._route = route
+        self._outlet = outlet
+        self._step = step
+        self._demand = demand_of(call, adapter, route, final=step is None)
+        self._waiter = Waiter(self._demand, time.monotonic())
+        self._faults: list[Fault] = []
+        if step is None:
+            call.record.floor = self._demand.floor
+
+    async def run(self) -> bytes:
+        """Returns the last bytes for the client, with no lease held, or raises a Refusal."""
+        while True:
+            await self._count_near_limit()
+            admission, entry = await self._admit()
+            try:
+                attempt = Attempt(self._scheduler, admission, self._adapter, self._outlet)
+                last = await attempt.run(self._call.trace.start_attempt(self._call.headers))
+            except Fault as fault:
+                entry.outcome = fault.summary
+                self._faults.append(fault)
+                # Before the release, so that no waiter is handed the lane that has just failed.
+                self._scheduler.outcomes.failed(admission.lane, self._demand, fault)
+            else:
+                entry.outcome = record.OK
+                self._scheduler.outcomes.answered(admission.lane, whole=True)
+                return last
+            finally:
+                self._settle(admission, entry)
+            if self._adapter.committed:
+                if last := self._prepare_to_continue(admission, entry):
+                    return last
+            elif self._faults[-1].kind is Kind.REFUSED:
+                raise LaneRefusal(self._faults[-1])
+
+    async def _admit(self) -> tuple[Admission, record.Attempt]:
+        began, log = time.monotonic(), self._call.record
+        try:
+            admission = await self._scheduler.desk.admit(self._waiter, self._route.settings.max_wait)
+        except Refusal as refusal:
+            raise self._explained(refusal) from None
+        finally:
+            waited = time.monotonic() - began
+            log.note_wait(waited, self._waiter.cause, self._waiter.reasons.values())
+        lane, speed = admission.lane, admission.predicted_speed
+        entry = record.Attempt(
+            lane.name, lane.server.engine.name, lane.model, self._route.name, self._step, self._adapter.committed,
+            waited, admission.lease.floor, admission.below_floor, speed,
+        )  # fmt: skip
+        log.attempts.append(entry)
+        headers = self._outlet.headers
+        headers["x-pacelane-lane"], headers["x-pacelane-wait-ms"] = lane.name, str(round(log.wait * 1000))
+        headers["x-pacelane-predicted-speed"] = f"{speed:.1f}" if speed else ""
+        headers["x-pacelane-below-floor"] = "true" if admission.below_floor else ""
+        self._outlet.admitted(lane.timeouts.heartbeat)
+        return admission, entry
+
+    def _settle(self, admission: Admission, entry: record.Attempt) -> None:
+        usage, meter, lease = self._adapter.usage, admission.meter, admission.lease
+        if entry.outcome != record.OK:
+            usage = usage._replace(completion=None)  # a running count may be ahead of the events
+        self._scheduler.desk.release(admission, usage)
+        entry.seconds = time.monotonic() - lease.admitted_at
+        entry.prompt_tokens, entry.tokens = usage.prompt, usage.completion or max(round(meter.tokens), meter.events)
+        entry.prompt_cut = bool(usage.prompt and was_cut(admission.lane, lease.prompt_tokens, usage.prompt))
+        if meter.events:
+            entry.first_token = meter.first_at - lease.admitted_at
+            # An end-of-text token is counted and has no event, so it has no time either.
+            timed = meter.events if entry.tokens == meter.events + 1 else entry.tokens / lease.slots
+            visible = lease.watched or entry.tokens <= 2 * meter.events
+            if visible and meter.last_at > meter.first_at:
+                entry.speed = (timed - 1) / (meter.last_at - meter.first_at)
+            self._call.record.note_tokens(entry, meter.first_at, meter.last_at)
+        self._call.trace.end_attempt(entry)
+
+    def _prepare_to_continue(self, admission: Admission, entry: record.Attempt) -> bytes | None:
+        """Returns the stream's end if no token is left to write."""
+        adapter, demand, policy = self._adapter, self._demand, self._route.settings.continuation
+        if not isinstance(adapter, Chat):
+            raise self._broken("only chat is continued")
+        if obstacle := "`continuation` is never" if policy == "never" else adapter.why_not_continued():
+            raise self._broken(obstacle)
+        adapter.break_off(entry.tokens)
+        assert adapter.seam
+        if adapter.tokens_left is not None and adapter.tokens_left <= 0:
+            adapter.cut(Usage(admission.lease.prompt_tokens + entry.tokens, 0))
+            return adapter.end()
+        if demand.only is None:
+            model = _model_name(admission.lane)
+            lanes = [lane for lane in self._live_lanes() if lane in self._current_route().members]
+            lanes = [lane for lane in lanes if lane.settings.continues is not False]
+            demand.only = frozenset(lane.name for lane in lanes if policy == "any" or _model_name(lane) == model)
+        text = Text([*adapter.text.pieces], adapter.text.messages + 1, adapter.text.media)
+        text.add([adapter.seam.message.get("reasoning"), adapter.seam.message["content"]])
+        demand.prompt, demand.max_tokens, demand.counted = prompt_of(text), adapter.tokens_left, {}
+        return None
+
+    async def _count_near_limit(self) -> None:
+        """Where the estimate cannot tell whether the request fits, the engine's own count decides."""
+        demand, prompt, adapter = self._demand, self._demand.prompt, self._adapter
+        near = prompt.length + prompt.fixed + (demand.max_tokens or 0) >= self._route.least_context
+        if not near or demand.counted or adapter.text.media or adapter.text.batch:
+            return
+        alike: defaultdict[object, list[LiveLane]] = defaultdict(list)
+        for lane in self._live_lanes():
+            if lane.context and lane.state is State.UP and lane.loaded and not lane.truncates:
+                most = lane.profile.tokenizer.at_most(prompt)
+                output = demand.max_tokens or 0 if lane.server.engine.limit_must_fit else 0
+                if most + output >= 0.8 * lane.context and most < HOPELESS * lane.context:
+                    alike[
+                        lane.identity and (lane.server.engine.name, lane.model, lane.facts and lane.facts.build)
+                    ].append(lane)
+
+        async def count(lanes: list[LiveLane]) -> None:
+            with suppress(Fault):  # the lane will say so itself, if the prompt is too long
+                engine = lanes[0].server.engine
+                if tokens := await engine.count(adapter.prepare(engine, lanes[0].model), adapter.api):
+                    demand.counted |= dict.fromkeys((lane.name for lane in lanes), tokens)
+
+        await asyncio.gather(*map(count, alike.values()))
+
+    def _current_route(self) -> Route:
+        return self._scheduler.fleet.routes.get(self._route.name, self._route)
+
+    def _live_lanes(self) -> list[LiveLane]:
+        return [lane for lane in self._current_route().all_lanes if isinstance(lane, LiveLane)]
+
+    def _explained(self, refusal: Refusal) -> Refusal:
+        if self._adapter.committed:
+            return self._broken("no other lane could take it over", refusal.code == "queue_timeout")
+        if refusal.code == "lane_failed" and all(fault.kind is Kind.TIMEOUT for fault in self._faults):
+            return Refusal(504, "lane_timeout", refusal.message)
+        if refusal.code == "lane_failed" and (words := self._faults[-1].text):
+            refusal.message += f" The last said: {words[:500]}"
+        return refusal
+
+    def _broken(self, why: str, waited: bool = False) -> Refusal:
+        reasons: dict[str, Reason] = self._waiter.reasons if self._demand.only is not None or waited else {}
+        reasons = {name: r for name, r in reasons.items() if r.code is not Code.NOT_CHOSEN} | self._demand.failed
+        message = f"The answer broke off and was not continued, as {why}. {describe(reasons.values())}"
+        silent = next(f for f in reversed(self._faults) if f.kind is not Kind.UNSUPPORTED or f is self._faults[0])
+        return (
+            Refusal(504, "lane_timeout", message)
+            if silent.kind is Kind.TIMEOUT
+            else Refusal(502, "lane_failed", message)
+        )
+
+
+class LaneRefusal(Refusal):
+    """A lane's own answer to a bad request. It may quote the prompt, so only the caller sees it."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.status, "invalid_request", fault.text or fault.summary)
+        self.body = fault.body
+
+
+def _model_name(lane: LiveLane) -> str:
+    return same_model(lane.settings.model or lane.model)
+
+
+async def count_tokens(scheduler: Scheduler, call: Call, adapter: Adapter, route: Route, outlet: Outlet) -> bytes:
+    """Counting uses no slot, so it takes no lease and never waits behind answers."""
+    demand = Demand(call.record.id, route.name, Api.COUNT_TOKENS)
+    while True:
+        lane = scheduler.desk.any_able(demand)
+        entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, route.name)
+        call.record.attempts.append(entry)
+        outlet.headers["x-pacelane-lane"] = lane.name
+        try:
+            body = adapter.prepare(lane.server.engine, lane.model)
+            reply = adapter.whole(await lane.server.connection.fetch(f"/v1/{adapter.api}", body, lane.timeouts.idle))
+        except Fault as fault:
+            entry.outcome = fault.summary
+            if fault.kind is Kind.REFUSED:
+                raise LaneRefusal(fault) from None
+            code = Code.UNSUPPORTED if fault.kind is Kind.UNSUPPORTED else Code.FAILED
+            demand.failed[lane.name] = Reason(code, lane.name, fault.summary)
+        else:
+            entry.outcome = record.OK
+            return reply

@@ -1,0 +1,72 @@
+"""Finds the route that a request names, and answers it there, whatever the route is made of."""
+
+import asyncio
+import difflib
+import time
+
+from gateway.admission.lane import Route
+from gateway.domain import Api, Refusal, State, invalid
+from gateway.relay.apis.adapter import Adapter
+from gateway.relay.apis.chat import Chat
+from gateway.relay.call import PRIORITIES, Call, Outlet, split_suffix
+from gateway.relay.dispatch import Dispatcher
+from gateway.relay.life import Life, count_tokens
+from gateway.relay.steps import run_steps
+from gateway.scheduler.fleet import DEFAULT_ROUTE
+from gateway.scheduler.scheduler import Scheduler
+
+LOOK_AGAIN = 0.1  # seconds between looks for a model that a loading server may yet list
+
+
+class Relay:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._fleet = scheduler.fleet
+        self._dispatcher = Dispatcher(self.answer)
+
+    async def resolve(self, call: Call, model: str, wait: bool = True) -> tuple[Route, str | None]:
+        """The route, and the floor suffix if there is one."""
+        fleet, began = self._fleet, time.monotonic()
+        while True:
+            name, suffix = split_suffix(model, fleet.names)
+            if name in fleet.names:
+                route = fleet.routes[fleet.names[name]]
+                call.record.route = route.name
+                if not call.may_use(route.name, fleet.names):
+                    raise Refusal(403, "route_forbidden", f"This key may not use `{name}`.", param="model")
+                return route, suffix
+            silent = [lane for lane in fleet.undiscovered() if lane.server.state is not State.UP]
+            loading = any(lane.state is State.LOADING for lane in silent) or fleet.rebuilding
+            if not (wait and loading and time.monotonic() - began < DEFAULT_ROUTE.max_wait):
+                break
+            await asyncio.sleep(LOOK_AGAIN)
+        shown = model[:100].encode(errors="replace").decode()
+        if silent:
+            why = "; ".join(f"{lane.name}: {lane.state} {lane.detail}".strip() for lane in silent[:20])
+            raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
+        allowed = [name for name, route in fleet.names.items() if call.may_use(route, fleet.names)]
+        nearest = ", ".join(difflib.get_close_matches(shown, allowed, n=5, cutoff=0))
+        hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
+        raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
+
+    async def answer(self, call: Call, adapter: Adapter, name: str, outlet: Outlet, step: str | None = None) -> bytes:
+        """Returns the last bytes for `outlet`: the end of a stream, or a whole reply."""
+        if (route := self._fleet.routes.get(name)) is None:
+            raise Refusal(404, "model_not_found", f"The route `{name}` has been removed.", param="model")
+        settings = route.settings
+        if not (settings.dispatch or settings.steps):
+            if adapter.api is Api.COUNT_TOKENS:
+                return await count_tokens(self._scheduler, call, adapter, route, outlet)
+            return await Life(self._scheduler, call, adapter, route, outlet, step).run()
+        if not isinstance(adapter, Chat):
+            raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
+        if call.priority is None and "priority" in settings.model_fields_set:
+            call.priority = PRIORITIES[settings.priority]
+        if settings.dispatch:
+            ask = self._fleet.routes[settings.dispatch.ask]
+            chosen = await self._dispatcher.choose(call, adapter, name, settings.dispatch, ask.least_context)
+            call.record.chosen = outlet.headers["x-pacelane-route"] = chosen
+            return await self.answer(call, adapter, chosen, outlet, step)
+        return await run_steps(
+            self.answer, call, adapter, settings, outlet, step, self._fleet.config.timeouts.heartbeat
+        )

@@ -1,0 +1,113 @@
+"""Metrics, from the OpenTelemetry SDK. Every label value comes from the config or the code, never from a client."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricReader, PeriodicExportingMetricReader
+from prometheus_client import CollectorRegistry, generate_latest
+
+from gateway.domain import Api
+from gateway.telemetry.export import direct_session, exporters, resource
+from gateway.telemetry.gauges import GAUGES, Reading
+from gateway.telemetry.record import CANCELLED, CLIENT_LEFT, OK, Record
+from gateway.telemetry.spans import OPERATIONS
+
+SECONDS = (0.01, 0.04, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 160, 320, 640, 1280)
+PER_TOKEN = (0.0025, 0.005, 0.0067, 0.01, 0.0125, 0.0167, 0.02, 0.025, 0.033, 0.04, 0.05, 0.067, 0.1, 0.2, 0.5, 1)
+ERROR_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
+
+# name -> (labels, description)
+COUNTERS = {
+    "requests": (("route", "lane", "code"), "Requests that have ended"),
+    "floors": (("route", "lane", "outcome"), "Replies to which a floor applied: kept, missed, or served below it"),
+    "tokens": (("route", "lane", "kind"), "Tokens read and written"),
+    "refusals": (("route", "code", "reason"), "Requests that no lane took, with the rule behind it"),
+    "failovers": (("route", "lane"), "Failures before the first token after which another lane was tried"),
+    "continuations": (("route", "lane"), "Broken streams that were handed to this lane"),
+}
+
+Status = Callable[[], Mapping[str, Any]]
+
+
+class Metrics:
+    """`status` gives /admin/status, and may be called from an exporter's thread."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._registry = CollectorRegistry()
+        readers: list[MetricReader] = [PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)]
+        for kind in exporters("METRICS"):
+            readers.append(PeriodicExportingMetricReader(_otlp() if kind == "otlp" else ConsoleMetricExporter()))
+        self._provider = MeterProvider(readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        meter = self._provider.get_meter("pacelane")
+
+        def histogram(name: str, description: str, buckets: tuple[float, ...], unit: str = "s") -> Callable[..., None]:
+            return meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets).record
+
+        self._duration = histogram("gen_ai.server.request.duration", "From arrival to the last byte", SECONDS)
+        self._first = histogram("gen_ai.server.time_to_first_token", "From arrival, with the wait", SECONDS)
+        self._per_token = histogram("gen_ai.server.time_per_output_token", "After the first token", PER_TOKEN)
+        self._wait = histogram("pacelane.queue.wait", "Of the requests that waited", SECONDS)
+        self._error = histogram("pacelane.prediction.error", "|achieved / predicted speed - 1|", ERROR_SHARES, "")
+        # Plain counts that the SDK reads when it collects, which costs a request next to nothing.
+        self._counts: dict[str, Counter[tuple[str, ...]]] = {name: Counter() for name in COUNTERS}
+        for name, (_, description) in COUNTERS.items():
+            meter.create_observable_counter(f"pacelane.{name}", [partial(self._counted, name)], "", description)
+        reloads = partial(self._read, lambda status: [(status["config"]["reloads"], {})])
+        meter.create_observable_counter("pacelane.config.reloads", [reloads], "", "Changes of config that were applied")
+        for name, (description, read) in GAUGES.items():
+            meter.create_observable_gauge(f"pacelane.{name}", [partial(self._read, read)], "", description)
+
+    def add(self, record: Record) -> None:
+        route, lane, counts = record.route or "", record.lane or "", self._counts
+        labels = {"route": route, "lane": lane}
+        counts["requests"][route, lane, record.error or OK] += 1
+        outcome = {"gen_ai.operation.name": OPERATIONS[Api(record.api)], "error.type": record.error or ""}
+        self._duration(record.seconds, labels | outcome)
+        if record.first_token:
+            self._first(record.first_token, labels)
+        if record.speed:
+            self._per_token(1 / record.speed, labels)
+        if record.wait_cause:
+            self._wait(record.wait, {"route": route})
+        if record.below_floor or record.floor_kept is not None:
+            counts["floors"][
+                route, lane, "below" if record.below_floor else "kept" if record.floor_kept else "missed"
+            ] += 1
+        if record.error and not record.attempts and record.status != CLIENT_LEFT:
+            cause = record.wait_cause or (record.reasons[0].code if record.reasons else "")
+            counts["refusals"][route, record.error, str(cause)] += 1
+        for attempt, following in zip(record.attempts, [*record.attempts[1:], None], strict=False):
+            counts["tokens"][attempt.route, attempt.lane, "prompt"] += attempt.prompt_tokens or 0
+            counts["tokens"][attempt.route, attempt.lane, "completion"] += attempt.tokens
+            if attempt.speed and attempt.predicted_speed and attempt.tokens >= 16:
+                self._error(abs(attempt.speed / attempt.predicted_speed - 1), {"lane": attempt.lane})
+            if attempt.continues and (attempt.tokens or attempt.outcome == OK):
+                counts["continuations"][attempt.route, attempt.lane] += 1
+            elif following and not following.continues and attempt.outcome not in (OK, CANCELLED):
+                counts["failovers"][attempt.route, attempt.lane] += 1
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def close(self) -> None:
+        """Blocks while the last readings are sent."""
+        self._provider.shutdown()
+
+    def _counted(self, name: str, _: CallbackOptions) -> Iterator[Observation]:
+        for values, count in list(self._counts[name].items()):
+            yield Observation(count, dict(zip(COUNTERS[name][0], values, strict=True)))
+
+    def _read(self, read: Reading, _: CallbackOptions) -> Iterator[Observation]:
+        return (Observation(float(value), labels) for value, labels in read(self._status()) if value is not None)
+
+
+def _otlp() -> Any:
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+
+    return OTLPMetricExporter(session=direct_session())
