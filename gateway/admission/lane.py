@@ -1,5 +1,7 @@
 """Lanes and routes as admission sees them. The scheduler keeps them up to date."""
 
+import math
+import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +20,13 @@ class Sparsity(NamedTuple):
 
     def touched(self, batch: int) -> float:
         return 1 - (1 - self.active / self.total) ** batch
+
+    @property
+    def largest_batch(self) -> int:
+        if self.max_touched >= 1:
+            return sys.maxsize
+        idle = 1 - self.active / self.total
+        return max(int(math.log(1 - self.max_touched) / math.log(idle) + 1e-9), 1) if idle else 1
 
 
 class Load(NamedTuple):

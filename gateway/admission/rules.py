@@ -101,11 +101,9 @@ def _room(lane: Lane, load: Load, demand: Demand, prompt: int) -> Reason | None:
 
 
 def _sparsity(lane: Lane, running: int, joining: int) -> Reason | None:
-    if not (lane.sparsity and running):
+    if not (lane.sparsity and running) or running + joining <= lane.sparsity.largest_batch:
         return None
     touched, limit = lane.sparsity.touched(running + joining), lane.sparsity.max_touched
-    if touched <= limit + 1e-9:
-        return None
     message = f"{running + joining} streams would touch {touched:.0%} of the experts, over {limit:.0%}"
     return Reason(Code.SPARSITY, lane.name, message)
 

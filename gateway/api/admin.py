@@ -10,6 +10,7 @@ from gateway.admission.lane import Route
 from gateway.api.gateway import Gateway
 from gateway.api.pages import AnyRequest, gateway_of, tail_of
 from gateway.domain import Prompt, Refusal, invalid
+from gateway.ledger.local import Kept
 from gateway.relay.apis.adapter import Adapter, encode
 from gateway.relay.apis.chat import Chat
 from gateway.relay.call import Call
@@ -43,7 +44,7 @@ async def status(request: AnyRequest) -> Response[bytes]:
 @get("/admin/requests/{request_id:str}")
 async def record(request: AnyRequest) -> Response[bytes]:
     gateway, request_id = admin_of(request), tail_of(request, "/admin/requests/")
-    line = gateway.journal.find(request_id) or await gateway.scheduler.ledger.fetch(f"record:{request_id}")
+    line = gateway.journal.find(request_id) or await gateway.scheduler.ledger.fetch(Kept.RECORDS, request_id)
     if line is None:
         raise Refusal(404, "request_not_found", "No recent request that has ended has this id.")
     return Response(line, media_type="application/json")

@@ -10,6 +10,7 @@ from gateway.api.access import Access
 from gateway.api.body import Bodies
 from gateway.config.models import Config
 from gateway.config.reload import Source
+from gateway.ledger.local import Kept
 from gateway.relay.relay import Relay
 from gateway.scheduler import status
 from gateway.scheduler.scheduler import Scheduler
@@ -19,7 +20,6 @@ from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Spans
 from gateway.topology.findings import Finding
 
-RECORD_LIFE = 3600  # seconds for which other replicas can look a record up
 FINDINGS_LIFE = 2  # seconds; they take long to work out for a large fleet
 
 
@@ -90,4 +90,4 @@ class Gateway:
 
     def _recorded(self, record: Record, line: bytes) -> None:
         self.metrics.add(record)
-        self.scheduler.ledger.keep(f"record:{record.id}", line, RECORD_LIFE)
+        self.scheduler.ledger.keep(Kept.RECORDS, record.id, line)

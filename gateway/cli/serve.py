@@ -34,9 +34,7 @@ LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fals
         help="How many replicas share each lane while Redis is gone.  [default: as many as were last seen]")  # fmt: skip
 @option("--redis-outage", type=click.Choice(["share", "refuse"]), default="share", envvar="PACELANE_REDIS_OUTAGE",
         help="What to do while Redis is gone.")  # fmt: skip
-@option(
-    "--allow-anonymous", is_flag=True, envvar="PACELANE_ALLOW_ANONYMOUS", help="Serve beyond loopback with no keys."
-)
+@option("--allow-anonymous", is_flag=True, envvar="PACELANE_ALLOW_ANONYMOUS", help="Need no keys beyond loopback.")
 def command(
     path: Path, urls: tuple[str, ...], host: str, port: int, state_dir: Path | None, log_level: str,
     redis: str | None, expected_replicas: int | None, redis_outage: str, allow_anonymous: bool,

@@ -8,7 +8,7 @@ VARIABLE = {"type": "string", "pattern": r"\$\{"}
 
 
 def schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | _widen(Config.model_json_schema())
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_widen(Config.model_json_schema())}
 
 
 def _widen(node: Any) -> Any:

@@ -5,6 +5,7 @@ Only /props and /v1/models are probed: /slots waits for the running batch, and i
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote
 
@@ -99,7 +100,7 @@ class LlamaCpp(Engine):
 
 def _from_arguments(arguments: list[str], router: dict[str, Any]) -> dict[str, Any]:
     """What /props would say of a router's model that has not been loaded yet."""
-    flags = dict(zip(arguments, arguments[1:], strict=False))
+    flags = dict(pairwise(arguments))
     context, slots = (
         int(text) if (text := flags.get(flag, "")).isdigit() else 0 for flag in ("--ctx-size", "--parallel")
     )

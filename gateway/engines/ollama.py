@@ -9,7 +9,7 @@ from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.openai import Body, Engine, field, listed, positive
 
-NEVER_SERVED = frozenset({Api.RERANK, Api.COUNT_TOKENS, Feature.CHOICES})
+NEVER_SERVED: frozenset[Api | Feature] = frozenset({Api.RERANK, Api.COUNT_TOKENS, Feature.CHOICES})
 CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
     "completion": frozenset(GENERATING),
     "vision": frozenset({Feature.IMAGES}),
@@ -63,7 +63,7 @@ class Ollama(Engine):
             self._contexts[identity] = context
         elif running:
             self._contexts[identity] = shown.get("context") or 2048  # versions too old to say had this default
-        lacks = set(NEVER_SERVED)
+        lacks: set[Api | Feature] = set(NEVER_SERVED)
         if capabilities := shown.get("capabilities"):
             lacks.update(*(needs for name, needs in CAPABILITIES.items() if name not in capabilities))
         total, active = shown.get("experts") or (None, None)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Alarm:
-    """Rings whenever `seconds` pass after `since`. Moving `since` on is one assignment, cheap enough for every token."""
+    """Rings whenever `seconds` pass after `since`. Moving `since` on is cheap enough for every token."""
 
     def __init__(self, seconds: float, ring: Callable[[], object]) -> None:
         self.since = time.monotonic()

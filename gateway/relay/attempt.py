@@ -34,7 +34,7 @@ class Attempt:
         body = self._prepare()
         try:
             async with asyncio.timeout(None) as limit:
-                alarm = Alarm(lane.timeouts.first_token, lambda: limit.expired() or limit.reschedule(0))
+                alarm = Alarm(lane.timeouts.first_token, lambda: None if limit.expired() else limit.reschedule(0))
                 try:
                     await self._check_fit(body)
                     reply = await lane.server.connection.open(f"/v1/{adapter.api}", encode(body), headers)

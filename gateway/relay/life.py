@@ -86,8 +86,8 @@ class Life:
             finally:
                 self._settle(admission, entry)
             if self._adapter.committed:
-                if last := self._prepare_to_continue(admission, entry):
-                    return last
+                if end := self._prepare_to_continue(admission, entry):
+                    return end
             elif self._faults[-1].kind is Kind.REFUSED:
                 raise LaneRefusal(self._faults[-1])
 

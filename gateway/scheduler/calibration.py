@@ -41,11 +41,9 @@ async def calibrate(scheduler: Scheduler, lane: LiveLane) -> AsyncIterator[dict[
 
 def _plan(lane: LiveLane) -> list[tuple[int, int]]:
     """(streams, prompt tokens). The first round loads the model, if need be."""
-    context, sparsity = lane.context or 2048, lane.sparsity
+    context = lane.context or 2048
     short = min(SHORT, context // 4)
-    most = min(lane.all_slots, BATCHES[-1], (lane.context_pool or 10**9) // (2 * short + REPLY_TOKENS))
-    while most > 1 and sparsity and sparsity.touched(most) > sparsity.max_touched:
-        most -= 1
+    most = min(lane.most_streams, BATCHES[-1], (lane.context_pool or 10**9) // (2 * short + REPLY_TOKENS))
     batches = sorted({*(batch for batch in BATCHES if batch < most), max(most, 1)})
     longer = sorted({min(size, context // 2) for size in CONTEXTS})
     return [(1, short)] * 2 + [(batch, short) for batch in batches] + [(1, size) for size in longer if size > short]

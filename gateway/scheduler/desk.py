@@ -141,7 +141,8 @@ class Desk:
         self._drive()
 
     async def _wait(self, waiter: Waiter, deadline: float, max_wait: float, again: bool) -> Admission:
-        future = self._futures[waiter] = self._loop.create_future()
+        future: asyncio.Future[Admission] = self._loop.create_future()
+        self._futures[waiter] = future
         timer = self._loop.call_at(deadline, self._give_up, waiter, max_wait)
         self._ticker = self._ticker or self._loop.call_later(LOOK_AGAIN, self._tick)
         try:

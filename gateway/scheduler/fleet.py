@@ -87,7 +87,7 @@ class Fleet:
     def refresh(self, *lanes: LiveLane) -> None:
         now = time.monotonic()
         for lane in lanes:
-            share = self._ledger.share(lane.all_slots)
+            share = self._ledger.share(lane.most_streams)
             lane.take_state(now, lane.name in self._ledger.drained, self.hosts.fault(lane.placement), share)
         self.on_change(lanes)
 
@@ -221,7 +221,7 @@ class Fleet:
         for lane, tokens in wrote.items():
             gpus = lane.placement.gpus or frozenset()
             totals = {gpu: sum(n for each, n in wrote.items() if gpu in (each.placement.gpus or ())) for gpu in gpus}
-            if gpus <= joules.keys() and not self._ledger.others_on(lane.id):
+            if gpus <= joules.keys() and not self._ledger.shared:
                 lane.profile.add_energy(sum(joules[gpu] * tokens / totals[gpu] for gpu in gpus), tokens)
 
 

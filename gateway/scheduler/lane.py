@@ -51,6 +51,11 @@ class LiveLane(Lane):
         return self.settings.slots or (self.facts.slots if self.facts else 1)
 
     @property
+    def most_streams(self) -> int:
+        """By its slots and its sparsity."""
+        return min(self.all_slots, self.sparsity.largest_batch) if self.sparsity else self.all_slots
+
+    @property
     def own_route(self) -> str:
         return OWN_ROUTE + self.id
 
@@ -85,8 +90,8 @@ class LiveLane(Lane):
         self.profile.curve.declared = 1 / settings.speed.decode if settings.speed.decode else None
         self.profile.declared_prefill = settings.speed.prefill
 
-    def take_state(self, now: float, drained: bool, gpu_fault: str, share: int) -> None:
-        """`share` is how many of its slots this replica may use."""
+    def take_state(self, now: float, drained: bool, gpu_fault: str, share: int | None) -> None:
+        """`share` is how many streams this replica may have while it cannot see the others."""
         if drained:
             state, detail = State.DRAINED, ""
         elif gpu_fault:
@@ -95,7 +100,7 @@ class LiveLane(Lane):
             state, detail = self.server.state, self.server.detail
         elif self.facts is None:
             state, detail = State.DOWN, f"the server does not list {self.settings.model or 'any model'}"
-        elif not share:
+        elif share == 0:
             state, detail = State.DOWN, "Redis cannot be reached, and --redis-outage is refuse"
         elif self.breaker.resting(now):
             state, detail = State.RESTING, f"after {self.breaker.failures} failures; the last {self.breaker.cause}"
@@ -104,5 +109,5 @@ class LiveLane(Lane):
         if state is not self.state:
             self.since = time.time()
         self.state, self.detail = state, detail
-        self.slots = 1 if self.breaker.on_trial else max(share, 1)
+        self.slots = 1 if self.breaker.on_trial else share or self.all_slots
         self.probeable = state is State.UP and self.loaded and Api.CHAT not in self.lacks and not self.probes_paused

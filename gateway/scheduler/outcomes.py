@@ -15,7 +15,10 @@ from gateway.scheduler.synthetic import Synthetic
 log = logging.getLogger("pacelane")
 
 CANARY_TIMEOUT = 30  # seconds
-CANARIES = {Api.EMBEDDINGS: {"input": "river"}, Api.RERANK: {"query": "river", "documents": ["stone"]}}
+CANARIES: dict[Api, dict[str, object]] = {
+    Api.EMBEDDINGS: {"input": "river"},
+    Api.RERANK: {"query": "river", "documents": ["stone"]},
+}
 NOT_THE_LANES_FAULT = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED, Kind.REFUSED: Code.FAILED}
 
 

@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from gateway.config.models import Config
-from gateway.ledger.local import Ledger
+from gateway.ledger.local import Kept, Ledger
 from gateway.scheduler.desk import Desk
 from gateway.scheduler.fleet import Fleet
-from gateway.scheduler.lane import LiveLane
 from gateway.scheduler.outcomes import Outcomes
 from gateway.scheduler.probes import Prober
 from gateway.scheduler.store import Store, decode
@@ -19,7 +19,6 @@ from gateway.scheduler.store import Store, decode
 log = logging.getLogger("pacelane")
 
 SAVE_EVERY = 5  # seconds
-SHARED_PROFILE_LIFE = 30 * 86400  # seconds
 
 
 class Scheduler:
@@ -36,8 +35,8 @@ class Scheduler:
         self._closing = False
         self.desk.on_probe = Prober(self.fleet, self.desk, self.spawn).ask
         self.fleet.on_change = self.desk.changed
-        ledger.on_drains, ledger.on_leases = self.fleet.refresh_all, self._others_changed
-        store.on_save = lambda lane_id, data: ledger.keep(f"profile:{lane_id}", data, SHARED_PROFILE_LIFE)
+        ledger.on_state, ledger.on_leases = self.fleet.refresh_all, self._others_changed
+        store.on_save = partial(ledger.keep, Kept.PROFILES)
 
     async def __aenter__(self) -> Self:
         self.fleet.configure(self.fleet.config)
@@ -78,16 +77,16 @@ class Scheduler:
     async def _borrow_profiles(self) -> None:
         """A lane that this replica has not measured starts from what another has."""
         for lane in [lane for lane in self.fleet.lanes.values() if not lane.profile.count]:
-            if (data := await self.ledger.fetch(f"profile:{lane.id}")) and not lane.profile.count:
+            if (data := await self.ledger.fetch(Kept.PROFILES, lane.id)) and not lane.profile.count:
                 with suppress(ValueError):  # another release's format
                     if (saved := decode(data)).identity == lane.identity:
                         lane.profile = saved.profile()
                         lane.take_facts()
 
-    def _others_changed(self, lane_ids: Iterable[str], batch_changed: bool) -> None:
-        lanes: list[LiveLane] = [lane for lane_id in lane_ids if (lane := self.fleet.by_id.get(lane_id))]
-        if batch_changed:
-            for lane in lanes:
+    def _others_changed(self, lane_ids: set[str], batches: set[str]) -> None:
+        lanes = [lane for lane_id in lane_ids if (lane := self.fleet.by_id.get(lane_id))]
+        for lane in lanes:
+            if lane.id in batches:
                 lane.gauge.disturb(time.monotonic(), prefill=True)
         self.desk.changed(lanes)
 

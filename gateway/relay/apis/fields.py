@@ -1,7 +1,6 @@
 """Reads a request's fields. Error messages name the field and never repeat its value, which may be a prompt."""
 
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -13,6 +12,7 @@ from gateway.engines.openai import Body
 T = TypeVar("T")
 Limit = Annotated[int, Meta(ge=-1, le=2**31)]  # llama.cpp takes -1 for none
 Choices = Annotated[int, Meta(ge=1, le=128)]
+RAW_FIELDS = dict[str, Raw]
 
 MEDIA = {
     "image_url": Feature.IMAGES, "image": Feature.IMAGES, "input_image": Feature.IMAGES,
@@ -31,14 +31,9 @@ class Message(Struct, gc=False):
 Conversation = Annotated[list[Message], Meta(min_length=1)]
 
 
-@cache
-def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind)
-
-
 def read(data: bytes, kind: type[T]) -> T:
     try:
-        return _decoder(kind).decode(data)  # type: ignore[no-any-return]
+        return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
         name = path.rstrip("`") or (problem.split("`")[1] if "missing required" in problem else None)
@@ -49,7 +44,7 @@ def read(data: bytes, kind: type[T]) -> T:
 
 
 def read_body(data: bytes) -> Body:
-    return read(data, dict[str, Raw])
+    return read(data, RAW_FIELDS)
 
 
 @dataclass(slots=True)

@@ -32,7 +32,7 @@ class Embeddings(Adapter):
         self.text.add_inputs(request.input)
 
     def _is_whole(self, fields: Fields) -> bool:
-        return fields.get("data", NULL) != NULL
+        return bool(fields.get("data", NULL) != NULL)
 
 
 class Rerank(Adapter):
@@ -44,4 +44,4 @@ class Rerank(Adapter):
         self.text.add_inputs([request.query, *request.documents])
 
     def _is_whole(self, fields: Fields) -> bool:
-        return fields.get("results", NULL) != NULL
+        return bool(fields.get("results", NULL) != NULL)

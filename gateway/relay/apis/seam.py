@@ -1,6 +1,6 @@
 """Where one lane's half of an answer meets the next one's."""
 
-import os
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -45,7 +45,7 @@ class Seam:
         event["choices"] = msgspec.Raw(msgspec.json.encode(choices))
 
     def _trim(self, text: str) -> str:
-        repeated = len(os.path.commonprefix([self._owed, text]))
+        repeated = sum(takewhile(bool, map(str.__eq__, self._owed, text)))
         self._owed = self._owed[repeated:] if repeated == len(text) else ""
         self._joined = True
         return text[repeated:]

@@ -1,0 +1,96 @@
+"""This replica's copy of what the others have in Redis, kept in the lists that admission reads."""
+
+import logging
+from collections.abc import Iterable
+
+from gateway.domain import Hold, Lease
+from gateway.ledger import wire
+from gateway.ledger.local import Ledger
+
+log = logging.getLogger("pacelane")
+
+
+class Mirror:
+    def __init__(self, ledger: Ledger, replica: str) -> None:
+        self.epoch = ""  # changes when Redis loses its data
+        self.seen = 0  # the sequence number of the last change applied
+        self.offset = 0.0  # Redis's clock less this process's
+        self.replicas: set[str] = set()  # the others
+        self.leases: dict[str, Lease] = {}  # by field
+        self.holds: dict[str, list[Hold]] = {}  # by field
+        self._ledger = ledger
+        self._replica = replica
+        self._lanes: set[str] = set()  # changed since the ledger's listeners were last told
+        self._batches: set[str] = set()  # of those, where a stream began, ended or had its first token
+        self._drains = False
+
+    def follow(self, message: str) -> bool:
+        """Applies the next change. False if some have been missed."""
+        epoch, number, pairs = wire.read_message(message)
+        if epoch != self.epoch or number > self.seen + 1:
+            return False
+        if number > self.seen:
+            self.seen = number
+            self._apply(zip(pairs[::2], pairs[1::2], strict=True))
+        return True
+
+    def replace(self, epoch: str, number: int, state: dict[str, str], keep_absent: bool) -> None:
+        """With `keep_absent`, replicas that Redis does not list are taken to be about to register again."""
+        self.epoch, self.seen = epoch, number
+        fields = [*self.leases, *self.holds, *(f"{replica} here" for replica in self.replicas)]
+        if keep_absent:
+            fields = [field for field in fields if f"{field.partition(' ')[0]} here" in state]
+        else:
+            fields += [f"{wire.EVERYONE} drain {lane}" for lane in self._ledger.drained]
+        self._apply([*((field, "") for field in fields if field not in state), *state.items()])
+
+    def clear(self) -> None:
+        self._apply((field, "") for field in [*self.leases, *self.holds])
+
+    def announce(self) -> None:
+        lanes, batches, drains = self._lanes, self._batches, self._drains
+        self._lanes, self._batches, self._drains = set(), set(), False
+        if drains:
+            self._ledger.on_state()
+        if lanes:
+            self._ledger.on_leases(lanes, batches)
+
+    def _apply(self, changes: Iterable[tuple[str, str]]) -> None:
+        for field, value in changes:
+            owner, kind, name = [*field.split(" ", 2), "", ""][:3]
+            try:
+                if owner == self._replica:
+                    continue
+                if kind == "lease":
+                    self._set_lease(field, value)
+                elif kind == "holds":
+                    self._set_holds(field, value)
+                elif kind == "here":
+                    (self.replicas.add if value else self.replicas.discard)(owner)
+                elif kind == "drain" and bool(value) != (name in self._ledger.drained):
+                    self._ledger.drained ^= {name}
+                    self._drains = True
+            except (ValueError, LookupError, TypeError):
+                log.warning("ignoring a value in Redis that cannot be read: %s", field)
+
+    def _set_lease(self, field: str, value: str) -> None:
+        old, new = self.leases.get(field), wire.read_lease(value, self.offset) if value else None
+        if old:
+            self._ledger.remove(self.leases.pop(field))
+        if new:
+            self.leases[field] = new
+            self._ledger.add(new)
+        if lease := new or old:
+            self._lanes.add(lease.lane)
+            if not (old and new) or (old.first_at is None) != (new.first_at is None):
+                self._batches.add(lease.lane)
+
+    def _set_holds(self, field: str, value: str) -> None:
+        new = wire.read_holds(value, self.offset)
+        for hold in self.holds.pop(field, ()):
+            self._ledger.holds[hold.lane].remove(hold)
+            self._lanes.add(hold.lane)
+        for hold in new:
+            self._ledger.holds[hold.lane].append(hold)
+        if new:
+            self.holds[field] = new

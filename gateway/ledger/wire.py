@@ -1,0 +1,48 @@
+"""What replicas store in Redis. Within a layout, a release may add optional fields, and ignores those it does not know.
+
+The fields of the shared hash are `REPLICA lease ID`, `REPLICA holds`, `REPLICA here` and `all drain LANE`.
+Times are on Redis's clock, which is a replica's own plus its `offset`.
+"""
+
+import dataclasses
+from typing import Any
+
+import msgspec
+
+from gateway.domain import Hold, Lease
+from gateway.ledger.local import Kept
+
+LAYOUT_VERSION = 1
+PREFIX = f"{{pacelane:v{LAYOUT_VERSION}}}:"  # the braces keep every key in one cluster slot
+KEYS = [PREFIX + name for name in ("meta", "state", "log", "alive", "scopes")]
+KEYS += [f"{PREFIX}{kind.name.lower()}{part}" for kind in Kept for part in ("", ":order")]
+EVERYONE = "all"
+
+_lease = msgspec.json.Decoder(Lease).decode
+_holds = msgspec.json.Decoder(list[dict[str, Any]]).decode
+read_message = msgspec.json.Decoder(tuple[str, int, list[str]]).decode  # epoch, sequence number, fields and values
+
+
+def write_lease(lease: Lease, offset: float) -> str:
+    return msgspec.json.encode(_shifted(dataclasses.replace(lease), offset)).decode()
+
+
+def read_lease(value: str, offset: float) -> Lease:
+    return _shifted(_lease(value), -offset)
+
+
+def write_holds(holds: list[Hold], offset: float) -> str:
+    entries = [hold._replace(since=hold.since + offset)._asdict() for hold in holds]
+    return msgspec.json.encode(entries).decode() if entries else ""
+
+
+def read_holds(value: str, offset: float) -> list[Hold]:
+    return [Hold(e["lane"], e["wide"], e["priority"], e["since"] - offset) for e in _holds(value or "[]")]
+
+
+def _shifted(lease: Lease, seconds: float) -> Lease:
+    lease.admitted_at += seconds
+    lease.counted_at += seconds
+    if lease.first_at is not None:
+        lease.first_at += seconds
+    return lease
