@@ -15,7 +15,7 @@ hosts:
     agent: http://ampere:8401
     agent_token: ${AGENT_TOKEN}
 
-# Stock vLLM's quantized kernels do not run on Volta, so every lane is llama.cpp.
+# Stock vLLM's AWQ, Marlin and FP8 kernels do not run on Volta, so every lane is llama.cpp.
 x-q8: &q8 {engine: llama.cpp, quantization: q8_0}
 x-drafter: &drafter
   <<: *q8

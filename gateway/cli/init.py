@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,7 +16,7 @@ from gateway.cli.survey import Found, Model, Usage, survey
 from gateway.config.fields import base_url, host_of
 from gateway.config.models import Host
 from gateway.domain import same_model
-from gateway.topology.writing import comment, host_of_readings, hosts_block, scalar
+from gateway.topology.writing import comment, host_of_readings, hosts_block, key, scalar
 
 DEFAULT_PORTS = "11434,8080,8000,1234"  # Ollama, llama.cpp, vLLM, LM Studio
 
@@ -65,9 +64,9 @@ def command(urls: list[str], usual: list[str], key_variable: str | None, output:
     if output != "-" and not force and os.path.lexists(output):
         raise click.ClickException(f"{output} exists. Give --force to overwrite it, or -o FILE to write another.")
     logging.getLogger("pacelane").addHandler(logging.NullHandler())  # a closed port is no news here
-    key = _key(key_variable)
+    secret = _secret(key_variable)
     host, usage = _this_machine()
-    results = asyncio.run(_survey_all(urls or usual, key, usage))
+    results = asyncio.run(_survey_all(urls or usual, secret, usage))
     servers = [found for found in results if not found.problem]
     problems = "".join(f"\n  {found.url}: {found.problem}" for found in results if found.problem)
     if urls and problems:
@@ -80,13 +79,13 @@ def command(urls: list[str], usual: list[str], key_variable: str | None, output:
     _write("\n".join(_lines(servers, host, key_variable)) + "\n", output, force)
 
 
-def _key(variable: str | None) -> str | None:
+def _secret(variable: str | None) -> str | None:
     if variable is None:
         return None
-    key = os.environ.get(variable, "").strip()
-    if not (re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable) and key and key.isascii() and key.isprintable()):
+    text = os.environ.get(variable, "").strip()
+    if not (re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable) and text and text.isascii() and text.isprintable()):
         raise click.BadParameter("name an environment variable that holds the key", param_hint="--key-variable")
-    return key
+    return text
 
 
 def _this_machine() -> tuple[Host | None, Usage]:
@@ -98,8 +97,8 @@ def _this_machine() -> tuple[Host | None, Usage]:
     return host_of_readings(readings) if readings else None, gpus.processes()
 
 
-async def _survey_all(urls: Sequence[str], key: str | None, usage: Usage) -> list[Found]:
-    return await asyncio.gather(*(survey(url, key, usage) for url in urls))
+async def _survey_all(urls: Sequence[str], secret: str | None, usage: Usage) -> list[Found]:
+    return await asyncio.gather(*(survey(url, secret, usage) for url in urls))
 
 
 def _summary(found: Found) -> str:
@@ -127,18 +126,19 @@ def _lines(servers: Sequence[Found], host: Host | None, key_variable: str | None
         yield from hosts_block("localhost", host)
         yield "    # agent: http://127.0.0.1:8401\n"
     yield LANES
-    routes: dict[str, list[str]] = defaultdict(list)
+    routes: dict[str, tuple[str, list[str]]] = {}  # a model's name as first spelt, and its lanes
     taken: set[str] = set()
     for found in servers:
         models: Sequence[Model | None] = found.models or [None]
         for model in models:
             name = _lane_name(found, model, taken)
-            routes[same_model(model.facts.model) if model else name].append(name)
-            yield f"  {scalar(name)}:"
+            offered = model.facts.model.removesuffix(":latest") if model else name
+            routes.setdefault(same_model(offered), (offered, []))[1].append(name)
+            yield f"  {key(name)}:"
             yield from (f"    {line}" for line in _lane(found, model, key_variable))
     yield f"\n{ROUTES}"
-    for route, lanes in routes.items():
-        yield f"#   {scalar(route)}: {{lanes: [{', '.join(map(scalar, lanes))}], floor: 20}}"
+    for route, lanes in routes.values():
+        yield f"#   {key(route)}: {{lanes: [{', '.join(map(scalar, lanes))}], floor: 20}}"
 
 
 def _lane_name(found: Found, model: Model | None, taken: set[str]) -> str:

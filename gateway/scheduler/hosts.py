@@ -70,7 +70,10 @@ class Agent:
             self.since = time.time()
         if report and not before:
             log.info("the agent of %s reports %d GPUs", self._host, len(report.gpus))
-        self._on_poll(self._host, before)
+        try:
+            self._on_poll(self._host, before)
+        except Exception:  # if polling ended here, a fault would keep its lanes out for good
+            log.exception("the report of %s could not be taken in", self._host)
 
 
 class Hosts:

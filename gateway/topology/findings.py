@@ -175,7 +175,7 @@ def _size(lane: Seen, need: float) -> str:
 
 
 def _kernel_unsupported(lane: Seen, cards: Cards) -> Iterator[Finding]:
-    if lane.engine != "vllm" or not (kernel := weights.kernel(_quantization(lane) or _model(lane))):
+    if lane.engine != "vllm" or not (kernel := weights.kernel(f"{_quantization(lane)} {_model(lane)}")):
         return
     (name, least), gpus = kernel, lane.settings.gpus
     old = {
@@ -192,7 +192,7 @@ def _kernel_unsupported(lane: Seen, cards: Cards) -> Iterator[Finding]:
 
 
 def _below_floor(lane: Seen) -> Iterator[Finding]:
-    speed = lane.speed or lane.settings.speed.decode
+    speed = lane.speed
     if speed and (missed := [f"`{route}` ({floor:g})" for route, floor in lane.floors.items() if floor > speed]):
         message = (
             f"one stream alone gets {speed:.4g} tok/s, under the floor of {_some(missed)}, so it serves there only "

@@ -14,10 +14,15 @@ NOT_TEXT = re.compile(r"null|true|false|yes|no|on|off|y|n", re.IGNORECASE)  # to
 
 
 def scalar(text: str) -> str:
+    """A value that reads back as itself. Unlike a key, it must not look like a variable."""
+    return key(re.sub(r"\$(?=\{[A-Za-z_]\w*(:-[^}]*)?\})", "$$", text, flags=re.ASCII))
+
+
+def key(text: str) -> str:
     """Text that reads back as itself, in a block or between braces."""
     if PLAIN.fullmatch(text) and ": " not in text and not NOT_TEXT.fullmatch(text):
         return text
-    return json.dumps(re.sub(r"\$(?=\{[A-Za-z_])", "$$", text), ensure_ascii=not text.isprintable())
+    return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
 def comment(text: str) -> str:
@@ -32,7 +37,7 @@ def host_of_readings(readings: Sequence[Reading]) -> Host:
 
 def hosts_block(name: str, host: Host) -> list[str]:
     cards = host.inventory
-    lines = ["hosts:", f"  {scalar(name)}:", "    gpus:" if cards else "    gpus: {}"]
+    lines = ["hosts:", f"  {key(name)}:", "    gpus:" if cards else "    gpus: {}"]
     if all(card == Gpu() for card in cards.values()):
         lines += [f"      {span}: {{}}  # name the card, such as V100-SXM2-32GB" for span in spans(list(cards))]
     else:
@@ -47,9 +52,9 @@ def hosts_block(name: str, host: Host) -> list[str]:
 def _card(card: Gpu) -> str:
     """Leaves out what the name already tells."""
     known = by_name(card.name)
-    fields = {key: scalar(text) for key, text in (("name", card.name), ("uuid", card.uuid)) if text}
+    fields = {field: scalar(text) for field, text in (("name", card.name), ("uuid", card.uuid)) if text}
     if card.memory_gib and abs(card.memory_gib - (known.memory_gib or 0)) > 0.05 * card.memory_gib:
         fields["memory_gib"] = f"{card.memory_gib:.3g}"
     if card.compute_capability and card.compute_capability != known.compute_capability:
         fields["compute_capability"] = str(card.compute_capability)
-    return "{" + ", ".join(f"{key}: {value}" for key, value in fields.items()) + "}"
+    return "{" + ", ".join(f"{field}: {value}" for field, value in fields.items()) + "}"

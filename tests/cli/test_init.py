@@ -69,7 +69,8 @@ async def test_the_file_serves_every_model_as_written_and_with_its_routes_uncomm
         assert (await gateway.chat(model)).whole
 
     path.write_text(re.sub(r"^# (?=routes:|  )", "", path.read_text(), flags=re.MULTILINE))
-    assert [len(route.lanes) for route in load(path).routes.values()] == [4, 1, 1, 1, 1]
+    routes = {name: len(route.lanes) for name, route in load(path).routes.items()}
+    assert routes == {"org/Shared": 4} | dict.fromkeys(names, 1)
 
 
 async def test_an_engine_on_this_machine_gets_its_cards_and_its_experts(init, nvml, path, tmp_path):

@@ -53,6 +53,7 @@ class Bench:
 @pytest.fixture
 async def bench(monkeypatch):
     monkeypatch.setattr(polling, "INTERVAL", 0.005)
+    monkeypatch.setattr(polling, "TIMEOUT", 30)
     bench, app = Bench(), web.Application()
     app.router.add_get("/gpus", bench.handle)
     async with TestServer(app) as site:
@@ -103,8 +104,20 @@ async def test_a_silent_agent_stops_no_traffic(bench, status, answer, logged, ca
     assert (bench.fault(0), bench.hosts.cards(), bench.changes) == ("", {}, changes + 1)
     assert caplog.text.count("is silent") == 1 and logged in caplog.text
     bench.status = 200
+    monkeypatch.setattr(polling, "TIMEOUT", 30)
     await bench.report(gpu(0, fault="is lost"))
     assert bench.state == "up" and bench.fault(0)
+
+
+async def test_an_error_while_taking_in_a_report_does_not_end_the_polling(bench, caplog):
+    bench.changes = None  # the callback cannot add to this
+    bench.answer = {"gpus": [gpu(0, fault="is lost")]}
+    await until(lambda: "TypeError" in caplog.text)
+
+    bench.changes = 0
+    await bench.report(gpu(0))
+
+    assert bench.fault(0) == ""
 
 
 async def test_cards_are_known_by_uuid_when_their_indices_change(bench):

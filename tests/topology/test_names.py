@@ -83,6 +83,8 @@ NAMES = st.text("an0 :#,{}[]$'\"\\-_./é😀", min_size=1, max_size=8)
 @given(NAMES, st.text(max_size=5))
 @example("null", "\nkeys: 1")
 @example("${HOME}", "")
+@example("${a", "")
+@example("$${a}", "")
 @example("a: b", "")
 @example("qwen3:30b", "")
 def test_any_name_reads_back_as_itself(name, remark):
