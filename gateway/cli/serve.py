@@ -31,7 +31,7 @@ LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fals
 @option("--log-level", type=LEVELS, default="info", envvar="PACELANE_LOG_LEVEL", help="Above info, no records.")
 @option("--redis", metavar="URL", envvar="PACELANE_REDIS", help="The Redis that replicas share.")
 @option("--expected-replicas", type=click.IntRange(1), envvar="PACELANE_EXPECTED_REPLICAS",
-        help="How many replicas share each lane while Redis is gone.  [default: as many as were last seen]")  # fmt: skip
+        help="How many replicas share each lane while Redis is gone.  [default: those last seen]")  # fmt: skip
 @option("--redis-outage", type=click.Choice(["share", "refuse"]), default="share", envvar="PACELANE_REDIS_OUTAGE",
         help="What to do while Redis is gone.")  # fmt: skip
 @option("--allow-anonymous", is_flag=True, envvar="PACELANE_ALLOW_ANONYMOUS", help="Need no keys beyond loopback.")

@@ -63,7 +63,8 @@ class RedisLedger(Ledger):
         self.connected = False
         self._client = client
         self._script = client.register_script(files("gateway.ledger").joinpath("exchange.lua").read_text())
-        self._channel = f"{wire.PREFIX}{client.get_connection_kwargs().get('db', 0)}"  # channels span databases
+        # Channels span databases, so the name holds the database's number.
+        self._channel = f"{wire.PREFIX}{client.connection_pool.connection_kwargs.get('db', 0)}"
         self._expected = expected_replicas
         self._refuse = refuse
         self._replica = secrets.token_hex(6)
@@ -177,7 +178,7 @@ class RedisLedger(Ledger):
             if listening:
                 listening.cancel()
                 await asyncio.gather(listening, return_exceptions=True)
-            await channel.aclose()  # type: ignore[no-untyped-call]
+            await channel.aclose()
 
     async def _listen(self, channel: Any) -> None:
         async for message in channel.listen():
@@ -230,7 +231,8 @@ class RedisLedger(Ledger):
                  "scopes": claim.scopes, "seen": claim.seen}
                 for lease, claim in claims
             ],
-            "register": register, "renew": renew, "reread": reread, "leave": leave, "insist": self._lost >= INSIST_AFTER,
+            "register": register, "renew": renew, "reread": reread, "leave": leave,
+            "insist": self._lost >= INSIST_AFTER,
         }  # fmt: skip
         known = False
         try:

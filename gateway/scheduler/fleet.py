@@ -94,6 +94,12 @@ class Fleet:
     def refresh_all(self) -> None:
         self.refresh(*self.lanes.values())
 
+    def snapshot(self, lane: LiveLane) -> None:
+        """Hands the lane's profile to the store."""
+        if self._store.is_behind(lane):
+            host = self.config.hosts.get(lane.placement.host, models.Host())
+            self._store.put(lane, host.inventory | self.hosts.cards().get(lane.placement.host, {}))
+
     def tidy(self) -> None:
         """Forgets the removed lanes whose last stream has ended."""
         if len(self.by_id) > len(self.lanes) and any(not (n.routes or n.leases) for n in self.by_id.values()):
@@ -115,7 +121,7 @@ class Fleet:
             if lane.leases:  # it still loads its neighbours
                 self.by_id.setdefault(lane.id, lane)
             elif lane.id not in self.by_id:
-                self._store.put(lane, self.config)
+                self.snapshot(lane)
         self._served = defaultdict(list)
         for lane in self.by_id.values():
             self._served[lane.server].append(lane)

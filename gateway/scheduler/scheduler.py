@@ -62,7 +62,7 @@ class Scheduler:
 
     async def save(self) -> bool:
         for lane in self.fleet.by_id.values():
-            self.store.put(lane, self.fleet.config)
+            self.fleet.snapshot(lane)
         return not self.store.unwritten or await asyncio.to_thread(self.store.write)
 
     async def _keep_house(self) -> None:

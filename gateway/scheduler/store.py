@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from gateway.admission.curve import Curve, Sample
 from gateway.admission.profile import Profile, Solo
-from gateway.config.models import Config
+from gateway.config.models import Gpu
 from gateway.scheduler.lane import LiveLane
 
 log = logging.getLogger("pacelane")
@@ -107,14 +107,17 @@ class Store:
         saved = self._known.get(lane_id)
         return saved.profile() if saved and saved.identity == identity else Profile(identity)
 
-    def put(self, lane: LiveLane, config: Config) -> None:
-        """Takes a snapshot for `write`, if anything has been learned."""
+    def is_behind(self, lane: LiveLane) -> bool:
         profile, known = lane.profile, self._known.get(lane.id)
-        if not profile.count or (known and (known.identity, known.count) == (profile.identity, profile.count)):
-            return
-        host, gpus = config.hosts.get(lane.placement.host), lane.placement.gpus
-        cards = {index: gpu.name for index, gpu in host.inventory.items()} if host else {}
-        names = None if gpus is None else [cards.get(index) or "unknown" for index in sorted(gpus)]
+        return bool(profile.count) and not (
+            known and (known.identity, known.count) == (profile.identity, profile.count)
+        )
+
+    def put(self, lane: LiveLane, cards: Mapping[int, Gpu]) -> None:
+        """Takes a snapshot for `write`. `cards` are its host's."""
+        profile = lane.profile
+        gpus = lane.placement.gpus
+        names = None if gpus is None else [cards.get(index, Gpu()).name or "unknown" for index in sorted(gpus)]
         about = About(lane.name, lane.model, lane.server.engine.name, lane.quantization, names, lane.context)
         rates, seen = profile.tokenizer.rates, profile.tokenizer.seen
         self._known[lane.id] = saved = Saved(
