@@ -28,7 +28,7 @@ export function render(parent, ...children) {
 
 function updateChildren(parent, children) {
   const spare = new Map([...parent.childNodes].map((node) => [drawn.get(node)?.identity, node]));
-  const nodes = [];
+  const nodes = new Set();
   // An absent child still counts as a position, so that its siblings keep their identity when it comes and goes.
   children.flat(Infinity).forEach((child, position) => {
     if (child === null || child === undefined || child === false || child === "") return;
@@ -39,9 +39,9 @@ function updateChildren(parent, children) {
     if (isElement) updateElement(node, child);
     else if (node.data !== String(child)) node.data = child;
     drawn.set(node, { identity, props: child.props, style: child.style });
-    nodes.push(node);
+    nodes.add(node);
   });
-  for (const node of spare.values()) node.remove();
+  for (const node of [...parent.childNodes]) if (!nodes.has(node)) node.remove();
   arrange(parent, nodes);
 }
 

@@ -1,6 +1,6 @@
 // What is wrong, worst first. A tone is "good", "idle", "warn" or "bad", and is also a CSS class.
 
-import { cause, count, duration, floor, speed } from "./format.js";
+import { cause, count, duration, endOf, floor, speed } from "./format.js";
 
 const FLOOR_TOKENS = 16; // a floor applies to replies of at least this many tokens
 const LONG_WAIT = 30; // seconds; a shorter wait is admission at work
@@ -90,7 +90,7 @@ function* queueProblems({ queue, time }) {
 }
 
 function* requestProblems({ requests, time }) {
-  const recent = requests.filter((record) => time - record.time - record.seconds < RECENT);
+  const recent = requests.filter((record) => time - endOf(record) < RECENT);
   const kinds = [
     ["failed or timed out", (record) => record.status >= 500 || record.status === 429, "error"],
     ["missed the floor", (record) => record.floor_kept === false && !record.below_floor, "lane"],
@@ -99,6 +99,7 @@ function* requestProblems({ requests, time }) {
     const records = recent.filter(test);
     if (!records.length) continue;
     const detail = [...new Set(records.map((record) => record[field]))].join(", ");
-    yield { tone: "warn", title: `${count(records.length, "recent request")} ${what}`, detail, since: records.at(-1).time };
+    const title = `${count(records.length, "recent request")} ${what}`;
+    yield { tone: "warn", title, detail, since: endOf(records.at(-1)) };
   }
 }

@@ -1,7 +1,7 @@
 // Who waits and why. Most waits are over before anyone looks, so those that ended lately follow.
 
 import { h } from "./dom.js";
-import { cause, clock, count, duration, floor, joined, whole } from "./format.js";
+import { cause, clock, count, duration, endOf, floor, joined, whole } from "./format.js";
 import { empty, heading, reasonList, tag } from "./parts.js";
 
 const REASONS_SHOWN = 4;
@@ -14,7 +14,7 @@ export function queue(status, ui) {
   const unlisted = status.queued - status.queue.length;
   const waiting = (waiter) =>
     entry(waiter, "warn", waiter.cause, waiter.waited, waiter.priority !== "normal" && `${waiter.priority} priority`);
-  const waited = (record) => entry(record, "idle", record.wait_cause, record.wait, clock(record.time, status.time));
+  const waited = (record) => entry(record, "idle", record.wait_cause, record.wait, clock(endOf(record), status.time));
   return [
     heading("Queue", status.queued ? `${count(status.queued, "request")} waiting` : ""),
     h("div.scroll", { tabindex: 0, role: "group", "aria-label": "Waiting requests" },

@@ -1,11 +1,11 @@
 // The latest request records. A row opens to show each attempt, and each lane's reason for not taking it.
 
 import { h } from "./dom.js";
-import { cause, clock, duration, floor, joined, speed, whole } from "./format.js";
+import { cause, clock, duration, endOf, floor, joined, speed, whole } from "./format.js";
 import { empty, heading, reasonList, shortened, table, tag } from "./parts.js";
 
 const REQUESTS_SHOWN = 12;
-const COLUMNS = ["Time", "Route", "Lane", "Result", "#Wait", "Why it waited", "#First token", "#Tokens in", "#Out",
+const COLUMNS = ["Ended", "Route", "Lane", "Result", "#Wait", "Why it waited", "#First token", "#Tokens in", "#Out",
   "#Predicted", "#Speed", "#Floor"];
 const ATTEMPT_COLUMNS = ["Step", "Lane", "Model", "Outcome", "#Wait", "#First token", "#Time", "#Tokens", "#Predicted",
   "#Speed", "#Floor"];
@@ -27,7 +27,7 @@ export function requests(status, ui) {
 
 function row(record, now, ui) {
   const open = record.id === ui.openRequest;
-  const time = clock(record.time, now);
+  const time = clock(endOf(record), now);
   return h("tr.request", { key: record.id, onclick: () => ui.open(open ? null : record.id) },
     h("td", h("button.link.disclosure", { "aria-expanded": open, "aria-label": `${time}, request ${record.id}` }, time)),
     h("td", h("b", record.route ?? "–"), record.chosen && ` → ${record.chosen}`),

@@ -31,9 +31,11 @@ export function findings(status, ui) {
   const matching = status.findings.filter((finding) => ui.matches(finding.lane, finding.code));
   const [shown, more] = shortened(ui, "findings", matching, SHOWN, (finding) => finding.warning);
   const item = ({ lane, message, warning }) =>
-    h("li", tag(warning ? "warn" : "info", warning ? "warning" : "note"), h("p", h("b", lane), ": ", message));
+    h("li", tag(warning ? "warn" : "info", warning ? "warning" : "note"), h("p", h("b", lane), ": ", withCode(message)));
   return [heading("Findings"), shown.length ? h("ul.findings", shown.map(item)) : empty("Nothing to report."), more];
 }
+
+const withCode = (message) => message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? h("code", part) : part));
 
 export function about({ version, time, started_at, config, ledger }) {
   return joined(`Pacelane ${version}`, `up for ${duration(time - started_at)}`,

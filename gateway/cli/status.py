@@ -1,0 +1,196 @@
+"""`pacelane status`: what a running gateway is doing, in a terminal."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import click
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from gateway.cli.admin import Admin, Unreachable, admin_options
+from gateway.domain import FLOOR_TOKENS
+
+Json = dict[str, Any]
+
+INTERVAL = 1  # seconds between looks, with --watch
+WAITERS_SHOWN, REASONS_SHOWN = 10, 4
+STYLES = {"up": "green", "down": "bold red", "resting": "bold red"}
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print /admin/status; with --watch, one line each time.")
+@admin_options
+def command(admin: Admin, watch: bool, as_json: bool) -> None:
+    """Show each lane's state and speed, and why requests wait."""
+    if watch:
+        with suppress(KeyboardInterrupt):
+            (_watch_json if as_json else _watch)(admin)
+    elif as_json:
+        click.echo(json.dumps(admin.get("/admin/status"), indent=2))
+    else:
+        console().print(Group(*view(admin.get("/admin/status"))))
+
+
+def console() -> Console:
+    terminal = Console()
+    return terminal if terminal.is_terminal else Console(width=200)  # a pipe has no width to wrap at
+
+
+def text(value: object, style: str = "") -> Text:
+    """Names come from engines and clients, so they are never markup, and control characters are spelt out."""
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)), style)
+
+
+def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        grid.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+    return grid
+
+
+def speed(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _looks(admin: Admin) -> Iterator[Json | Unreachable]:
+    """A gateway that goes away is waited for, since a restart is one of the things worth watching."""
+    yield admin.get("/admin/status")
+    while True:
+        time.sleep(INTERVAL)
+        try:
+            yield admin.get("/admin/status")
+        except Unreachable as error:
+            yield error
+
+
+def _watch_json(admin: Admin) -> None:
+    for look in _looks(admin):
+        failed = isinstance(look, Unreachable)
+        click.echo(look if failed else json.dumps(look), err=failed)
+
+
+def _watch(admin: Admin) -> None:
+    terminal, answered_at = console(), time.time()
+    with Live(console=terminal, screen=terminal.is_terminal, auto_refresh=False) as live:
+        for look in _looks(admin):
+            if isinstance(look, Unreachable):
+                frame = Group(text(f"No answer from {admin.url} since {_since(answered_at, time.time())}.", "bold red"))
+            else:
+                frame, answered_at = Group(*view(look)), time.time()
+            if terminal.is_terminal:
+                live.update(frame, refresh=True)
+            else:
+                terminal.print(frame, "")
+
+
+def view(status: Json) -> Iterator[RenderableType]:
+    """Trouble comes first, since a terminal may have room for little else."""
+    lanes = status["lanes"]
+    up, streams = sum(lane["state"] == "up" for lane in lanes), sum(len(lane["streams"]) for lane in lanes)
+    counts = f"{up} of {len(lanes)} lanes up, {streams} running, {status['queued']} waiting"
+    yield text(f"Pacelane {status['version']} is {status['state']}: {counts}{_floors(status['requests'])}", "bold")
+    if status["label"]:
+        yield text(status["label"], "magenta")
+    yield from _trouble(status)
+    yield from ("", _lanes(lanes))
+    if status["queue"]:
+        yield from ("", _queue(status["queue"]))
+        if status["queued"] > WAITERS_SHOWN:
+            yield text(f"and {status['queued'] - WAITERS_SHOWN} more", "dim")
+    if status["findings"]:
+        yield ""
+    for finding in status["findings"]:
+        kind, style = ("warning", "yellow") if finding["warning"] else ("note", "dim")
+        yield text(f"{kind}: {finding['lane']}: {finding['message']}", style)
+
+
+def _floors(records: list[Json]) -> str:
+    judged = [record["floor_kept"] for record in records if record["floor_kept"] is not None]
+    return f", {sum(judged)} of the last {len(judged)} floors kept" if judged else ""
+
+
+def _trouble(status: Json) -> Iterator[Text]:
+    now = status["time"]
+    if error := status["config"]["error"]:
+        yield text("The config has an error, and the last good one is in force:", "bold red")
+        yield from (text(f"  {line}", "red") for line in error.splitlines())
+    if not status["ledger"]["connected"]:
+        yield text("Redis is unreachable, so this replica cannot see the others' streams", "bold red")
+    for lane in status["lanes"]:
+        name, state, alone = lane["name"], lane["state"], lane["speed"]["decode"]
+        if state != "up":
+            detail = f": {lane['detail']}" if lane["detail"] else ""
+            yield text(f"{name} is {state} since {_since(lane['since'], now)}{detail}", STYLES.get(state, "yellow"))
+        elif alone is not None and alone < (lane["floor"] or 0):
+            since = f" since {_since(began, now)}" if (began := lane["speed"]["slow_since"]) else ""
+            yield text(
+                f"{name} is slow{since}: {speed(alone)} tok/s alone, under a floor of {lane['floor']:g}", "yellow"
+            )
+    for host in status["hosts"]:
+        if host["agent"] and host["agent"]["state"] == "silent":
+            yield text(f"The agent on {host['name']} is silent since {_since(host['agent']['since'], now)}", "yellow")
+        for gpu in host["gpus"]:
+            where = f"GPU {gpu['index']} on {host['name']}"
+            if gpu["fault"]:
+                yield text(f"{where} {gpu['fault']}", "bold red")
+            elif gpu["throttled"]:
+                yield text(f"{where} is throttled: {', '.join(gpu['throttled'])}", "yellow")
+            elif gpu["low_memory"]:
+                yield text(f"{where} is low on memory", "yellow")
+
+
+def _lanes(lanes: list[Json]) -> Table:
+    numbers = ("Streams", "Alone", "Floor", "Slowest")
+    grid = table("Lane", "State", *numbers, "Model", "Where", numbers=numbers)
+    for lane in lanes:
+        judged = [s for s in lane["streams"] if s["speed"] is not None and s["tokens"] >= FLOOR_TOKENS]
+        behind = any(stream["speed"] < stream["floor"] for stream in judged)
+        grid.add_row(
+            text(lane["name"], "bold"),
+            text(lane["state"], STYLES.get(lane["state"], "yellow")),
+            f"{len(lane['streams'])}/{lane['slots'] or '-'}",
+            ("~" if lane["speed"]["source"] == "declared" else "") + speed(lane["speed"]["decode"]),
+            f"{lane['floor']:g}" if lane["floor"] else "-",
+            text(speed(min((stream["speed"] for stream in judged), default=None)), "bold red" if behind else ""),
+            text(lane["model"] or "-"),
+            text(_place(lane["host"], lane["gpus"])),
+        )
+    return grid
+
+
+def _place(host: str, gpus: list[int] | None) -> str:
+    return host if gpus is None else f"{host} {','.join(map(str, gpus)) or 'CPU'}"
+
+
+def _queue(waiters: list[Json]) -> Table:
+    grid = table("Waiting", "Floor", "For", "Why", numbers=("Floor", "For"))
+    for waiter in waiters[:WAITERS_SHOWN]:
+        reasons = [f"{reason['lane']}: {reason['message']}" for reason in waiter["reasons"]] or [waiter["cause"] or ""]
+        if len(reasons) > REASONS_SHOWN:
+            reasons[REASONS_SHOWN:] = [f"and {len(reasons) - REASONS_SHOWN} more lanes"]
+        grid.add_row(
+            text(waiter["route"] + (f" ({waiter['key']})" if waiter["key"] else ""), "bold"),
+            f"{waiter['floor']:g}" if waiter["floor"] else "-",
+            _duration(waiter["waited"]),
+            Text("\n").join(map(text, reasons)),
+        )
+    return grid
+
+
+def _since(then: float, now: float) -> str:
+    moment = time.localtime(then)
+    today = moment[:3] == time.localtime(now)[:3]
+    return f"{time.strftime('%H:%M:%S' if today else '%d %b %H:%M:%S', moment)} ({_duration(now - then)})"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(seconds, 0):.{int(seconds < 10)}f} s"
