@@ -50,7 +50,7 @@ async def record(request: AnyRequest) -> Response[bytes]:
     return Response(line, media_type="application/json")
 
 
-@post("/admin/explain")
+@post("/admin/explain", status_code=200)
 async def dry_run(request: AnyRequest) -> Response[bytes]:
     gateway = admin_of(request)
     size = request.query_params.get("prompt_tokens")
@@ -93,7 +93,7 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
     return parts[names.index(settings.dispatch.default, 1) if settings.dispatch else 0] | summary
 
 
-@post("/admin/lanes/{tail:path}")
+@post("/admin/lanes/{tail:path}", status_code=200)
 async def lane_action(request: AnyRequest) -> Response[Any]:
     gateway = admin_of(request)
     name, _, action = tail_of(request, "/admin/lanes/").rpartition("/")
