@@ -57,6 +57,9 @@ class Lane:
     truncates: bool = False  # it cuts a long prompt instead of refusing it
     loaded: bool = True
     probeable: bool = False  # a speed probe would be sent, if the lane were idle
+    # One stream says nothing about two, so under a floor of over half its speed, only a probe can find out.
+    may_try_pair: bool = True
+    pair_wanted: bool = False
     spans_boards: bool = False
     profile: Profile = field(default_factory=Profile)
     cache: PromptCache = field(default_factory=PromptCache)

@@ -28,12 +28,17 @@ class Waiter:
     turn: float | None = None  # its place in the rotation between keys; kept when it is retried
     reasons: dict[str, Reason] = field(default_factory=dict)  # the latest for each lane
     cause: Code | None = None  # the rule that it last waited on
+    behind: Reason | None = None  # the same in words, if it held a lane then
     hold: Lane | None = None
     wide: bool = False
     line: Hashable = None
 
     def priority(self, now: float) -> int:
         return min(self.demand.priority + int((now - self.arrived) / AGEING), Priority.HIGH)
+
+    def account(self) -> list[Reason]:
+        """Why it waited, and then why other lanes were not taken."""
+        return list(dict.fromkeys([self.behind, *self.reasons.values()])) if self.behind else [*self.reasons.values()]
 
     def order(self, now: float) -> tuple[int, float, float]:
         return -self.priority(now), self.turn or 0, self.arrived
@@ -144,6 +149,7 @@ class Queue:
         if demand.max_streams and self._streams.get(demand.key, 0) >= demand.max_streams:
             message = f"the key `{demand.key}` is at its limit of {demand.max_streams} streams"
             waiter.reasons[""], waiter.cause = Reason(Code.KEY_LIMIT, "key", message), Code.KEY_LIMIT
+            waiter.behind = waiter.reasons[""]
             self._let_go(waiter)
             return None
         waiter.reasons.pop("", None)
@@ -197,6 +203,8 @@ class Queue:
             return
         if reason.retry_in:
             self.retries[lane] = min(self.retries.get(lane, reason.retry_in), reason.retry_in)
+        if reason.code is Code.SPEED and len(lane.leases) == 1 and lane.may_try_pair:
+            lane.pair_wanted = 2 not in lane.profile.curve.batches and not any(n.leases for n in lane.neighbours)
         if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
             self.to_probe[lane] = reason.code is Code.UNMEASURED or self.to_probe.get(lane, False)
 
@@ -220,7 +228,8 @@ class Queue:
                 later.hold = None
             waiter.hold, waiter.wide, self._holders[lane] = lane, False, waiter
         assert waiter.hold is not None
-        waiter.cause = blocked[waiter.hold].code
+        waiter.behind = blocked[waiter.hold]
+        waiter.cause = waiter.behind.code
         waiter.wide = waiter.wide or waiter.cause in WIDE
 
     def _let_go(self, waiter: Waiter) -> None:

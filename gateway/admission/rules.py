@@ -110,7 +110,7 @@ def _sparsity(lane: Lane, running: int, joining: int) -> Reason | None:
 
 def _doubt(lane: Lane, prompt: int, floor: float, now: float) -> Reason | None:
     """A probe is cheaper than a broken floor. Where none can be sent, the request is the trial."""
-    if floor and lane.probeable and (lane.profile.solo_speed(prompt, now)[0] or 0) < floor:
+    if floor and lane.probeable and (lane.pair_wanted or (lane.profile.solo_speed(prompt, now)[0] or 0) < floor):
         return Reason(Code.UNMEASURED, lane.name, "its speed is being measured")
     return None
 

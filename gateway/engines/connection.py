@@ -94,7 +94,7 @@ class Connection:
         if reply.status == 200:
             return reply
         try:
-            raise classify(reply.status, await reply.read_all(MAX_ERROR_BYTES))
+            raise classify(reply.status, await reply.read_all(MAX_ERROR_BYTES), path)
         finally:
             await reply.close()
 

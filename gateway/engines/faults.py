@@ -39,7 +39,7 @@ NO_MEDIA = re.compile(r"(image|audio) input is not supported|is not a multimodal
 NO_MODEL = re.compile(r"\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
 
 
-def classify(status: int | None, body: bytes) -> Fault:
+def classify(status: int | None, body: bytes, path: str = "this API") -> Fault:
     """Reads an error reply, or with no status an error event, in any of the forms that engines have used."""
     error = _error_object(body)
     text, code = str(error.get("message") or ""), error.get("code")
@@ -59,7 +59,7 @@ def classify(status: int | None, body: bytes) -> Fault:
     elif status in (400, 404) and NO_MODEL.search(clues):
         kind, summary = Kind.ERROR, "does not have the model"
     elif status in (405, 501) or (status == 404 and re.fullmatch(r"(404 page |file )?not found\s*", text.lower())):
-        kind, summary = Kind.UNSUPPORTED, "does not serve this API"
+        kind, summary = Kind.UNSUPPORTED, f"does not serve {path}"
     else:
         kind = Kind.REFUSED if 400 <= status < 500 and status not in (408, 429) else Kind.ERROR
     return Fault(kind, summary, status, text, body)

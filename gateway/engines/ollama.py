@@ -34,9 +34,17 @@ class Ollama(Engine):
         version = (await self.connection.json("/api/version")).get("version")
         # A cloud model would send prompts off the user's hardware.
         tags = [tag for tag in (await self.connection.json("/api/tags"))["models"] or () if not tag.get("remote_host")]
-        running = {entry["name"]: entry for entry in (await self.connection.json("/api/ps"))["models"] or ()}
+        loaded = {entry["name"]: entry for entry in (await self.connection.json("/api/ps"))["models"] or ()}
         await asyncio.gather(*(self._show(tag) for tag in tags if _identity(tag) not in self._shown))
-        return [self._facts(tag, running.get(tag["name"]), str(version)) for tag in tags]
+        # Models with the same weights and context share a runner, which is listed under only one of their names.
+        runners = {self._runner(tag): loaded[tag["name"]] for tag in tags if tag["name"] in loaded}
+        return [
+            self._facts(tag, loaded.get(tag["name"]) or runners.get(self._runner(tag)), str(version)) for tag in tags
+        ]
+
+    def _runner(self, tag: dict[str, Any]) -> object:
+        shown = self._shown.get(_identity(tag), {})
+        return shown.get("weights") or tag["name"], shown.get("context")
 
     async def _show(self, tag: dict[str, Any]) -> None:
         try:
@@ -49,6 +57,9 @@ class Ollama(Engine):
         trained = positive(info.get(f"{family}.context_length"))
         self._shown[_identity(tag)] = {
             "capabilities": shown.get("capabilities"),
+            "weights": tuple(
+                re.findall(r"^(?:FROM|ADAPTER) .*sha256.(\w+)", shown.get("modelfile") or "", re.MULTILINE)
+            ),
             "context": parameter and min(int(parameter[1]), trained or int(parameter[1])),
             "experts": (
                 positive(info.get(f"{family}.expert_count")),

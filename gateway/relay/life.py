@@ -99,7 +99,7 @@ class Life:
             raise self._explained(refusal) from None
         finally:
             waited = time.monotonic() - began
-            log.note_wait(waited, self._waiter.cause, self._waiter.reasons.values())
+            log.note_wait(waited, self._waiter.cause, self._waiter.account())
         lane, speed = admission.lane, admission.predicted_speed
         entry = record.Attempt(
             lane.name, lane.server.engine.name, lane.model, self._route.name, self._step, self._adapter.committed,
@@ -188,7 +188,7 @@ class Life:
             return self._broken("no other lane could take it over", refusal.code == "queue_timeout")
         if refusal.code == "lane_failed" and all(fault.kind is Kind.TIMEOUT for fault in self._faults):
             return Refusal(504, "lane_timeout", refusal.message)
-        if refusal.code == "lane_failed" and (words := self._faults[-1].text):
+        if refusal.code in ("lane_failed", "invalid_request") and self._faults and (words := self._faults[-1].text):
             refusal.message += f" The last said: {words[:500]}"
         return refusal
 

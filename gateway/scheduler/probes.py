@@ -46,29 +46,35 @@ class Prober:
             history.pause = 0
         history.in_a_row = history.in_a_row + 1 if awaited and now < history.ended_at + 1 else 1
         history.pause = FIRST_PAUSE if awaited else min(max(history.pause * 1.5, FIRST_PAUSE), LONGEST_PAUSE)
-        probe = Synthetic(
-            lane, min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4), REPLY_TOKENS, Priority.LOW
-        )
-        if admission := self._desk.seize(lane, probe.demand):
+        streams = 2 if lane.pair_wanted else 1
+        if lane.pair_wanted:
+            lane.pair_wanted = lane.may_try_pair = False
+        prompt = min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4) // streams**2
+        probes = [Synthetic(lane, prompt, REPLY_TOKENS + 8 * (streams - 1), Priority.LOW) for _ in range(streams)]
+        if admitted := {probe: admission for probe in probes if (admission := self._desk.seize(lane, probe.demand))}:
             history.running = True
-            self._spawn(self._run(probe, admission, history))
+            self._spawn(self._run(lane, admitted, history))
 
-    async def _run(self, probe: Synthetic, admission: Admission, history: History) -> None:
-        lane, useful = admission.lane, True
+    async def _run(self, lane: LiveLane, probes: dict[Synthetic, Admission], history: History) -> None:
         try:
-            if await self._desk.confirm(admission):
-                await probe.run(self._desk, admission, min(TIMEOUT, lane.timeouts.first_token), PATIENCE)
-                useful = history.in_a_row < IN_A_ROW
-        except Fault as fault:
-            log.debug("%s: a speed probe failed: %s", lane.name, fault.summary)
-            lane.server.report(fault)
-            useful = False
+            useful = all(await asyncio.gather(*map(self._send, probes, probes.values())))
         finally:
             history.running, history.ended_at = False, time.monotonic()
-        if not useful:
+        if not useful or history.in_a_row >= IN_A_ROW:
             lane.probes_paused = True
             asyncio.get_running_loop().call_later(FIRST_PAUSE, self._resume, lane)
         self._fleet.refresh(lane)
+
+    async def _send(self, probe: Synthetic, admission: Admission) -> bool:
+        lane = admission.lane
+        try:
+            if await self._desk.confirm(admission):
+                await probe.run(self._desk, admission, min(TIMEOUT, lane.timeouts.first_token), PATIENCE)
+        except Fault as fault:
+            log.debug("%s: a speed probe failed: %s", lane.name, fault.summary)
+            lane.server.report(fault)
+            return False
+        return True
 
     def _resume(self, lane: LiveLane) -> None:
         lane.probes_paused = False

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
 from gateway.domain import Api, Refusal, invalid
@@ -40,7 +39,11 @@ class Responses(Adapter):
         self.text.add_tools(request.tools)
         self.text.add([request.instructions, request.input])
         self.text.messages = 1 + (len(request.input) if isinstance(request.input, list) else 1)
+
+    def begin(self, streamed: bool) -> None:
+        super().begin(streamed)
         self._sequence = -1
+        self._items: dict[object, int] = {}  # id -> place in the output
 
     def take(self, name: bytes, data: bytes) -> bytes:
         if data == DONE:
@@ -49,16 +52,29 @@ class Responses(Adapter):
         kind = str(field(event, "type"))
         if kind in ("error", "response.failed"):
             raise classify(None, data)
-        if (raw := event.get("response")) and bytes(raw).startswith(b"{"):
-            response = event["response"] = self._renamed(msgspec.json.decode(raw, type=dict[str, Raw]))
+        if bytes(event.get("response", b"")).startswith(b"{"):
+            response = event["response"] = self._renamed(read_object(bytes(event["response"])))
+            response.setdefault("output", [])
             self.usage = read_usage(response.get("usage")) or self.usage
             self.finished = self.finished or kind.removeprefix("response.") in FINISHED
-            data = encode(event)
-        if isinstance(sequence := field(event, "sequence_number"), int):
-            self._sequence = sequence
+        self._number(event, kind)
         token = kind.endswith(".delta") and field(event, "delta") != ""
         self.events += token
-        return self._pass(frame(data, name), token)
+        return self._pass(frame(encode(event), name), token)
+
+    def _number(self, event: Fields, kind: str) -> None:
+        """llama.cpp leaves out the indices, without which the SDKs' stream helpers fail."""
+        sequence = field(event, "sequence_number")
+        event["sequence_number"] = self._sequence = sequence if isinstance(sequence, int) else self._sequence + 1
+        if "output_index" in event or not ("item" in event or "item_id" in event):
+            return
+        item = field(event, "item")
+        name = str((item.get("id") or item.get("call_id")) if isinstance(item, dict) else field(event, "item_id"))
+        if kind == "response.output_item.added":
+            self._items[name] = len(self._items)
+        event["output_index"] = self._items.get(name, max(len(self._items) - 1, 0))
+        if "content_part" in kind or "_text." in kind:
+            event.setdefault("content_index", 0)
 
     def _is_whole(self, fields: Fields) -> bool:
         return field(fields, "status") in FINISHED
