@@ -101,7 +101,8 @@ services:
   vllm:
     profiles: [vllm]
     image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.32.0}
-    command: ["${VLLM_MODEL:-Qwen/Qwen2.5-1.5B-Instruct}", --port, "8000", --max-model-len, "8192", --max-num-seqs, "16"]
+    command:
+      ["${VLLM_MODEL:-Qwen/Qwen2.5-1.5B-Instruct}", --port, "8000", --max-model-len, "8192", --max-num-seqs, "16"]
     environment:
       CUDA_DEVICE_ORDER: PCI_BUS_ID  # so that card 0 is the one that the agent calls 0
     shm_size: 2g

@@ -1,0 +1,98 @@
+"""docker-compose.yml as Compose reads it, and the image that it builds."""
+
+import asyncio
+import json
+import os
+import re
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from gateway.config.loading import parse
+from gateway.simulator import words
+from scripts.testing import require
+from tests.deploy.containers import Container, bearer, image, stages, until_status
+from tests.deploy.processes import ROOT, run
+
+KEY = "not-a-secret"
+
+
+@pytest.fixture
+def compose(tmp_path):
+    """`compose(*flags, **variables)` runs `config`, which needs no engine. The user's own .env is not read."""
+
+    def config(*flags, check=True, **variables):
+        command = [require("docker-compose"), "--env-file", os.devnull, *flags, "config", "--format", "json"]
+        result = run(*command, cwd=ROOT, env={"HOME": str(tmp_path)} | variables, check=check)
+        return json.loads(result.stdout)["services"] if check else result
+
+    return config
+
+
+def test_it_will_not_start_without_a_key(compose):
+    result = compose(check=False)
+    assert result.returncode != 0
+    assert "PACELANE_API_KEY" in result.stderr
+
+
+def test_only_our_own_services_are_published_and_only_on_loopback(compose):
+    services = compose("--profile=*", PACELANE_API_KEY=KEY)
+    published = {
+        name: [port["host_ip"] for port in each["ports"]] for name, each in services.items() if "ports" in each
+    }
+    assert published == {"gateway": ["127.0.0.1"], "agent": ["127.0.0.1"]}
+    for name in published:
+        assert (services[name]["build"]["context"], services[name].get("image")) == (str(ROOT), None)
+
+
+@pytest.mark.parametrize("profile", [None, "llama-cpp", "vllm"])
+def test_each_routes_file_fits_the_services_of_its_profile(compose, profile):
+    flags, variables = (["--profile", profile], {"PACELANE_ROUTES": f"{profile}.yaml"}) if profile else ([], {})
+    services = compose(*flags, PACELANE_API_KEY=KEY, **variables)
+    gateway = Container.of_service(services["gateway"])
+    path = Path(gateway.env["PACELANE_CONFIG"])
+    config = parse(gateway.volumes[str(path.parent)][path.name].encode(), path, gateway.env)
+
+    assert config.routes["chat"].lanes == [profile or "ollama"]
+    assert config.lanes["ollama"].model == services["ollama-pull"]["environment"]["OLLAMA_MODEL"]
+    assert any("deploy" in each for each in services.values()) == bool(profile)  # only a profile needs a GPU
+    minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", services["gateway"]["stop_grace_period"]).groups()
+    assert int(minutes) * 60 + int(seconds) > config.timeouts.shutdown
+    if profile:
+        command, host = services[profile]["command"], config.hosts["docker"]
+        assert config.lanes[profile].url == f"http://{profile}:{command[command.index('--port') + 1]}"
+        assert host.agent == f"http://agent:{Container.of_service(services['agent']).port}"
+        assert host.agent_token.get_secret_value() == services["agent"]["environment"]["PACELANE_AGENT_TOKEN"]
+
+
+async def test_the_gateway_service_passes_its_health_check_and_serves_a_request(compose, processes, engines):
+    services = compose(PACELANE_API_KEY=KEY)
+    engine = await engines(dialect="ollama", model=services["ollama-pull"]["environment"]["OLLAMA_MODEL"])
+    peers = {"ollama:11434": engine.port, "redis:6379": await processes.redis(*services["redis"]["command"][1:])}
+    container = Container.of_service(services["gateway"])
+    _, _, *check, address, path = services["gateway"]["healthcheck"]["test"]
+    assert address == f"127.0.0.1:{container.port}"
+
+    async with container.running(processes, peers) as gateway:
+        for asked, status in ((path, 0), ("/absent", 1)):
+            command = (sys.executable, *check, f"127.0.0.1:{gateway.port}", asked)
+            assert (await asyncio.to_thread(run, *command, check=False)).returncode == status
+        assert (await gateway.chat("chat")).status == 401
+        assert (await gateway.chat("chat", max_tokens=5, headers=bearer(KEY))).text == words(5)
+        await until_status(
+            gateway, KEY, lambda now: (now["ledger"]["kind"], now["ledger"]["connected"]) == ("redis", True)
+        )
+
+
+def test_the_image_is_built_from_just_what_the_package_needs_and_runs_as_a_user():
+    copied = {name for word, rest in stages()[0] if word == "COPY" for name in shlex.split(rest)[:-1]}
+    sent = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+    assert copied == sent >= {"pyproject.toml", "gateway", project["readme"]}
+    assert all((ROOT / name).exists() for name in copied)
+    assert json.loads(image()["ENTRYPOINT"]) == list(project["scripts"])
+    assert int(image()["USER"].split(":")[0]) != 0

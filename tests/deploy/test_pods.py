@@ -1,0 +1,85 @@
+"""The chart's pods, run with the commands, variables and files that it renders."""
+
+import base64
+
+import trustme
+
+from gateway.simulator import words
+from tests.deploy.containers import Container, bearer, until_status
+from tests.deploy.helm import FULL, LEAST
+from tests.harness import free_port
+
+pytest_plugins = ["tests.agent.standin"]
+
+
+def own_secret(name, **entries):
+    data = {key: base64.b64encode(value.encode()).decode() for key, value in entries.items()}
+    return {"kind": "Secret", "metadata": {"name": name}, "data": data}
+
+
+async def bundled_redis(objects, processes):
+    program, *arguments = Container.of_pod(objects, "pacelane-redis").command
+    assert program == "redis-server"
+    return {"pacelane-redis:6379": await processes.redis(*arguments)}
+
+
+async def test_the_least_values_serve_a_request_and_reload_new_routes(helm, processes, engines):
+    engine, objects, key = await engines(dialect="ollama", model="qwen"), helm.render(LEAST), LEAST["apiKey"]
+    peers = await bundled_redis(objects, processes) | {"ollama:11434": engine.port}
+    spec = objects.pod()["spec"]["containers"][0]
+
+    async with Container.of_pod(objects).running(processes, peers) as gateway:
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            assert (await gateway.get(spec[probe]["httpGet"]["path"])).status == 200
+        assert (await gateway.chat("qwen:latest")).status == 401
+        assert (await gateway.chat("qwen:latest", max_tokens=5, headers=bearer(key))).text == words(5)
+        await until_status(
+            gateway, key, lambda now: (now["ledger"]["kind"], now["ledger"]["connected"]) == ("redis", True)
+        )
+
+        routes = {"config": LEAST["config"] | {"routes": {"chat": {"lanes": ["ollama"]}}}}
+        gateway.update(Container.of_pod(helm.render(LEAST | routes)))
+        await until_status(gateway, key, lambda now: now["config"]["reloads"])
+        assert (await gateway.chat("chat", headers=bearer(key))).whole
+
+
+async def test_routes_keys_and_a_redis_with_tls_can_all_be_the_operators_own(helm, processes, engines, tmp_path):
+    engine, authority, tls_port = await engines(), trustme.CA(), free_port()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "redis.pem")
+    await processes.redis(
+        *("--tls-port", tls_port, "--tls-cert-file", "redis.pem", "--tls-key-file", "redis.pem"),
+        *("--tls-auth-clients", "no", "--requirepass", "p@ss/word"),
+    )
+    redis = {"url": "rediss://cache:6380/1", "passwordSecret": {"name": "cache"}, "caSecret": {"name": "cache"}}
+    values = {"existingConfigMap": "mine", "existingConfigMapKey": "a.yaml", "existingSecret": "mine", "redis": redis}
+    objects = helm.render(values)
+    assert not objects.of("Secret") and not objects.of("ConfigMap")
+    routes = "lanes: {a: {url: 'http://engine:8080'}}\nkeys: {ops: {key: '${OPS_KEY}', admin: true}}"
+    objects += [
+        {"kind": "ConfigMap", "metadata": {"name": "mine"}, "data": {"a.yaml": routes}},
+        own_secret("mine", OPS_KEY="ops"),
+        own_secret("cache", password="p@ss/word", **{"ca.crt": authority.cert_pem.bytes().decode()}),
+    ]
+
+    peers = {"engine:8080": engine.port, "cache:6380": tls_port}
+    async with Container.of_pod(objects).running(processes, peers) as gateway:
+        await until_status(
+            gateway, "ops", lambda now: (now["ledger"]["kind"], now["ledger"]["connected"]) == ("redis", True)
+        )
+        assert (await gateway.chat("m", headers=bearer("ops"))).whole
+
+
+async def test_the_gateway_reaches_the_agent_with_the_generated_token(helm, processes, engines, nvml):
+    engine, objects = await engines(), helm.render(FULL)
+    agent = Container.of_pod(objects, "pacelane-agent-volta")
+    # What NVIDIA's runtime would add.
+    nvml.install(2)
+    agent.env |= {name: nvml.environment[name] for name in ("LD_LIBRARY_PATH", "STANDIN_NVML")}
+    path = objects.pod("pacelane-agent-volta")["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
+
+    async with agent.running(processes, ready=path) as agent:
+        peers = await bundled_redis(objects, processes)
+        peers |= {"llama-cpp:8080": engine.port, "pacelane-agent-volta:8401": agent.port}
+        async with Container.of_pod(objects).running(processes, peers) as gateway:
+            await until_status(gateway, FULL["apiKey"], lambda now: now["hosts"][0]["agent"]["state"] == "up")
+            assert (await gateway.chat("drafter", headers=bearer(FULL["secretEnv"]["BATCH_KEY"]))).whole
