@@ -53,7 +53,7 @@ async def gateway(browser, module_rig, shared):
 @pytest_asyncio.fixture(loop_scope="module")
 async def page(browser, gateway):
     """Fails the test on any script error, breach of the content security policy, or request to another origin."""
-    page = await browser.new_page(viewport={"width": 1400, "height": 900}, timezone_id="UTC")
+    page = await browser.new_page(viewport={"width": 1200, "height": 500}, timezone_id="UTC", reduced_motion="reduce")
     trouble, urls = [], []
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: "Security Policy" in message.text and trouble.append(message.text))
@@ -148,7 +148,7 @@ async def test_a_lane_named_in_markup_is_drained_and_resumed_by_keyboard(page, g
     await expect(page.get_by_role("button", name=f"Resume {MARKUP}")).to_be_focused()
     assert (await gateway.lanes())[MARKUP]["state"] == "drained"
     await expect(page.locator(".verdict")).to_contain_text(f"Route {MARKUP} has no lane")
-    await expect(page.locator(".verdict")).to_contain_text(f"{MARKUP} is drained")
+    await expect(page.locator(".problems")).to_contain_text(f"{MARKUP} is drained")
     assert await page.locator("main img").count() == 0
 
     await page.keyboard.press("Space")
@@ -187,9 +187,8 @@ async def test_trouble_is_listed_worst_first_with_its_time(page, gateway):
     status |= {"time": three, "label": "A rehearsal", "routes": [], "requests": []}
     await visit(page, gateway, status)
 
-    verdict = page.locator(".verdict")
-    await expect(verdict.locator(".lead")).to_have_text(f"{MARKUP} is downsince 02:55:00 (5 min)")
-    await expect(verdict.get_by_role("listitem")).to_contain_text(
+    await expect(page.locator(".lead")).to_have_text(f"{MARKUP} is downsince 02:55:00 (5 min)")
+    await expect(page.locator(".problems li")).to_contain_text(
         ["The config has an error", "narrow is slowsince 01:00:00 (2 h 0 min)1.5 tok/s", "GPU 1 on rig is throttled"]
     )
     await expect(page.locator("#notices")).to_contain_text("A rehearsal")

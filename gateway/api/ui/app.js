@@ -37,7 +37,6 @@ const ui = {
 
   matches: (...names) => !ui.filter || names.some((name) => name?.toLowerCase().includes(ui.filter)),
   matchesLane: (lane) => ui.matches(lane.name, lane.host, lane.model, condition(lane).word, ...lane.routes),
-  needsAttention: (lane) => ["warn", "bad"].includes(condition(lane).tone),
   open: (id) => update({ openRequest: id }),
   dismiss: () => update({ failure: null }),
   signOut: () => lock(""),

@@ -19,25 +19,34 @@ export function curve(lane) {
   const running = lane.streams.length ? points.findIndex((point) => point.streams >= lane.streams.length) : -1;
   const every = Math.ceil(points.length / LABELS);
   const mark = (point, i) =>
-    h("g", { class: `${point.measured ? "measured" : "estimated"} ${point.speed < lane.floor ? "under" : ""}` },
+    h(
+      "g",
+      { class: `${point.measured ? "measured" : "estimated"} ${point.speed < lane.floor ? "under" : ""}` },
       i === running && h("circle.now", { cx: x(i), cy: y(point.speed), r: 8 }),
       h("circle", { cx: x(i), cy: y(point.speed), r: every > 2 ? 1.5 : 3 }),
       i % every === 0 && [
         h("text.value", { x: x(i), y: y(point.speed) - 7 }, whole(Math.floor(point.speed + 1e-6))),
         h("text", { x: x(i), y: HEIGHT - 4 }, point.streams),
-      ]);
-  return h("svg.curve", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": describe(lane) },
-    lane.floor > 0 && h("g.floor",
-      h("rect", { x: 0, y: y(lane.floor), width: WIDTH, height: BOTTOM - y(lane.floor) }),
-      h("line", { x1: 0, x2: WIDTH, y1: y(lane.floor), y2: y(lane.floor) }),
-      h("text", { x: 5, y: Math.min(y(lane.floor) + 13, BOTTOM - 2) }, `floor ${floor(lane.floor)}`)),
+      ],
+    );
+  return h(
+    "svg.curve",
+    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": describe(lane) },
+    lane.floor > 0 &&
+      h(
+        "g.floor",
+        h("rect", { x: 0, y: y(lane.floor), width: WIDTH, height: BOTTOM - y(lane.floor) }),
+        h("line", { x1: 0, x2: WIDTH, y1: y(lane.floor), y2: y(lane.floor) }),
+        h("text", { x: 5, y: Math.min(y(lane.floor) + 13, BOTTOM - 2) }, `floor ${floor(lane.floor)}`),
+      ),
     h("line.axis", { x1: 0, x2: WIDTH, y1: BOTTOM, y2: BOTTOM }),
     h("polyline.estimated", { points: path(points) }),
     h("polyline", { points: path(measured) }),
-    points.map(mark));
+    points.map(mark),
+  );
 }
 
 function describe(lane) {
-  const point = (each) => `${speed(each.speed)} with ${count(each.streams, "stream")}${each.measured ? "" : " (estimated)"}`;
+  const point = (each) => `${each.measured ? "" : "about "}${speed(each.speed)} with ${count(each.streams, "stream")}`;
   return `Tokens a second: ${lane.curve.map(point).join(", ")}.${lane.floor ? ` Floor ${floor(lane.floor)}.` : ""}`;
 }

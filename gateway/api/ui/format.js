@@ -2,6 +2,7 @@
 
 const UNKNOWN = "–";
 const DAY = 86400;
+const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 
 const CAUSES = {
   unsupported: "Not supported",
@@ -28,7 +29,7 @@ const CAUSES = {
 const known = (format) => (value) => (value === null || value === undefined ? UNKNOWN : format(value));
 
 export const cause = (code) => CAUSES[code] ?? code ?? "Waiting for a lane";
-export const whole = known((value) => Math.round(value).toLocaleString("en-US"));
+export const whole = known((value) => WHOLE.format(value));
 export const percent = known((share) => `${Math.round(share * 100)}%`);
 export const gibibytes = known((bytes) => (bytes / 2 ** 30).toFixed(0));
 export const floor = (value) => (value ? String(Number(value.toFixed(2))) : UNKNOWN);
@@ -73,4 +74,7 @@ export function runs(numbers) {
   return found;
 }
 
-export const ranges = (numbers) => runs(numbers).map(([a, b]) => (a === b ? a : `${a}–${b}`)).join(", ");
+export const ranges = (numbers) =>
+  runs(numbers)
+    .map(([a, b]) => (a === b ? a : `${a}–${b}`))
+    .join(", ");

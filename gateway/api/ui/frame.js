@@ -9,7 +9,11 @@ export function controls(status, ui) {
   return [
     h("span.connection", h("i.dot", { class: tone }), word),
     status && h("button", { onclick: ui.togglePause }, ui.paused ? "Go live" : "Pause"),
-    h("button", { onclick: ui.switchTheme, "aria-label": "Switch between light and dark", title: "Light or dark" }, "◐"),
+    h(
+      "button",
+      { onclick: ui.switchTheme, "aria-label": "Switch between light and dark", title: "Light or dark" },
+      "◐",
+    ),
     status && hasKey() && h("button", { onclick: ui.signOut }, "Forget key"),
   ];
 }
@@ -22,13 +26,20 @@ function connection(status, ui) {
 
 export function notices(status, { outage, failure, dismiss }) {
   return [
-    outage && h("div.notice.bad.outage",
-      h("h2", `The gateway is unreachable ${since(outage.since, Date.now() / 1000)}`),
-      h("p", outage.message, status && ` What follows is how it stood at ${clock(status.time)}.`, " Trying again.")),
+    outage &&
+      h(
+        "div.notice.bad.outage",
+        h("h2", `The gateway is unreachable ${since(outage.since, Date.now() / 1000)}`),
+        h("p", outage.message, status && ` What follows is how it stood at ${clock(status.time)}.`, " Trying again."),
+      ),
     status?.label && h("p.notice.info.label", status.label),
-    status?.config.error && h("div.notice.warn",
-      h("h2", `The config has an error. The one loaded at ${clock(status.config.loaded_at, status.time)} is still in force.`),
-      h("pre", status.config.error)),
-    failure && h("div.notice.bad.toast", { role: "alert" }, h("p", failure), h("button", { onclick: dismiss }, "Dismiss")),
+    status?.config.error &&
+      h(
+        "div.notice.warn",
+        h("h2", `The config has an error. That of ${clock(status.config.loaded_at, status.time)} is still in force.`),
+        h("pre", status.config.error),
+      ),
+    failure &&
+      h("div.notice.bad.toast", { role: "alert" }, h("p", failure), h("button", { onclick: dismiss }, "Dismiss")),
   ];
 }

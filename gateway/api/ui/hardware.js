@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { count, gibibytes, joined, percent, ranges, runs, since, whole } from "./format.js";
 import { empty, heading, length, shortened, tag } from "./parts.js";
-import { condition, gpuTrouble } from "./problems.js";
+import { condition, gpuTrouble, severity, urgency } from "./problems.js";
 
 const HOSTS_SHOWN = 4;
 const WIDEST = 8; // GPUs in a row
@@ -14,11 +14,17 @@ export function hardware(status, ui) {
   const hosts = status.hosts
     .map((host) => ({ ...host, lanes: lanesOf.get(host.name) ?? [] }))
     .filter((host) => ui.matches(host.name) || host.lanes.some(ui.matchesLane));
-  const urgent = (host) => host.lanes.some(ui.needsAttention) || host.gpus.some(gpuTrouble) || isSilent(host);
+  const urgent = (host) =>
+    Math.max(isSilent(host), ...host.lanes.map(urgency), ...host.gpus.map(gpuTrouble).map(severity));
   const [shown, more] = shortened(ui, "hosts", hosts, HOSTS_SHOWN, urgent);
   return [
     heading("Hardware", "Each lane sits under its GPUs, with its number of streams"),
-    hosts.length ? h("div.hosts", shown.map((host) => hostView(host, status.time, ui))) : empty("No host matches."),
+    hosts.length
+      ? h(
+          "div.hosts",
+          shown.map((host) => hostView(host, status.time, ui)),
+        )
+      : empty("No host matches."),
     more,
   ];
 }
@@ -31,18 +37,32 @@ function hostView(host, now, ui) {
   const gpus = new Map([...named.map((index) => ({ index })), ...host.gpus].map((gpu) => [gpu.index, gpu]));
   const loose = [...gpus.keys()].filter((index) => !host.nvlink.flat().includes(index));
   const boards = (title, indices) =>
-    rows(indices).map((row) => board(title, row.map((index) => gpus.get(index)), host.lanes, ui));
+    rows(indices).map((row) =>
+      board(
+        title,
+        row.map((index) => gpus.get(index)),
+        host.lanes,
+        ui,
+      ),
+    );
   const power = host.gpus.reduce((sum, gpu) => sum + (gpu.power ?? 0), 0);
-  return h("div.host", { key: host.name },
-    h("div.heading",
+  return h(
+    "div.host",
+    { key: host.name },
+    h(
+      "div.heading",
       h("h3", host.name),
       h("p.quiet", joined(inventory(host.gpus), power && `${whole(power)} W`)),
-      isSilent(host) && tag("warn", `agent silent ${since(host.agent.since, now)}`)),
-    h("div.boards",
+      isSilent(host) && tag("warn", `agent silent ${since(host.agent.since, now)}`),
+    ),
+    h(
+      "div.boards",
       host.nvlink.map((indices) => boards("NVLink", indices)),
       boards(host.nvlink.length ? "Not on NVLink" : "GPUs", loose),
       shelf("CPU", host, (lane) => lane.gpus?.length === 0, ui),
-      shelf("GPUs not declared", host, (lane) => lane.gpus === null, ui)));
+      shelf("GPUs not declared", host, (lane) => lane.gpus === null, ui),
+    ),
+  );
 }
 
 function rows(indices) {
@@ -51,7 +71,10 @@ function rows(indices) {
 }
 
 function inventory(gpus) {
-  const byName = Map.groupBy(gpus.filter((gpu) => gpu.name), (gpu) => gpu.name);
+  const byName = Map.groupBy(
+    gpus.filter((gpu) => gpu.name),
+    (gpu) => gpu.name,
+  );
   return [...byName].map(([name, cards]) => `${cards.length} × ${name}`).join(", ");
 }
 
@@ -61,16 +84,29 @@ function board(title, gpus, lanes, ui) {
     const columns = (lane.gpus ?? []).map((index) => indices.indexOf(index) + 1).filter(Boolean);
     return runs(columns).map(([first, last]) => chip(lane, ui, first, last));
   });
-  return h("div.board", { class: title === "NVLink" && "linked", style: { "--columns": gpus.length } },
+  return h(
+    "div.board",
+    { class: title === "NVLink" && "linked", style: { "--columns": gpus.length } },
     h("h4", title),
-    h("div.sockets", gpus.map(gpuView), chips));
+    h("div.sockets", gpus.map(gpuView), chips),
+  );
 }
 
 function shelf(title, host, belongs, ui) {
   const lanes = host.lanes.filter((lane) => belongs(lane) && ui.matchesLane(lane));
-  const [shown, more] = shortened(ui, `lanes of ${host.name} (${title})`, lanes, LANES_SHOWN, ui.needsAttention);
-  return lanes.length > 0 &&
-    h("div.board.shelf", h("h4", title), h("div.sockets", shown.map((lane) => chip(lane, ui))), more);
+  const [shown, more] = shortened(ui, `lanes of ${host.name} (${title})`, lanes, LANES_SHOWN, urgency);
+  return (
+    lanes.length > 0 &&
+    h(
+      "div.board.shelf",
+      h("h4", title),
+      h(
+        "div.sockets",
+        shown.map((lane) => chip(lane, ui)),
+      ),
+      more,
+    )
+  );
 }
 
 function gpuView(gpu) {
@@ -79,18 +115,41 @@ function gpuView(gpu) {
   const memory = has("memory_used") && `${gibibytes(gpu.memory_used)} of ${gibibytes(gpu.memory_total)} GiB`;
   const busy = has("utilization") && percent(gpu.utilization);
   const heat = has("temperature") && `${whole(gpu.temperature)} °C`;
-  const title = joined(`GPU ${gpu.index}`, gpu.name, busy && `${busy} busy`, memory, heat,
-    has("power") && `${whole(gpu.power)} W`, trouble?.what, trouble?.detail);
+  const title = joined(
+    `GPU ${gpu.index}`,
+    gpu.name,
+    busy && `${busy} busy`,
+    memory,
+    heat,
+    has("power") && `${whole(gpu.power)} W`,
+    trouble?.what,
+    trouble?.detail,
+  );
   const style = { "--busy": length(gpu.utilization), "--used": length(gpu.memory_used / gpu.memory_total) };
-  return h("div.gpu", { class: trouble?.tone, style, title, role: "img", "aria-label": title },
-    h("b", gpu.index, trouble && " !"), h("span", busy), h("span.quiet", heat), memory && h("i.memory"));
+  return h(
+    "div.gpu",
+    { class: trouble?.tone, style, title, role: "img", "aria-label": title },
+    h("b", gpu.index, trouble && " !"),
+    h("span", busy),
+    h("span.quiet", heat),
+    memory && h("i.memory"),
+  );
 }
 
 function chip(lane, ui, first, last) {
   const { word, tone } = condition(lane);
-  const title = joined(lane.name, word, count(lane.streams.length, "stream"), lane.gpus?.length && `GPU ${ranges(lane.gpus)}`);
+  const title = joined(
+    lane.name,
+    word,
+    count(lane.streams.length, "stream"),
+    lane.gpus?.length && `GPU ${ranges(lane.gpus)}`,
+  );
   const style = { "grid-column": first && `${first} / ${last + 1}` };
   const props = { key: `${first} ${lane.name}`, class: tone, style, title, "aria-label": title };
-  return h("button.chip", { ...props, onclick: () => ui.reveal(lane.name) },
-    h("b", lane.name), h("span", ui.needsAttention(lane) ? word : lane.streams.length || ""));
+  return h(
+    "button.chip",
+    { ...props, onclick: () => ui.reveal(lane.name) },
+    h("b", lane.name),
+    h("span", urgency(lane) ? word : lane.streams.length),
+  );
 }

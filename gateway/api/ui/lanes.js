@@ -4,18 +4,23 @@ import { curve } from "./curve.js";
 import { h } from "./dom.js";
 import { duration, floor, joined, percent, ranges, since, speed, whole } from "./format.js";
 import { empty, heading, length, shortened, tag } from "./parts.js";
-import { condition, isBehind } from "./problems.js";
+import { condition, isBehind, urgency } from "./problems.js";
 
 const LANES_SHOWN = 16;
 const STREAMS_SHOWN = 32;
 
 export function lanes(status, ui) {
   const matching = status.lanes.filter(ui.matchesLane);
-  const urgency = (lane) => (lane.name === ui.revealed ? 3 : { bad: 2, warn: 1 }[condition(lane).tone] ?? 0);
-  const [shown, more] = shortened(ui, "lanes", matching, LANES_SHOWN, urgency);
+  const urgent = (lane) => (lane.name === ui.revealed ? Infinity : urgency(lane));
+  const [shown, more] = shortened(ui, "lanes", matching, LANES_SHOWN, urgent);
   return [
     heading("Lanes", "Curves give each stream's tok/s by the number of streams; hollow points are estimates"),
-    shown.length ? h("div.lanes", shown.map((lane) => card(lane, status.time, ui))) : empty("No lane matches."),
+    shown.length
+      ? h(
+          "div.lanes",
+          shown.map((lane) => card(lane, status.time, ui)),
+        )
+      : empty("No lane matches."),
     more,
   ];
 }
@@ -26,18 +31,25 @@ function card(lane, now, ui) {
   const model = joined(lane.model, lane.quantization, lane.engine) || lane.url;
   const place = joined(placement(lane), lane.neighbours.length && `beside ${lane.neighbours.join(", ")}`);
   const change = () => ui.changeLane(lane.name, verb.toLowerCase());
-  return h("article.card.lane", { key: lane.name, class: tone, tabindex: -1, "aria-label": lane.name },
-    h("header",
+  return h(
+    "article.card.lane",
+    { key: lane.name, class: tone, tabindex: -1, "aria-label": lane.name },
+    h(
+      "header",
       h("h3", { title: joined(lane.name, lane.url) }, lane.name),
       tag(tone, word),
-      h("button", { "aria-label": `${verb} ${lane.name}`, onclick: change }, verb)),
+      h("button", { "aria-label": `${verb} ${lane.name}`, onclick: change }, verb),
+    ),
     h("p.line", { title: model }, model),
     h("p.line.quiet", { title: place }, place),
     curve(lane),
-    h("div.streams",
+    h(
+      "div.streams",
       lane.state !== "up" && h("p.outage", h("b", `${word} ${since(lane.since, now)}`), " ", lane.detail),
-      streams(lane)),
-    facts(lane));
+      streams(lane),
+    ),
+    facts(lane),
+  );
 }
 
 function placement({ host, gpus }) {
@@ -47,34 +59,52 @@ function placement({ host, gpus }) {
 
 function streams(lane) {
   const all = lane.streams.toSorted((a, b) => isBehind(b) - isBehind(a));
-  if (!all.length) return lane.state === "up" && empty(lane.loaded ? "No streams" : "No streams; the model is not loaded");
+  if (!all.length)
+    return lane.state === "up" && empty(lane.loaded ? "No streams" : "No streams; the model is not loaded");
   const top = 1.05 * Math.max(lane.speed.decode ?? 0, ...all.flatMap((stream) => [stream.speed ?? 0, stream.floor]));
-  return h("ul", { "aria-label": `Streams on ${lane.name}` },
+  return h(
+    "ul",
+    { "aria-label": `Streams on ${lane.name}` },
     all.slice(0, STREAMS_SHOWN).map((stream) => streamRow(stream, top)),
-    all.length > STREAMS_SHOWN && h("li.quiet", `and ${whole(all.length - STREAMS_SHOWN)} more`));
+    all.length > STREAMS_SHOWN && h("li.quiet", `and ${whole(all.length - STREAMS_SHOWN)} more`),
+  );
 }
 
 function streamRow(stream, top) {
-  const title = joined(stream.id, stream.key && `key ${stream.key}`, `${whole(stream.tokens)} tokens`,
-    `running for ${duration(stream.age)}`, stream.predicted_speed && `predicted ${speed(stream.predicted_speed)} tok/s`,
-    stream.reserve !== null && `reserve ${stream.reserve.toFixed(1)} s`);
+  const title = joined(
+    stream.id,
+    stream.key && `key ${stream.key}`,
+    `${whole(stream.tokens)} tokens`,
+    `running for ${duration(stream.age)}`,
+    stream.predicted_speed && `predicted ${speed(stream.predicted_speed)} tok/s`,
+    stream.reserve !== null && `reserve ${stream.reserve.toFixed(1)} s`,
+  );
   const style = { "--speed": length(stream.speed / top), "--floor": length(stream.floor / top) };
-  return h("li.stream", { key: stream.id, class: isBehind(stream) ? "bad" : "good", title },
+  return h(
+    "li.stream",
+    { key: stream.id, class: isBehind(stream) ? "bad" : "good", title },
     h("span.line", stream.route),
     h("span.track", { style, class: stream.floor > 0 && "floored" }),
-    h("span.number",
+    h(
+      "span.number",
       stream.tokens ? h("b", speed(stream.speed)) : h("span.quiet", "reading"),
-      stream.floor > 0 && stream.tokens > 0 && h("span.quiet", ` ${isBehind(stream) ? "<" : "/"} ${floor(stream.floor)}`)));
+      stream.floor > 0 &&
+        stream.tokens > 0 &&
+        h("span.quiet", ` ${isBehind(stream) ? "<" : "/"} ${floor(stream.floor)}`),
+    ),
+  );
 }
 
 function facts({ streams, slots, speed: known, experts, joules_per_token: joules }) {
   const fact = (name, value, title) => h("div", { title }, h("dt", name), h("dd", value));
   const source = `tok/s; ${known.source}, ${whole(known.samples)} samples`;
-  return h("dl.facts",
+  return h(
+    "dl.facts",
     fact("Slots", `${streams.length}/${whole(slots)}`),
     fact(known.source === "declared" ? "Declared" : "Alone", speed(known.decode), source),
     fact("Prefill", whole(known.prefill), "tok/s"),
-    experts && fact("Experts", percent(experts.touched),
-      `Touched at each step; at most ${percent(experts.max_touched)}. ${experts.active} of ${experts.total} per token.`),
-    joules !== null && fact("J/token", joules.toFixed(1)));
+    experts &&
+      fact("Experts", percent(experts.touched), `Touched by the batch; at most ${percent(experts.max_touched)}`),
+    joules !== null && fact("J/token", joules.toFixed(1)),
+  );
 }

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { count, duration, since, whole } from "./format.js";
 import { shortened } from "./parts.js";
 
-const PROBLEMS_SHOWN = 4;
+const PROBLEMS_SHOWN = 8;
 const HISTORY = 90; // readings
 
 /** Adds a reading to the history, which starts when the page opens. */
@@ -20,24 +20,39 @@ export function headline(problems) {
   return problems[0].title + (problems.length > 1 ? `, and ${whole(problems.length - 1)} more` : "");
 }
 
-export const overview = (status, ui) => [verdict(status, ui), figures(status, ui.history)];
+export const overview = (status, ui) => [verdict(status, ui), figures(status, ui.history), otherProblems(status, ui)];
+
+const title = ({ lane, title }, ui) => (lane ? h("button.link", { onclick: () => ui.reveal(lane) }, title) : title);
+const when = (problem, now) => h("span.when", problem.since ? since(problem.since, now) : "");
 
 function verdict(status, ui) {
-  const [worst, ...rest] = ui.problems;
-  const [others, more] = shortened(ui, "other problems", rest, PROBLEMS_SHOWN);
-  const title = ({ lane, title }) => (lane ? h("button.link", { onclick: () => ui.reveal(lane) }, title) : title);
-  const when = (problem) => h("span.when", problem.since ? since(problem.since, status.time) : "");
-  const line = (problem) =>
-    h("li", { key: problem.title }, h("i.dot", { class: problem.tone }), h("b", title(problem)), when(problem),
-      h("span.quiet", problem.detail));
-  const calm = `No stream is under its floor. ${count(status.lanes.length, "lane")} on ${count(status.hosts.length, "host")}.`;
-  return h("div.card.verdict", { class: worst?.tone ?? "good" },
+  const [worst] = ui.problems;
+  const warnings = status.findings.filter((finding) => finding.warning).length;
+  const calm = `No stream is under its floor.${warnings ? ` Findings has ${count(warnings, "warning")}.` : ""}`;
+  return h(
+    "div.card.verdict",
+    { class: worst?.tone ?? "good" },
     h("span.sign", { "aria-hidden": true }, worst ? "!" : "✓"),
-    h("div",
-      h("div.lead", h("h2", worst ? title(worst) : headline([])), worst && when(worst)),
+    h(
+      "div",
+      h("div.lead", h("h2", worst ? title(worst, ui) : headline([])), worst && when(worst, status.time)),
       h("p.quiet", worst ? worst.detail : calm),
-      h("ul.problems", others.map(line)),
-      more));
+    ),
+  );
+}
+
+function otherProblems(status, ui) {
+  const [others, more] = shortened(ui, "other problems", ui.problems.slice(1), PROBLEMS_SHOWN);
+  const line = (problem) =>
+    h(
+      "li",
+      { key: problem.title, class: problem.tone },
+      h("i.dot"),
+      h("b", title(problem, ui)),
+      when(problem, status.time),
+      h("span.quiet", problem.detail),
+    );
+  return others.length > 0 && h("div.card.problems", h("ul", others.map(line)), more);
 }
 
 function figures(status, history) {
@@ -47,12 +62,22 @@ function figures(status, history) {
   const longest = Math.max(0, ...status.queue.map((waiter) => waiter.waited));
   const judged = status.requests.filter((record) => record.floor_kept !== null).reverse();
   const kept = judged.filter((record) => record.floor_kept).length;
-  const ticks = h("div.ticks", judged.map((record) => h("i", { class: record.floor_kept ? "good" : "bad" })));
-  return h("dl.figures",
-    figure("Floors kept", judged.length ? whole(kept) : "–", judged.length ? `of the last ${judged.length}` : "", ticks),
+  const ticks = h(
+    "div.ticks",
+    judged.map((record) => h("i", { class: record.floor_kept ? "good" : "bad" })),
+  );
+  return h(
+    "dl.figures",
+    figure(
+      "Floors kept",
+      judged.length ? whole(kept) : "–",
+      judged.length ? `of the last ${judged.length}` : "",
+      ticks,
+    ),
     figure("Streams", whole(now.streams), `on ${busy} of ${count(status.lanes.length, "lane")}`, trend("streams")),
     figure("Output", whole(now.output), "tok/s", trend("output")),
-    figure("Waiting", whole(now.queued), longest ? `up to ${duration(longest)}` : "", trend("queued")));
+    figure("Waiting", whole(now.queued), longest ? `up to ${duration(longest)}` : "", trend("queued")),
+  );
 }
 
 const figure = (name, value, note, picture) =>
@@ -62,7 +87,10 @@ function sparkline(values) {
   const top = Math.max(...values, 1);
   const points = values.map((value, i) => `${i},${(29 - (27 * value) / top).toFixed(1)}`).join(" ");
   const width = Math.max(values.length - 1, 10);
-  return h("svg", { viewBox: `0 0 ${width} 30`, preserveAspectRatio: "none", "aria-hidden": true },
+  return h(
+    "svg",
+    { viewBox: `0 0 ${width} 30`, preserveAspectRatio: "none", "aria-hidden": true },
     h("polygon", { points: `0,30 ${points} ${values.length - 1},30` }),
-    h("polyline", { points }));
+    h("polyline", { points }),
+  );
 }

@@ -19,6 +19,10 @@ export function condition(lane) {
   return lane.streams.length ? { word: "running", tone: "good" } : { word: "idle", tone: "idle" };
 }
 
+/** 0 if nothing is wrong, and higher the worse it is. */
+export const severity = (trouble) => ({ warn: 1, bad: 2 })[trouble?.tone] ?? 0;
+export const urgency = (lane) => severity(condition(lane));
+
 export function gpuTrouble(gpu) {
   if (gpu.fault) return { tone: "bad", what: "has a fault", detail: gpu.fault };
   if (gpu.throttled?.length) return { tone: "warn", what: "is throttled", detail: gpu.throttled.join(", ") };
@@ -35,7 +39,7 @@ export function findProblems(status) {
     ...queueProblems(status),
     ...requestProblems(status),
   ];
-  return ["bad", "warn"].flatMap((tone) => all.filter((problem) => problem.tone === tone));
+  return all.sort((a, b) => severity(b) - severity(a));
 }
 
 function* gatewayProblems({ state, config, ledger }) {

@@ -17,18 +17,28 @@ export function queue(status, ui) {
   const waited = (record) => entry(record, "idle", record.wait_cause, record.wait, clock(endOf(record), status.time));
   return [
     heading("Queue", status.queued ? `${count(status.queued, "request")} waiting` : ""),
-    h("div.scroll", { tabindex: 0, role: "group", "aria-label": "Waiting requests" },
+    h(
+      "div.scroll",
+      { tabindex: 0, role: "group", "aria-label": "Waiting requests" },
       h("ol.waiters", waiters.map(waiting)),
       !waiters.length && empty(status.queued ? "No waiting request matches." : "Nothing is waiting."),
       unlisted > 0 && h("p.quiet", `and ${whole(unlisted)} more`),
-      ended.length > 0 && [h("h3.quiet", "Waited lately"), h("ol.waiters", ended.map(waited))]),
+      ended.length > 0 && [h("h3.quiet", "Waited lately"), h("ol.waiters", ended.map(waited))],
+    ),
   ];
 }
 
 function entry(request, tone, code, seconds, note) {
   const about = joined(request.floor && `floor ${floor(request.floor)}`, request.key, note);
-  return h("li", { key: request.id, title: request.id },
-    h("div.row", h("span.line", h("b", request.route), " ", h("span.quiet", about)), tag(tone, cause(code)),
-      h("b.number", duration(seconds))),
-    reasonList(request.reasons, REASONS_SHOWN));
+  return h(
+    "li",
+    { key: request.id, title: request.id },
+    h(
+      "div.row",
+      h("span.line", h("b", request.route), " ", h("span.quiet", about)),
+      tag(tone, cause(code)),
+      h("b.number", duration(seconds)),
+    ),
+    reasonList(request.reasons, REASONS_SHOWN),
+  );
 }

@@ -5,22 +5,48 @@ import { cause, clock, duration, endOf, floor, joined, speed, whole } from "./fo
 import { empty, heading, reasonList, shortened, table, tag } from "./parts.js";
 
 const REQUESTS_SHOWN = 12;
-const COLUMNS = ["Ended", "Route", "Lane", "Result", "#Wait", "Why it waited", "#First token", "#Tokens in", "#Out",
-  "#Predicted", "#Speed", "#Floor"];
-const ATTEMPT_COLUMNS = ["Step", "Lane", "Model", "Outcome", "#Wait", "#First token", "#Time", "#Tokens", "#Predicted",
-  "#Speed", "#Floor"];
+const COLUMNS = [
+  "Ended",
+  "Route",
+  "Lane",
+  "Result",
+  "#Wait",
+  "Why it waited",
+  "#First token",
+  "#Tokens in",
+  "#Out",
+  "#Predicted",
+  "#Speed",
+  "#Floor",
+];
+const ATTEMPT_COLUMNS = [
+  "Step",
+  "Lane",
+  "Model",
+  "Outcome",
+  "#Wait",
+  "#First token",
+  "#Time",
+  "#Tokens",
+  "#Predicted",
+  "#Speed",
+  "#Floor",
+];
 
 const numbers = (...texts) => texts.map((text) => h("td.number", text));
 const lanesOf = (record) => record.attempts.map((attempt) => attempt.lane);
 
 export function requests(status, ui) {
   const records = ui.requests.filter((record) =>
-    ui.matches(record.id, record.route, record.chosen, record.key, record.error, ...lanesOf(record)));
+    ui.matches(record.id, record.route, record.chosen, record.key, record.error, ...lanesOf(record)),
+  );
   const [shown, more] = shortened(ui, "requests", records, REQUESTS_SHOWN);
   const rows = shown.map((record) => [row(record, status.time, ui), record.id === ui.openRequest && details(record)]);
   return [
     heading("Recent requests", ui.holding ? "Held still while you read" : "Speeds are in tok/s"),
-    shown.length ? h("div.scroll", table(COLUMNS, rows)) : empty(ui.filter ? "No request matches." : "No requests yet."),
+    shown.length
+      ? h("div.scroll", table(COLUMNS, rows))
+      : empty(ui.filter ? "No request matches." : "No requests yet."),
     more,
   ];
 }
@@ -28,15 +54,27 @@ export function requests(status, ui) {
 function row(record, now, ui) {
   const open = record.id === ui.openRequest;
   const time = clock(endOf(record), now);
-  return h("tr.request", { key: record.id, onclick: () => ui.open(open ? null : record.id) },
-    h("td", h("button.link.disclosure", { "aria-expanded": open, "aria-label": `${time}, request ${record.id}` }, time)),
+  return h(
+    "tr.request",
+    { key: record.id, onclick: () => ui.open(open ? null : record.id) },
+    h(
+      "td",
+      h("button.link.disclosure", { "aria-expanded": open, "aria-label": `${time}, request ${record.id}` }, time),
+    ),
     h("td", h("b", record.route ?? "–"), record.chosen && ` → ${record.chosen}`),
     h("td", lanesOf(record).join(" → ") || "–"),
     h("td", result(record)),
     numbers(record.wait_cause ? duration(record.wait) : "–"),
     h("td.quiet", record.wait_cause && cause(record.wait_cause)),
-    numbers(duration(record.first_token), whole(record.prompt_tokens), whole(record.completion_tokens),
-      speed(record.predicted_speed), h("b", speed(record.speed)), floor(record.floor)));
+    numbers(
+      duration(record.first_token),
+      whole(record.prompt_tokens),
+      whole(record.completion_tokens),
+      speed(record.predicted_speed),
+      h("b", speed(record.speed)),
+      floor(record.floor),
+    ),
+  );
 }
 
 function result(record) {
@@ -44,7 +82,9 @@ function result(record) {
   if (record.error || record.status >= 400) return tag("bad", record.error ?? `HTTP ${record.status}`);
   const floorTag = record.below_floor
     ? tag("warn", "served below floor")
-    : { true: tag("good", "floor kept"), false: tag("bad", "floor missed"), null: tag("idle", "ok") }[record.floor_kept];
+    : { true: tag("good", "floor kept"), false: tag("bad", "floor missed"), null: tag("idle", "ok") }[
+        record.floor_kept
+      ];
   return [
     floorTag,
     record.attempts.some((attempt) => attempt.continues) && tag("info", "continued"),
@@ -53,22 +93,42 @@ function result(record) {
 }
 
 function details(record) {
-  const about = joined(record.api, record.key && `key ${record.key}`, `HTTP ${record.status}`,
-    `${duration(record.seconds)} in all`, record.trace_id && `trace ${record.trace_id}`);
-  return h("tr.details", { key: `details ${record.id}` },
-    h("td", { colspan: COLUMNS.length },
+  const about = joined(
+    record.api,
+    record.key && `key ${record.key}`,
+    `HTTP ${record.status}`,
+    `${duration(record.seconds)} in all`,
+    record.trace_id && `trace ${record.trace_id}`,
+  );
+  return h(
+    "tr.details",
+    { key: `details ${record.id}` },
+    h(
+      "td",
+      { colspan: COLUMNS.length },
       h("p", h("code", record.id), " ", h("span.quiet", about)),
       record.attempts.length > 0 && table(ATTEMPT_COLUMNS, record.attempts.map(attemptRow)),
-      record.reasons.length > 0 && [h("h3.quiet", "Why lanes did not take it"), reasonList(record.reasons)]));
+      record.reasons.length > 0 && [h("h3.quiet", "Why lanes did not take it"), reasonList(record.reasons)],
+    ),
+  );
 }
 
 function attemptRow(attempt) {
   const tone = { ok: "good", cancelled: "idle" }[attempt.outcome] ?? "bad";
-  return h("tr",
+  return h(
+    "tr",
     h("td", attempt.step ?? attempt.route),
     h("td", h("b", attempt.lane)),
     h("td", attempt.model),
     h("td", tag(tone, attempt.outcome), attempt.continues && tag("info", "continued")),
-    numbers(duration(attempt.wait), duration(attempt.first_token), duration(attempt.seconds), whole(attempt.tokens),
-      speed(attempt.predicted_speed), speed(attempt.speed), floor(attempt.floor)));
+    numbers(
+      duration(attempt.wait),
+      duration(attempt.first_token),
+      duration(attempt.seconds),
+      whole(attempt.tokens),
+      speed(attempt.predicted_speed),
+      speed(attempt.speed),
+      floor(attempt.floor),
+    ),
+  );
 }

@@ -16,11 +16,17 @@ export function routes(status, ui) {
     names.length > MEMBERS_SHOWN && h("span.quiet", `and ${whole(names.length - MEMBERS_SHOWN)} more `),
   ];
   const row = (route) =>
-    h("tr", { key: route.name },
+    h(
+      "tr",
+      { key: route.name },
       h("td", h("b", route.name)),
-      h("td.members", route.kind in KINDS ? h("span.quiet", KINDS[route.kind]) : members(route.lanes),
-        route.fallback.length > 0 && [h("span.quiet", "else "), members(route.fallback)]),
-      h("td.number", floor(route.floor)));
+      h(
+        "td.members",
+        route.kind in KINDS ? h("span.quiet", KINDS[route.kind]) : members(route.lanes),
+        route.fallback.length > 0 && [h("span.quiet", "else "), members(route.fallback)],
+      ),
+      h("td.number", floor(route.floor)),
+    );
   const matching = status.routes.filter((route) => ui.matches(route.name, ...route.lanes, ...route.fallback));
   const [shown, more] = shortened(ui, "routes", matching, SHOWN);
   const list = shown.length ? table(["Route", "Lanes", "#Floor"], shown.map(row)) : empty("No route to show.");
@@ -31,14 +37,22 @@ export function findings(status, ui) {
   const matching = status.findings.filter((finding) => ui.matches(finding.lane, finding.code));
   const [shown, more] = shortened(ui, "findings", matching, SHOWN, (finding) => finding.warning);
   const item = ({ lane, message, warning }) =>
-    h("li", tag(warning ? "warn" : "info", warning ? "warning" : "note"), h("p", h("b", lane), ": ", withCode(message)));
+    h(
+      "li",
+      tag(warning ? "warn" : "info", warning ? "warning" : "note"),
+      h("p", h("b", lane), ": ", withCode(message)),
+    );
   return [heading("Findings"), shown.length ? h("ul.findings", shown.map(item)) : empty("Nothing to report."), more];
 }
 
 const withCode = (message) => message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? h("code", part) : part));
 
 export function about({ version, time, started_at, config, ledger }) {
-  return joined(`Pacelane ${version}`, `up for ${duration(time - started_at)}`,
+  return joined(
+    `Pacelane ${version}`,
+    `up for ${duration(time - started_at)}`,
     `${config.path ?? "config"} loaded at ${clock(config.loaded_at, time)}`,
-    config.reloads && count(config.reloads, "reload"), ledger.kind === "redis" ? "ledger in Redis" : "ledger in process");
+    config.reloads && count(config.reloads, "reload"),
+    ledger.kind === "redis" ? "ledger in Redis" : "ledger in process",
+  );
 }
