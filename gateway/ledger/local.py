@@ -28,6 +28,9 @@ class Ledger:
         self.on_state: Callable[[], None] = lambda: None  # drains or shares have changed
         # Other replicas have changed these lanes, and on the second set, the batch.
         self.on_leases: Callable[[set[str], set[str]], None] = lambda lane_ids, batches: None
+        # Both come before `on_leases`: another replica has admitted this lease, or ended streams of these keys.
+        self.on_admission: Callable[[Lease], object] = lambda lease: None
+        self.on_keys: Callable[[set[str]], object] = lambda keys: None
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
         """Records a lease at once, so that the next decision sees it. `scopes` name what its admission depended on."""
