@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 KEPT = 12  # samples per batch size; older ones are forgotten
 KNOWN = 20  # tokens of evidence from which a batch size counts as measured
@@ -13,6 +14,8 @@ SURPRISE = 1.5  # two samples in a row that are off by this factor mean that the
 # Until contexts have varied, d leans on what published tables show: 1.5% of a step per 1,000 tokens.
 PRIOR_COST, PRIOR_WEIGHT = 1.5e-5, 64 * 700**2
 HIGHEST_COST = 2e-4
+HINT = 1  # the weight of a step that was scaled from an older one, and not measured
+FIRST_PATIENCE, LONGEST_PATIENCE = 24, 4096  # samples at other batch sizes, after which a bad figure is doubted
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +50,8 @@ class Curve:
         self._errors: deque[tuple[float, float]] = deque(maxlen=40)  # (actual / predicted, weight)
         self._surprise: tuple[Sample, float] | None = None
         self._added = 0
+        self._seen_at: dict[int, int] = {}  # batch -> `_added` at its last sample
+        self._patience = FIRST_PATIENCE
         for sample in samples:
             self._keep(sample)
         self.refit()
@@ -82,13 +87,16 @@ class Curve:
 
     def add(self, sample: Sample, trusted: bool = False) -> float:
         """Returns the factor by which the whole lane has changed, usually 1. A trusted sample needs no second."""
-        change = self._compare(sample, trusted) if self.evidence(sample.batch) >= KNOWN else 1
-        self._keep(sample)
+        evidence = self.evidence(sample.batch)
+        change = self._compare(sample, trusted) if evidence >= KNOWN else self._test_hint(sample) if evidence else 1
         self._added += 1
+        self._keep(sample)
         if change != 1 or len(self._batches) <= 8 or self._added % 16 == 0:
             self.refit()
         else:
             self._fit_steps([sample.batch])
+        if self._added % 8 == 0:
+            self._forget_bad_spell()
         return change
 
     def refit(self) -> None:
@@ -98,6 +106,7 @@ class Curve:
 
     def _keep(self, sample: Sample) -> None:
         self._samples.setdefault(sample.batch, deque(maxlen=KEPT)).append(sample)
+        self._seen_at[sample.batch] = self._added
         self.longest = max(self.longest, sample.context / sample.batch)
 
     def _compare(self, sample: Sample, trusted: bool) -> float:
@@ -120,13 +129,36 @@ class Curve:
             return 1
         return error
 
-    def _start_again(self, factor: float) -> None:
+    def _test_hint(self, sample: Sample) -> float:
+        """If one hint proves wrong, so are the others that were scaled with it."""
+        hinted = [batch for batch, (_, weight) in self._entries.items() if weight <= HINT]
+        error = sample.step / (self._entries[sample.batch][0] + self.context_cost * sample.context)
+        if sample.batch not in hinted or sample.weight < 12 or 1 / SURPRISE < error < SURPRISE:
+            return 1
+        self._start_again(error, hinted)
+        return error
+
+    def _forget_bad_spell(self) -> None:
+        """A batch size that was measured as too slow is never admitted again, so nothing would correct its figure.
+        One that is old, and worse than no batching at all, is dropped. Some lanes really are so, hence the patience."""
+        stale = [batch for batch in self._batches if self._added - self._seen_at[batch] >= self._patience]
+        for (smaller, base), (batch, step) in pairwise(zip(self._batches, self._steps, strict=True)):
+            if batch in stale and step > base * batch / smaller * HOPEFUL_MARGIN:
+                for each in stale[stale.index(batch) :]:
+                    del self._samples[each], self._entries[each]
+                self._patience = min(self._patience * 4, LONGEST_PATIENCE)
+                return self.refit()
+        return None
+
+    def _start_again(self, factor: float, batches: Iterable[int] = ()) -> None:
         """Keeps the curve's shape, scaled, as a hint that any new sample outweighs."""
-        for batch, samples in self._samples.items():
+        self._patience = FIRST_PATIENCE
+        for batch in batches or self._samples:
+            samples = self._samples[batch]
             context = samples[-1].context
             step = (self._entries[batch][0] + self.context_cost * context) * factor
             samples.clear()
-            samples.append(Sample(batch, context, step, 1))
+            samples.append(Sample(batch, context, step, HINT))
         self._errors.clear()
         self.margin = MARGIN
 

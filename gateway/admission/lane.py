@@ -58,7 +58,7 @@ class Lane:
     loaded: bool = True
     probeable: bool = False  # a speed probe would be sent, if the lane were idle
     # One stream says nothing about two, so under a floor of over half its speed, only a probe can find out.
-    may_try_pair: bool = True
+    next_pair: int = 0  # the profile's count of samples from which one may be sent
     pair_wanted: bool = False
     spans_boards: bool = False
     profile: Profile = field(default_factory=Profile)

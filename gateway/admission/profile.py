@@ -12,6 +12,7 @@ AGREEING = 1.25  # speeds within this factor of each other agree
 VERDICT_LIFE = 900  # seconds for which a solo run counts as recent
 PROMPT_CLASSES = (256, 2048, 16384)  # overhead slows short prompts and attention long ones, so each has its own speed
 SHORTEST_PREFILL = 32  # tokens; the time of a shorter prompt is all overhead
+FADING = 256  # samples alone, for each sample beside a neighbour that is forgotten
 ENERGY_MEMORY = 100_000  # tokens after which older readings have mostly faded
 PREFILL_PER_DECODE = 4  # with nothing measured, assume a CPU's ratio; GPUs reach 6 to 80
 
@@ -85,6 +86,10 @@ class Profile:
     def add_step(self, sample: Sample, trusted: bool = False) -> None:
         change = self.curve.add(sample, trusted)
         self.count += 1
+        if self.correction > 1 and self.count % FADING == 0:
+            # A correction that keeps neighbours apart gets no new samples, so it has to fade.
+            self.sharing.popleft()
+            self.summarise()
         if change != 1:
             self.fallen = change > 1
             for times in self.prefills:

@@ -203,7 +203,7 @@ class Queue:
             return
         if reason.retry_in:
             self.retries[lane] = min(self.retries.get(lane, reason.retry_in), reason.retry_in)
-        if reason.code is Code.SPEED and len(lane.leases) == 1 and lane.may_try_pair:
+        if reason.code is Code.SPEED and len(lane.leases) == 1 and lane.profile.count >= lane.next_pair:
             lane.pair_wanted = 2 not in lane.profile.curve.batches and not any(n.leases for n in lane.neighbours)
         if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
             self.to_probe[lane] = reason.code is Code.UNMEASURED or self.to_probe.get(lane, False)

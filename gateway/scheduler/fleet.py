@@ -190,7 +190,7 @@ class Fleet:
 
     def _update(self, lane: LiveLane) -> None:
         if (identity := lane.identity) and identity != lane.profile.identity:
-            lane.profile, lane.overflowed, lane.may_try_pair = self._store.get(lane.id, identity), False, True
+            lane.profile, lane.overflowed, lane.next_pair = self._store.get(lane.id, identity), False, 0
         lane.take_facts()
 
     def _build_routes(self, members: dict[str, list[LiveLane]]) -> None:

@@ -17,6 +17,7 @@ log = logging.getLogger("pacelane")
 PROMPT_TOKENS, REPLY_TOKENS = 128, 24
 PATIENCE, TIMEOUT = 1.5, 20  # seconds
 FIRST_PAUSE, LONGEST_PAUSE = 5, 20  # seconds between probes of a lane that is known to be too slow
+BETWEEN_PAIRS = 100  # samples
 IN_A_ROW = 4  # probes that may leave the doubt standing, before a real request becomes the trial
 
 
@@ -48,7 +49,7 @@ class Prober:
         history.pause = FIRST_PAUSE if awaited else min(max(history.pause * 1.5, FIRST_PAUSE), LONGEST_PAUSE)
         streams = 2 if lane.pair_wanted else 1
         if lane.pair_wanted:
-            lane.pair_wanted = lane.may_try_pair = False
+            lane.pair_wanted, lane.next_pair = False, lane.profile.count + BETWEEN_PAIRS
         prompt = min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4) // streams**2
         probes = [Synthetic(lane, prompt, REPLY_TOKENS + 8 * (streams - 1), Priority.LOW) for _ in range(streams)]
         if admitted := {probe: admission for probe in probes if (admission := self._desk.seize(lane, probe.demand))}:
