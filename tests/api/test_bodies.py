@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from gateway.simulator import Script
-from tests.harness import CHAT, chunk, sse, user
+from tests.harness import CHAT, chunk, leave, sse, user
 
 GZIP = {"content-encoding": "gzip"}
 
@@ -91,13 +91,21 @@ async def test_a_stalled_upload_is_refused_and_holds_no_lane(engines, front):
     assert await stalled == 408
 
 
-async def test_a_connection_that_never_finishes_its_headers_is_closed(engines, front):
-    gateway = await front(await engines(), timeouts={"upload": 0.3})
+async def test_endless_headers_are_refused(engines, front):
+    gateway = await front(await engines())
     reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
     with closing(writer):
-        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nhost: local")
+        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nx-long: " + b"x" * 70_000)
         async with asyncio.timeout(30):
-            assert b" 200 " not in await reader.read()
+            assert b" 400 " in await reader.readline()
+
+
+async def test_an_abandoned_upload_leaves_nothing_held(engines, front):
+    gateway = await front(await engines(), timeouts={"upload": 600})
+    upload = asyncio.create_task(raw(gateway, "content-length: 1000", b" " * 500))
+    await gateway.until_status(lambda now: now["process"]["held"] == 500)
+    await leave(upload)
+    await gateway.until_status(lambda now: now["process"]["held"] == now["process"]["requests"] == 0)
 
 
 def image(size):

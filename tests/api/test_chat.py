@@ -20,6 +20,7 @@ async def test_reasoning_text_and_tool_calls_arrive_whole(engines, front, dialec
         assert reply.whole, reply
         assert (reply.streamed, reply.reasoning, reply.text) == (stream, words(3, "r"), words(5))
         assert {each["model"] for each in reply.objects} == {"chat"}
+        assert reply.choices[0]["delta" if stream else "message"]["role"] == "assistant"
         reply = await gateway.chat("chat", tools=TOOLS, stream=stream)
         assert (reply.tool_calls, reply.finish_reason) == ([("weather", TOOL_ARGUMENTS)], "tool_calls")
 
@@ -146,3 +147,10 @@ async def test_the_openai_sdk_needs_only_a_new_base_url(engines, front):
         assert [model.id async for model in sdk.models.list()] == ["chat"]
         with pytest.raises(openai.NotFoundError):
             await sdk.chat.completions.create(**request | {"model": "other"})
+
+
+async def test_ollama_is_stopped_where_it_would_start_to_forget_the_prompt(engines, front):
+    engine = await engines(dialect="ollama", context=128)
+    reply = await (await front(engine)).chat("chat", "[[tokens=1000]]")
+    assert (reply.whole, reply.finish_reason) == (True, "length")
+    assert 64 < len(reply.text.split()) < 500

@@ -1,11 +1,12 @@
 """Every error has its status, its code, the request's id and its cause."""
 
 import asyncio
+import json
 
 import pytest
 
 from gateway.simulator import Curve, Fault
-from tests.harness import CHAT, DIALECTS, IMAGE, TOOLS, user
+from tests.harness import CHAT, DIALECTS, IMAGE, user
 
 GOOD = {"model": "chat", "messages": [user("Hi")]}
 
@@ -71,6 +72,18 @@ async def test_odd_but_valid_json_is_never_the_gateways_own_failure(engines, fro
         assert len(reply.body) < 100_000 or reply.status == 200
 
 
+@pytest.mark.parametrize("value", ["1e999", '"\\ud83d"'], ids=["huge number", "half a character"])
+async def test_nor_is_a_value_that_python_cannot_hold_in_a_field_that_is_looked_at(engines, front, value):
+    gateway = await front(await engines(dialect="ollama"))
+    for fields in (
+        {"logprobs": "VALUE"},
+        {"stream": True, "stream_options": {"other": "VALUE"}},
+        {"messages": [{"role": "developer", "content": "Hi", "other": "VALUE"}]},
+    ):
+        reply = await gateway.post(CHAT, json.dumps(GOOD | fields).replace('"VALUE"', value).encode())
+        assert reply.status in (200, 400), (fields, reply)
+
+
 async def test_an_unknown_model_is_told_the_nearest(engines, front):
     assert_error(await (await front(await engines())).chat("chta"), 404, "model_not_found", "chat")
 
@@ -105,15 +118,10 @@ async def test_an_image_is_not_counted_by_its_base64(engines, front):
 
 
 @pytest.mark.parametrize("dialect", ["llama.cpp", "ollama"])
-async def test_what_a_lane_would_silently_drop_is_refused(engines, front, dialect):
+async def test_an_image_that_no_lane_can_see_is_refused(engines, front, dialect):
     engine = await engines(dialect=dialect, abilities=frozenset())
-    gateway = await front(engine)
-    for reply, cause in [
-        (await gateway.chat("chat", [IMAGE]), "image"),
-        (await gateway.chat("chat", tools=TOOLS), "tool"),
-    ]:
-        assert (reply.status, cause in reply.error["message"]) == (400, True), reply
-    assert engine.requests == []
+    reply = await (await front(engine)).chat("chat", [IMAGE])
+    assert (reply.status, "image" in reply.error["message"], engine.requests) == (400, True, [])
 
 
 @pytest.mark.parametrize(("model", "below_floor", "status"), [("chat@50", "serve", 400), ("chat", "refuse", 503)])

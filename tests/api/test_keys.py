@@ -3,8 +3,13 @@
 import asyncio
 import hashlib
 
+import pytest
+from click.testing import CliRunner
+
+from gateway.cli import serve as serve_command
+from gateway.config.reload import Source
 from gateway.simulator import Fault
-from tests.harness import Client, chat_config
+from tests.harness import Client, chat_config, until
 
 OPS = {"ops": {"key": "ops-secret", "admin": True}}
 ADMIN = [
@@ -118,3 +123,41 @@ async def test_a_revoked_key_stops_working_at_once(engines, front):
     assert (await gateway.chat("chat", headers=bearer("old"))).whole
     await gateway.reload(chat_config(engine, keys=OPS | {"app": {"key": "new"}}))
     assert [(await gateway.chat("chat", headers=bearer(key))).status for key in ("old", "new")] == [401, 200]
+
+
+KEYLESS = "lanes: {a: {url: 'http://localhost:1'}}\n"
+KEYED = KEYLESS + "keys: {app: {key: secret}}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "starts"),
+    [
+        (KEYLESS, ["--host", "::1"], True),
+        (KEYLESS, ["--host", "0.0.0.0"], False),
+        (KEYLESS, ["--host", ""], False),
+        (KEYLESS, ["--host", "0.0.0.0", "--allow-anonymous"], True),
+        (KEYED, ["--host", "0.0.0.0"], True),
+    ],
+)
+def test_beyond_loopback_no_keys_must_be_asked_for(monkeypatch, tmp_path, text, flags, starts):
+    started = []
+
+    async def serve(source, options):  # in place of the server, so that nothing listens
+        started.append(options)
+
+    monkeypatch.setattr(serve_command, "serve", serve)
+    (tmp_path / "routes.yaml").write_text(text)
+    result = CliRunner().invoke(serve_command.command, ["--config", str(tmp_path / "routes.yaml"), *flags])
+    assert (bool(started), "--allow-anonymous" in f"{result.output} {result.exception}") == (starts, not starts)
+
+
+async def test_nor_can_a_reload_take_the_keys_away(tmp_path):
+    path, applied = tmp_path / "routes.yaml", []
+    path.write_text(KEYED)
+    source = Source(path, need_keys=True)
+    watching = asyncio.create_task(source.watch(applied.append))
+    path.write_text(KEYLESS)
+    source.ask()
+    await until(lambda: source.error)
+    watching.cancel()
+    assert ("--allow-anonymous" in source.error, list(source.config.keys), applied) == (True, ["app"], [])

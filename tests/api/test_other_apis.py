@@ -177,13 +177,9 @@ async def test_a_lane_without_the_api_is_passed_over_and_not_blamed(engines, fro
     assert (await gateway.chat("chat")).lane == "a"
 
 
-@pytest.mark.parametrize("stream", [True, False])
-async def test_a_previous_response_is_pinned_to_its_lane_or_refused(engines, front, stream):
-    gateway = await front(await engines(dialect="vllm"), await engines(dialect="vllm"))
-    first = await ask(gateway, "responses", stream=stream)
-    known = (first.events[-1]["response"] if stream else first.json)["id"]
-    assert (await ask(gateway, "responses", previous_response_id=known)).lane == first.lane
-    await gateway.post(f"/admin/lanes/{first.lane}/drain")
-    assert (await ask(gateway, "responses", previous_response_id=known)).status == 503
-    unknown = await ask(gateway, "responses", previous_response_id="resp_unknown")
-    assert (unknown.status in (400, 404), "previous_response_id" in unknown.error["message"]) == (True, True)
+async def test_a_previous_response_is_refused_and_never_silently_forgotten(engines, front):
+    engine = await engines(dialect="ollama")
+    gateway = await front(engine)
+    first = await ask(gateway, "responses", previous_response_id=None)
+    reply = await ask(gateway, "responses", previous_response_id=first.json["id"])
+    assert (reply.status, reply.error["param"], len(engine.requests)) == (400, "previous_response_id", 1)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.simulator import Fault
-from tests.harness import IMAGE, until
+from tests.harness import IMAGE, TOOLS, until
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,12 @@ async def test_an_image_goes_to_the_lane_that_can_see(engines, front, dialect):
     gateway = await front(await engines(dialect=dialect, abilities=frozenset()), fallback=[await engines()])
     assert [(await gateway.chat("chat", [IMAGE])).lane for _ in range(4)] == ["b"] * 4
     assert (await gateway.chat("chat")).lane == "a"
+
+
+@pytest.mark.parametrize("dialect", ["llama.cpp", "ollama"])
+async def test_tools_go_to_the_lane_that_can_call_them(engines, front, dialect):
+    gateway = await front(await engines(dialect=dialect, abilities=frozenset()), await engines())
+    assert (await gateway.chat("chat", tools=TOOLS)).lane == "b"
 
 
 async def test_the_queue_serves_by_priority_and_then_arrival(engines, front):

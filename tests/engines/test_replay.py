@@ -19,7 +19,7 @@ def replay(engines, front):
     async def start(name, path=CHAT):
         dialect = name.partition("/")[0].replace("llamacpp", "llama.cpp")
         engine = await engines(dialect=dialect, model="smol", scripts={path: capture(name)})
-        return engine, await front(engine)
+        return engine, await front(engine, continuation="never")
 
     return start
 
@@ -27,6 +27,12 @@ def replay(engines, front):
 async def recorded(engine):
     async with Client(engine.url) as client:
         return await client.chat("smol")
+
+
+def in_order(reply):
+    """Each choice's events, without the role, which Ollama repeats and the gateway sends once."""
+    choices = sorted(reply.choices, key=lambda choice: choice["index"])
+    return [choice | {"delta": choice["delta"] | {"role": None}} for choice in choices]
 
 
 def gist(reply):
@@ -56,7 +62,7 @@ async def test_a_finished_stream_is_relayed_and_assembled_unchanged(replay, name
     options = {"include_usage": True, "continuous_usage_stats": "continuous" in name}
     streamed = await gateway.chat("chat", stream=True, stream_options=options)
     assert streamed.whole
-    assert streamed.choices == original.choices
+    assert in_order(streamed) == in_order(original)
     assert streamed.usage == original.usage
     assert {key for event in streamed.events for key in event} == {key for event in original.events for key in event}
     whole = await gateway.chat("chat")
@@ -115,7 +121,7 @@ async def test_ollamas_whole_reply_with_no_finish_reason_is_a_failure(replay):
 async def test_llama_cpps_stream_of_two_choices(replay):
     engine, gateway = await replay("llamacpp/n2_stream")
     reply = await gateway.chat("chat", n=2, stream=True, **USAGE)
-    assert (reply.whole, reply.choices) == (True, (await recorded(engine)).choices)
+    assert (reply.whole, in_order(reply)) == (True, in_order(await recorded(engine)))
 
 
 @pytest.mark.parametrize(

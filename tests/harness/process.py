@@ -46,6 +46,10 @@ class Gateway(Client):
     def log(self):
         return self.log_path.read_text(errors="replace")
 
+    def assert_no_traceback(self):
+        lines = [line for line in self.log.splitlines() if not line.startswith("{")]  # without the request records
+        assert not any("Traceback" in line for line in lines), "\n".join(lines)
+
     def write_config(self, config):
         """Replace routes.yaml with text, or with a mapping in which an engine stands for its URL."""
         if not isinstance(config, str):
@@ -156,7 +160,7 @@ class Rig:
                 await gateway.stop()
             await asyncio.gather(*(engine.kill() for engine in rig.engines))
         for gateway in rig.gateways:
-            assert "Traceback" not in gateway.log, gateway.log
+            gateway.assert_no_traceback()
 
     async def engine(self, **settings):
         engine = await Engine(**settings).start()

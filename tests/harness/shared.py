@@ -3,6 +3,7 @@
 import socket
 from contextlib import asynccontextmanager
 from string import ascii_lowercase
+from urllib.parse import quote
 
 from gateway.simulator import Engine
 from tests.harness.process import Gateway
@@ -62,9 +63,12 @@ class Shared:
                     await gateway.until_status(lambda now: _up(now) >= set(config["lanes"]))
                 yield gateway
                 await gateway.until_idle()
+                for name, lane in (await gateway.lanes()).items():
+                    if lane["state"] == "drained":  # a drain belongs to the name, which the next test may use
+                        await gateway.post(f"/admin/lanes/{quote(name, safe='')}/resume")
                 await gateway.reload(self._parked)
                 await gateway.until_status(lambda now: [lane["name"] for lane in now["lanes"]] == ["parked"])
-                assert "Traceback" not in gateway.log, gateway.log
+                gateway.assert_no_traceback()
             except BaseException:
                 self._kill()  # whatever went wrong must not fail the next test too
                 raise

@@ -93,7 +93,7 @@ async def test_every_reply_is_whole_or_an_explicit_error_and_nothing_is_left(eng
     assert await gateway.metric("pacelane_failovers_total") and await gateway.metric("pacelane_continuations_total")
     await gateway.until_idle()
     await until(lambda: not any(engine.active for engine in lanes))
-    await gateway.until_status(lambda now: now["process"]["tasks"] <= tasks)
+    await gateway.until_status(lambda now: now["process"]["tasks"] <= tasks and not now["process"]["held"])
     await until(lambda: process.num_fds() <= files, describe=lambda: f"{files} files: {process.net_connections()}")
     ids = [
         record["id"]

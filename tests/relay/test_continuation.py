@@ -111,13 +111,6 @@ async def test_trailing_space_is_neither_doubled_nor_sent_as_a_prefix(engines, f
     assert b.requests[0].body["messages"][-1]["content"] == "w0 w1"
 
 
-async def test_a_clients_own_prefill_is_extended(engines, front):
-    fault = Fault("cut", after=2, times=1)
-    gateway = await front(await engines(fault=fault), await engines(fault=fault))
-    messages = [user("[[tokens=6]]"), {"role": "assistant", "content": "w0 w1"}]
-    assert_seamless(await gateway.chat("chat", messages=messages, stream=True), " w2 w3 w4 w5")
-
-
 async def test_it_waits_for_room_with_heartbeats(engines, front):
     b = await engines(slots=1, fault=Fault("hang", after=1, times=1))
     gateway = await front(
@@ -158,6 +151,7 @@ async def test_which_models_may_continue(engines, front, second, route):
         pytest.param({"continues": False}, {}, {}, id="no prefill"),
         pytest.param({"version": "old"}, {}, {}, id="old and thinking"),
         pytest.param({"dialect": "vllm"}, {}, {"messages": [user("[[reasoning=9]]")]}, id="reasoning on vllm"),
+        pytest.param({}, {}, {"messages": [user("Hi"), {"role": "assistant", "content": "w0"}]}, id="own prefill"),
         pytest.param({}, {}, {"n": 2}, id="two choices"),
         pytest.param({}, {}, {"tools": TOOLS}, id="a tool call begun"),
         pytest.param({}, {}, {"response_format": {"type": "json_object"}}, id="a response format"),

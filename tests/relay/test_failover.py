@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.simulator import Fault, Script, words
-from tests.harness import CHAT, DIALECTS, chunk, sse, until
+from tests.harness import CHAT, DIALECTS, capture, chunk, sse, until
 
 JSON = "application/json"
 
@@ -46,7 +46,26 @@ async def test_so_is_nonsense(engines, front, script):
     assert_unseen(await gateway.chat("chat", logprobs=True))
 
 
-async def test_so_is_a_dead_process(engines, front):
+@pytest.mark.parametrize(
+    "event",
+    [
+        chunk(tool_calls=[7]),
+        chunk(tool_calls="call"),
+        chunk(tool_calls=[{"index": 0, "function": "f"}]),
+        chunk(content="Hi") | {"usage": {"completion_tokens": "many"}, "timings": []},
+        {"choices": [{"index": [], "delta": {"content": "Hi"}, "finish_reason": {}}]},
+    ],
+    ids=["call", "calls", "function", "usage", "index"],
+)
+async def test_a_lanes_mistyped_event_is_never_the_gateways_own_failure(engines, front, event):
+    odd = await engines(scripts={CHAT: Script([sse(event, chunk("stop"), "[DONE]")])})
+    gateway = await front(odd, fallback=[await engines()])
+    for stream in (True, False):
+        reply = await gateway.chat("chat", stream=stream)
+        assert (reply.status, reply.code in (None, "lane_failed")) == (200, True), reply
+
+
+async def test_a_dead_process_is_passed_over_until_it_returns(engines, front):
     engine = await engines()
     gateway = await front(engine, fallback=[await engines()])
     await engine.kill()
@@ -103,36 +122,62 @@ async def test_waiters_are_told_at_once_when_their_last_lane_dies(engines, front
         assert {reply.code for reply in await waiters} <= {"no_lane_available", "lane_failed"}
 
 
-async def test_a_failing_lane_rests_until_one_trial_passes(engines, front):
+async def rested(engines, front, *, spare_is_fallback=False):
+    """An engine that has been rested and mended, and a gateway with a slower lane beside it."""
     engine = await engines(fault=Fault("status"))
-    gateway = await front(engine, fallback=[await engines()])
-    for number in range(6):
-        assert (await gateway.chat("chat", f"Question {number}", max_tokens=1)).lane == "b"
-    await gateway.until_state("a", "resting")
-    engine.fault = Fault("pause", marker="Trial")
-    before = len(engine.requests)
-    assert before < 6
+    lane, spare = {"url": engine, "speed": {"decode": 1000}}, {"url": await engines(), "speed": {"decode": 10}}
+    gateway = await (front(lane, fallback=[spare]) if spare_is_fallback else front(lane, spare))
 
+    async def resting():
+        assert (await gateway.chat("chat", max_tokens=1)).lane == "b"
+        return (await gateway.lanes())["a"]["state"] == "resting"
+
+    await until(resting)
+    engine.fault = Fault("pause", marker="Trial")
+    return engine, gateway
+
+
+@pytest.mark.parametrize("spare_is_fallback", [False, True], ids=["beside an equal", "beside a fallback"])
+async def test_a_failing_lane_rests_until_one_trial_passes(engines, front, spare_is_fallback):
+    engine, gateway = await rested(engines, front, spare_is_fallback=spare_is_fallback)
     trials = []
 
     async def on_trial():
-        trials.extend(asyncio.create_task(gateway.chat("chat", "Trial", max_tokens=1)) for _ in range(3))
-        await until(lambda: sum(not trial.done() for trial in trials) <= engine.active)
+        trials.append(asyncio.create_task(gateway.chat("chat", "Trial", max_tokens=1, stream=True)))
+        await until(lambda: trials[-1].done() or engine.active)
         return engine.active
 
     await until(on_trial, every=0.2)
-    assert engine.active == 1
+    other = asyncio.create_task(gateway.chat("chat", max_tokens=1))
+    await gateway.until_status(lambda now: now["queue"] or other.done())
+    waited = not other.done()
     engine.fault.release()
-    assert [reply.lane for reply in await asyncio.gather(*trials)].count("a") == 1
-    assert (await gateway.chat("chat")).lane == "a"
+    assert ((await trials[-1]).lane, (await other).lane, waited) == ("a", "b", False)  # a trial can hang for minutes
+    await gateway.until_status(lambda now: (now["lanes"][0]["state"], now["lanes"][0]["detail"] or "") == ("up", ""))
 
 
-@pytest.mark.parametrize("status", [400, 500])
-async def test_one_clients_bad_requests_do_not_rest_a_lane(engines, front, status):
-    gateway = await front(await engines(fault=Fault("status", status=status, marker="poison")))
+@pytest.mark.parametrize(
+    ("settings", "fault"),
+    [
+        pytest.param({}, {"kind": "status", "status": 400}, id="400"),
+        pytest.param({}, {"kind": "status"}, id="500"),
+        pytest.param({"dialect": "openai", "models": ["m", "n"]}, {"kind": "status"}, id="500 among several models"),
+        pytest.param({"dialect": "ollama"}, {"kind": "vanish", "after": 2}, id="a repeated token"),
+        pytest.param({}, {"kind": "cut"}, id="a dropped connection"),
+    ],
+)
+async def test_one_clients_bad_requests_do_not_rest_a_lane(engines, front, settings, fault):
+    gateway = await front({"url": await engines(fault=Fault(marker="poison", **fault), **settings), "model": "m"})
+    assert (await gateway.chat("chat")).whole
     for number in range(8):
         assert not (await gateway.chat("chat", f"poison {number}")).whole
     assert (await gateway.chat("chat")).whole
+
+
+async def test_a_lane_that_is_always_loading_behind_green_probes_is_given_up_on(engines, front):
+    gateway = await front(await engines(scripts={CHAT: capture("llamacpp/chat_loading")}), max_wait=0.5)
+    async with asyncio.timeout(20):
+        assert (await gateway.chat("chat")).status in (429, 502, 503)
 
 
 async def test_clients_that_leave_do_not_rest_a_lane(engines, front):
