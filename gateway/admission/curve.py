@@ -182,7 +182,14 @@ class Curve:
             pairs = [(max(s.step - self.context_cost * s.context, s.step / 5), s.weight) for s in self._samples[batch]]
             self._entries[batch] = quantile(pairs), sum(weight for _, weight in pairs)
         self._batches = sorted(self._entries)
-        self._steps = _never_decreasing(self._entries[batch] for batch in self._batches)
+        entries, below = [], None
+        for batch in self._batches:
+            step, weight = self._entries[batch]
+            if below and weight < KNOWN:  # a glimpse, perhaps of a hiccup, is not believed past the worst case
+                step = min(step, below * batch)
+            entries.append((step, weight))
+            below = step / batch
+        self._steps = _never_decreasing(entries)
 
 
 def _never_decreasing(entries: Iterable[tuple[float, float]]) -> list[float]:

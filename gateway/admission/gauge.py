@@ -34,6 +34,7 @@ class Meter:
     trusted: bool = False  # a probe
     events: int = 0
     tokens: float = 0
+    rate: float = 1  # tokens assumed for each event, where there is no running count
     exact: bool = False  # the engine gives a running count
     first_at: float = 0
     last_at: float = 0
@@ -61,7 +62,7 @@ class Gauge:
 
     def start(self, lease: Lease, prompt: Prompt, now: float, trusted: bool = False) -> Meter:
         """The lease is already among the lane's."""
-        meter = Meter(lease, self, prompt, trusted, clean=self.lane.loaded)
+        meter = Meter(lease, self, prompt, trusted, rate=self.lane.profile.tokens_per_event, clean=self.lane.loaded)
         self.disturb(now, prefill=True)
         for gauge in (self, *self.neighbours):
             for other in reversed(gauge.lane.leases):
@@ -94,8 +95,7 @@ class Gauge:
         if count:
             meter.tokens, meter.exact = count, True
         else:
-            bundles = self.lane.profile.bundles
-            meter.tokens = 1 + (meter.events - 1) * min(bundles) if bundles else meter.events
+            meter.tokens = 1 + (meter.events - 1) * meter.rate
         lease = meter.lease
         if lease.watched:
             lease.tokens, lease.counted_at = meter.tokens, now
@@ -173,7 +173,10 @@ class Gauge:
         assert mark is not None
         meter = mark.meter
         tokens, seconds = (meter.tokens - mark.tokens) * scale, meter.last_at - mark.at
-        if tokens < LEAST_TOKENS or seconds <= 0 or (seconds < LEAST_SECONDS and tokens < KNOWN):
+        if tokens < LEAST_TOKENS or seconds <= 0:
+            return
+        # Tokens that come all at once after a long silence were held back somewhere, and say nothing of speed.
+        if seconds < LEAST_SECONDS and (tokens < KNOWN or seconds < (meter.last_at - meter.lease.admitted_at) / 10):
             return
         load = self._loads[self.lane]
         context = load.context + load.batch * tokens / 2

@@ -10,6 +10,7 @@ from gateway.admission.prompts import PromptCache
 from gateway.config import models
 from gateway.domain import Api, Demand, Feature, Hold, Lease, State
 
+OWN_ROUTE = "\0"  # starts the name of a lane's route for probes; no configured name can
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
 
 
@@ -50,6 +51,7 @@ class Lane:
     state: State = State.UP
     detail: str = ""  # why it is not up
     slots: int = 1
+    allowed: int | None = None  # fewer streams than its slots: on trial, or while replicas cannot see each other
     context: int | None = None
     context_pool: int | None = None
     sparsity: Sparsity | None = None
@@ -114,6 +116,7 @@ class Route:
     fallback: tuple[Lane, ...] = ()
     members: dict[Lane, int] = field(init=False)  # each lane's place in `lanes`
     least_context: float = field(init=False)
+    _rivals: frozenset[str] | None = None
 
     def __post_init__(self) -> None:
         self.members = {lane: place for place, lane in enumerate(self.lanes)}
@@ -126,3 +129,12 @@ class Route:
     @property
     def all_lanes(self) -> tuple[Lane, ...]:
         return self.lanes + self.fallback
+
+    @property
+    def rivals(self) -> frozenset[str]:
+        """The routes that want the same hardware, itself among them."""
+        if self._rivals is None:
+            near = {other for lane in self.all_lanes for other in (lane, *lane.neighbours, *lane.partners)}
+            own = (name for lane in near for name in lane.routes if not name.startswith(OWN_ROUTE))
+            self._rivals = frozenset({self.name, *own})
+        return self._rivals

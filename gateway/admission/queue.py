@@ -5,11 +5,13 @@ that want the changed lanes is looked at, so the cost of an admission does not g
 """
 
 import heapq
+import math
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from gateway.admission.curve import KNOWN
 from gateway.admission.lane import Lane, Route
 from gateway.admission.ranking import Tier, best, cache_patience, choose_tier, finish_after_waiting
 from gateway.admission.rules import Offer, consider, needed_context, unable
@@ -50,8 +52,6 @@ class Queue:
         self._streams = streams  # key name -> leases, across replicas
         self._lines: dict[str, dict[Hashable, OrderedDict[Waiter, None]]] = {}  # by route
         self._holders: dict[Lane, Waiter] = {}
-        self._turns: dict[str, float] = {}  # key name -> the turn of its latest waiter
-        self._turn = 0.0  # the latest that was served
         self._count = 0
         # For the caller to act on, and clear:
         self.changed: set[Lane] = set()  # lanes whose waiters should be looked at again
@@ -83,7 +83,7 @@ class Queue:
         demand = waiter.demand
         again = waiter.turn is not None  # it has had its turn, and lost the lane
         if not again:
-            waiter.turn = max(self._turn, self._turns.get(demand.key, 0)) + 1
+            waiter.turn = self._next_turn(demand) if self._count else 0
         lines = None if again else self._lines.get(demand.route)
         if lines and demand.route in self._routes and len(lines.get(self._line_of(demand), ())) >= FRONT:
             tier = choose_tier(self._routes[demand.route], demand, now)
@@ -95,9 +95,20 @@ class Queue:
             self._add(waiter, front=again)
         return outcome
 
+    def _next_turn(self, demand: Demand) -> float:
+        """After its key's other waiters for the same lanes, or with none, level with the first of anyone's."""
+        route, first, own = self._routes.get(demand.route), None, None
+        for name in route.rivals if route else ():
+            for line in self._lines.get(name, {}).values():
+                front, back = next(iter(line)), next(reversed(line))
+                if front.demand.priority == demand.priority:
+                    first = min(front.turn or 0, math.inf if first is None else first)
+                    if front.demand.key == demand.key:
+                        own = max(back.turn or 0, own or 0)
+        return first or 0 if own is None else own + 1
+
     def _add(self, waiter: Waiter, front: bool) -> None:
         demand = waiter.demand
-        self._turns[demand.key] = max(self._turns.get(demand.key, 0), waiter.turn or 0)
         waiter.line = self._line_of(demand)
         line = self._lines.setdefault(demand.route, {}).setdefault(waiter.line, OrderedDict())
         line[waiter] = None
@@ -114,8 +125,6 @@ class Queue:
                 del lines[waiter.line]
             if not lines:
                 del self._lines[waiter.demand.route]
-        if not self._count:
-            self._turns.clear()
 
     def advance(self, now: float, everyone: bool = False) -> Iterator[tuple[Waiter, Offer | Refusal]]:
         """Yields the waiters whose wait has ended. The caller must record an offer's lease before asking for more."""
@@ -160,9 +169,7 @@ class Queue:
         offer = best(offers, demand) if offers else None
         if offer and (cached := self._better_cached(waiter, offer, blocked, now)):
             offer, blocked = None, {cached: blocked[cached]}
-        if offer:
-            self._turn = self._turn if dry else max(self._turn, waiter.turn or 0)
-        elif not dry:
+        if not (offer or dry):
             self._hold(waiter, blocked, now)
             if waiter.hold is None:
                 waiter.cause = Code.HELD if tier.lanes else Code.LOADING
@@ -204,7 +211,7 @@ class Queue:
         if reason.retry_in:
             self.retries[lane] = min(self.retries.get(lane, reason.retry_in), reason.retry_in)
         if reason.code is Code.SPEED and len(lane.leases) == 1 and lane.profile.count >= lane.next_pair:
-            lane.pair_wanted = 2 not in lane.profile.curve.batches and not any(n.leases for n in lane.neighbours)
+            lane.pair_wanted = lane.profile.curve.evidence(2) < KNOWN and not any(n.leases for n in lane.neighbours)
         if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
             self.to_probe[lane] = reason.code is Code.UNMEASURED or self.to_probe.get(lane, False)
 
@@ -242,7 +249,7 @@ class Queue:
         for each in (lane, *lane.neighbours, *lane.partners):
             holder = self._holders.get(each)
             if holder and holder is not waiter and (holder.wide or each is lane):  # noqa: SIM102
-                if holder.order(now) <= waiter.order(now):
+                if holder.order(now) < waiter.order(now):
                     return True
         return False
 

@@ -48,13 +48,13 @@ def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
     if Code.FAILED in codes:
         return Refusal(502, "lane_failed", f"Every lane that could be tried failed. {why}")
     if codes & {Code.DOWN, Code.RESTING, Code.DRAINED} or not codes:
-        return Refusal(503, "no_lane_available", f"No lane of `{demand.route}` is available. {why}", retry_after=2)
+        return Refusal(503, "no_lane_available", f"No lane is available. {why}", retry_after=2)
     if Code.TOO_SLOW in codes:
         status = 400 if demand.own_floor else 503
         return Refusal(status, "floor_unreachable", f"No lane can reach {demand.floor:g} tok/s. {why}")
     if Code.CONTEXT in codes:
         return Refusal(400, "context_length_exceeded", f"The prompt fits no lane. {why}", param="messages")
-    return Refusal(400, "invalid_request", f"No lane of `{demand.route}` can serve this request. {why}")
+    return Refusal(400, "invalid_request", f"No lane can serve this request. {why}")
 
 
 def describe(reasons: Iterable[Reason], most: int = 20) -> str:

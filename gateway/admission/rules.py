@@ -50,7 +50,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
             return Reason(Code.TOO_SLOW, name, f"reaches {speed:.1f} tok/s alone, under the floor of {floor:g}")
     if lane.state is not State.UP:
         return Reason(Code(lane.state), name, f"{lane.state} ({lane.detail})" if lane.detail else lane.state)
-    if demand.choices > lane.slots and not lane.leases:
+    if demand.choices > lane.slots:
         return Reason(Code.UNSUPPORTED, name, f"has {lane.slots} slots for {demand.choices} choices")
     return None
 
@@ -87,8 +87,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
 
 
 def _room(lane: Lane, load: Load, demand: Demand, prompt: int) -> Reason | None:
-    if load.batch + demand.choices > lane.slots:
-        return Reason(Code.SLOTS, lane.name, f"{load.batch} of {lane.slots} slots are taken")
+    if load.batch and load.batch + demand.choices > (slots := lane.allowed or lane.slots):
+        return Reason(Code.SLOTS, lane.name, f"{load.batch} of {slots} slots are taken")
     for partner in lane.partners:
         if partner.leases:
             return Reason(Code.EXCLUSIVE, lane.name, f"its exclusive partner {partner.name} is running")

@@ -25,6 +25,7 @@ state_dir_option = click.option(
 def file_or_lanes(path: Path, urls: tuple[str, ...]) -> Path | Config:
     if not urls:
         return path
-    if click.get_current_context().get_parameter_source("path") is ParameterSource.COMMANDLINE:
-        raise click.UsageError("--lane stands in for a routes file. Give it or --config, not both.")
+    context = click.get_current_context()
+    if context.get_parameter_source("path") is ParameterSource.COMMANDLINE or context.params.get("file"):
+        raise click.UsageError("--lane stands in for a routes file. Give one or the other.")
     return from_urls(urls)

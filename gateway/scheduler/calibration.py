@@ -58,7 +58,7 @@ async def _one(scheduler: Scheduler, lane: LiveLane, prompt: int) -> None:
 def _result(lane: LiveLane) -> dict[str, Any]:
     curve, context = lane.profile.curve, min(512, lane.profile.curve.longest)
     rows = []
-    for batch in range(1, min(max(curve.batches, default=0), lane.all_slots) + 1):
+    for batch in range(1, min(max(curve.batches, default=0), lane.slots) + 1):
         if step := curve.predict(batch, batch * context):
             touched = lane.sparsity.touched(batch) if lane.sparsity else None
             measured = curve.evidence(batch) >= KNOWN

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from gateway.admission.gauge import Gauge
-from gateway.admission.lane import Lane, Sparsity
+from gateway.admission.lane import OWN_ROUTE, Lane, Sparsity
 from gateway.config import models
 from gateway.domain import Api, Facts, State
 from gateway.engines.health import Breaker
@@ -13,7 +13,6 @@ from gateway.engines.server import Server
 from gateway.topology.placement import Placement
 
 MAX_TOUCHED, MAX_TOUCHED_OFFLOADED = 0.5, 0.25
-OWN_ROUTE = "\0"  # starts the name of a lane's route for probes; no configured name can
 
 
 def digest(*parts: object) -> str:
@@ -47,13 +46,9 @@ class LiveLane(Lane):
         return self.settings.quantization or (self.facts.quantization if self.facts else None)
 
     @property
-    def all_slots(self) -> int:
-        return self.settings.slots or (self.facts.slots if self.facts else 1)
-
-    @property
     def most_streams(self) -> int:
         """By its slots and its sparsity."""
-        return min(self.all_slots, self.sparsity.largest_batch) if self.sparsity else self.all_slots
+        return min(self.slots, self.sparsity.largest_batch) if self.sparsity else self.slots
 
     @property
     def own_route(self) -> str:
@@ -77,6 +72,7 @@ class LiveLane(Lane):
     def take_facts(self) -> None:
         """Joins what the admin says with what the engine says."""
         settings, facts, engine = self.settings, self.facts or Facts(""), self.server.engine
+        self.slots = settings.slots or facts.slots
         self.context = min(filter(None, (settings.context, facts.context)), default=None)
         self.context_pool = settings.context_pool or (self.context if self.overflowed else facts.context_pool)
         self.lacks, self.truncates, self.spans_boards = facts.lacks, engine.truncates, self.placement.spans_boards
@@ -109,5 +105,5 @@ class LiveLane(Lane):
         if state is not self.state:
             self.since = time.time()
         self.state, self.detail = state, detail
-        self.slots = 1 if self.breaker.on_trial else share or self.all_slots
+        self.allowed = 1 if self.breaker.on_trial else share
         self.probeable = state is State.UP and self.loaded and Api.CHAT not in self.lacks and not self.probes_paused

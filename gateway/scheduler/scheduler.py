@@ -8,7 +8,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+from gateway.admission.rules import charge
 from gateway.config.models import Config
+from gateway.domain import Lease
 from gateway.ledger.local import Kept, Ledger
 from gateway.scheduler.desk import Desk
 from gateway.scheduler.fleet import Fleet
@@ -36,6 +38,7 @@ class Scheduler:
         self.desk.on_probe = Prober(self.fleet, self.desk, self.spawn).ask
         self.fleet.on_change = self.desk.changed
         ledger.on_state, ledger.on_leases = self.fleet.refresh_all, self._others_changed
+        ledger.on_admission, ledger.on_keys = self._admitted_elsewhere, self._ended_elsewhere
         store.on_save = partial(ledger.keep, Kept.PROFILES)
 
     async def __aenter__(self) -> Self:
@@ -82,6 +85,15 @@ class Scheduler:
                     if (saved := decode(data)).identity == lane.identity:
                         lane.profile = saved.profile()
                         lane.take_facts()
+
+    def _admitted_elsewhere(self, lease: Lease) -> None:
+        if lane := self.fleet.by_id.get(lease.lane):
+            charge(lane, lease, time.monotonic())
+
+    def _ended_elsewhere(self, keys: set[str]) -> None:
+        for name in keys:
+            if (key := self.fleet.config.keys.get(name)) and key.max_streams:
+                self.desk.queue.touch_key(name)
 
     def _others_changed(self, lane_ids: set[str], batches: set[str]) -> None:
         lanes = [lane for lane_id in lane_ids if (lane := self.fleet.by_id.get(lane_id))]

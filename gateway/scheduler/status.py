@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.admission.curve import KNOWN
-from gateway.admission.lane import Route
+from gateway.admission.lane import OWN_ROUTE, Route
 from gateway.admission.queue import Waiter
 from gateway.admission.rules import reserve
 from gateway.domain import Api, Lease
 from gateway.scheduler.fleet import Fleet
-from gateway.scheduler.lane import OWN_ROUTE, LiveLane
+from gateway.scheduler.lane import LiveLane
 from gateway.scheduler.scheduler import Scheduler
 from gateway.topology.findings import Finding, Seen, find
 
@@ -64,7 +64,7 @@ def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> di
         "quantization": lane.quantization,
         "host": lane.placement.host,
         "gpus": None if gpus is None else sorted(gpus),
-        "slots": lane.all_slots,
+        "slots": lane.slots,
         "context": lane.context,
         "context_pool": lane.context_pool,
         "loaded": lane.loaded,
@@ -94,7 +94,7 @@ def _floors(lane: LiveLane, routes: Mapping[str, Route]) -> dict[str, float]:
 
 def _curve(lane: LiveLane) -> list[dict[str, Any]]:
     curve = lane.profile.curve
-    last = min(max(curve.batches, default=0) + 2, lane.all_slots)
+    last = min(max(curve.batches, default=0) + 2, lane.slots)
     points = []
     for batch in sorted({*range(1, last + 1, -(-last // CURVE_POINTS)), last}):
         if step := curve.predict(batch, batch * min(TYPICAL_PROMPT, curve.longest)):

@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -60,7 +61,7 @@ class Saved(Struct):
         profile.solos.extend(Solo(float("-inf"), *solo) for solo in self.solos)
         for times, saved in zip(profile.prefills, self.prefills, strict=False):
             times.extend(saved)
-        profile.stalls.extend(self.stalls)
+        profile.stalls = deque(self.stalls or profile.stalls, profile.stalls.maxlen)
         profile.sharing.extend(self.sharing)
         profile.bundles.extend(self.bundles)
         if self.token_rates:
@@ -135,10 +136,11 @@ class Store:
     def write(self) -> bool:
         """Whether all were written. It blocks, so it belongs in a thread."""
         try:
-            while self.unwritten:
-                lane_id, data = self.unwritten.popitem()
+            for lane_id, data in list(self.unwritten.items()):
                 if self.folder:
                     _replace(self.folder / f"{lane_id}.json", data)
+                if self.unwritten.get(lane_id) is data:
+                    self.unwritten.pop(lane_id, None)
         except OSError as error:
             if not self._warned:
                 log.warning("profiles cannot be saved in %s (%s); see --state-dir", self.folder, error.strerror)
