@@ -15,19 +15,20 @@ async def test_each_event_is_counted_once(engines, serve):
     gateway = await serve(chat_config(*lanes, floor=1))
     replies = [await gateway.chat("chat", max_tokens=20)]
     for fault in (Fault("status", times=1), Fault("cut", after=5, times=1)):
-        a.fault = fault
+        a.fault = b.fault = fault  # strikes whichever lane is tried first
         replies.append(await gateway.chat("chat", max_tokens=20, stream=True))
     assert all(reply.whole for reply in replies)
+    served = [(await gateway.record(reply))["lane"] for reply in replies]
     await gateway.record(await gateway.chat("chat", "word " * 50_000))
     for name, labels, value in [
-        ("pacelane_requests_total", {"lane": "a", "code": "ok"}, 1),
-        ("pacelane_requests_total", {"lane": "b", "code": "ok"}, 2),
+        ("pacelane_requests_total", {"lane": "a", "code": "ok"}, served.count("a")),
+        ("pacelane_requests_total", {"lane": "b", "code": "ok"}, served.count("b")),
         ("pacelane_requests_total", {"code": "context_length_exceeded"}, 1),
         ("pacelane_refusals_total", {"code": "context_length_exceeded", "reason": "context"}, 1),
         ("pacelane_failovers_total", {}, 1),
         ("pacelane_continuations_total", {}, 1),
         ("pacelane_tokens_total", {"kind": "completion"}, 60),
-        ("pacelane_floors_total", {"lane": "a", "outcome": "kept"}, 1),
+        ("pacelane_floors_total", {"outcome": "kept"}, 3),
         ("gen_ai_server_request_duration_seconds_count", {"gen_ai_operation_name": "chat"}, 4),
         ("gen_ai_server_time_to_first_token_seconds_count", {}, 3),
         ("gen_ai_server_time_per_output_token_seconds_count", {}, 3),
