@@ -229,4 +229,4 @@ class Gauge:
 
 def was_cut(lane: Lane, estimate: int, reported: int) -> bool:
     """The only trace of a silent cut is a count far under the estimate, for a prompt of some size."""
-    return lane.truncates and reported < estimate / 2 and estimate > (lane.context or 0) / 4
+    return lane.truncates and reported < estimate / 2 and estimate > min(256, (lane.context or 0) / 4)

@@ -51,6 +51,7 @@ class Lane:
     state: State = State.UP
     detail: str = ""  # why it is not up
     slots: int = 1
+    on_trial: bool = False  # it has rested, and one request is to show whether it works
     allowed: int | None = None  # fewer streams than its slots: on trial, or while replicas cannot see each other
     context: int | None = None
     context_pool: int | None = None

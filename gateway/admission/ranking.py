@@ -22,12 +22,17 @@ class Tier(NamedTuple):
 
 def choose_tier(route: Route, demand: Demand, now: float) -> Tier | Refusal:
     """An empty tier means that a lane is loading, and is worth waiting for."""
-    reasons = []
+    reasons, after_trial = [], None
     for lanes in (route.lanes, route.fallback):
         for lane in lanes:
-            if (reason := unable(lane, demand, demand.floor, now)) is None:
+            if reason := unable(lane, demand, demand.floor, now):
+                reasons.append(reason)
+            elif lane.on_trial and lane.leases:  # it may hang again, so it is waited for only as the last hope
+                after_trial = after_trial or Tier(lanes, demand.floor)
+            else:
                 return Tier(lanes, demand.floor)
-            reasons.append(reason)
+    if after_trial:
+        return after_trial
     if demand.floor and not demand.own_floor and route.settings.below_floor == "serve":
         relaxed = {lane: unable(lane, demand, 0, now) for lane in route.all_lanes}
         speeds = {

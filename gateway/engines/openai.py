@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.domain import Api, Facts, same_model
+from gateway.domain import Api, Facts, invalid, same_model
 from gateway.engines.connection import Connection
 
 Body = dict[str, Any]  # a request's fields; those that only pass through are msgspec.Raw
@@ -16,7 +16,10 @@ NOT_ASSEMBLED = ("logprobs", "prompt_logprobs", "n_probs", "return_token_ids", "
 
 def field(body: Mapping[str, Any], name: str) -> Any:
     value = body.get(name)
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+    try:
+        return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+    except ValueError:
+        raise invalid(f"`{name}` holds a number or a character that is out of range.", name) from None
 
 
 def positive(value: object) -> int | None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from gateway.admission.rules import needed_context
-from gateway.domain import Api, Usage
+from gateway.domain import Api, Refusal, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import Body
@@ -30,8 +30,16 @@ class Attempt:
 
     async def run(self, headers: dict[str, str]) -> bytes:
         """Returns the last bytes for the client, or raises a Fault. Either way the lane's socket has been let go."""
-        adapter, lane = self._adapter, self._lane
         body = self._prepare()
+        try:
+            return await self._forward(body, headers)
+        except (AttributeError, LookupError, TypeError, ValueError, Refusal) as error:
+            if isinstance(error, Refusal) and error.code != "invalid_request":
+                raise
+            raise Fault(Kind.ERROR, f"sent a malformed reply ({type(error).__name__})") from None
+
+    async def _forward(self, body: Body, headers: dict[str, str]) -> bytes:
+        adapter, lane = self._adapter, self._lane
         try:
             async with asyncio.timeout(None) as limit:
                 alarm = Alarm(lane.timeouts.first_token, lambda: None if limit.expired() else limit.reschedule(0))

@@ -90,6 +90,19 @@ class Life:
                     return end
             elif self._faults[-1].kind is Kind.REFUSED:
                 raise LaneRefusal(self._faults[-1])
+            await self._back_off(admission.lane)
+
+    async def _back_off(self, lane: LiveLane) -> None:
+        """A lane that is loading is tried again. Behind a proxy, its health probes may not show that it is."""
+        loading = sum(fault.kind is Kind.LOADING for fault in self._faults)
+        if self._faults[-1].kind is not Kind.LOADING or loading < 2:
+            return
+        left = self._waiter.arrived + self._route.settings.max_wait - time.monotonic()
+        others = (each for each in self._live_lanes() if each is not lane and each.name not in self._demand.failed)
+        if left <= 0 or any(each.state is State.UP for each in others):
+            self._demand.failed[lane.name] = Reason(Code.DOWN, lane.name, "is still loading its model")
+        else:
+            await asyncio.sleep(min(0.1 * 2 ** min(loading, 6), left))
 
     async def _admit(self) -> tuple[Admission, record.Attempt]:
         began, log = time.monotonic(), self._call.record

@@ -6,7 +6,7 @@ from functools import partial
 from gateway.config import models
 from gateway.config.templates import around, fill
 from gateway.domain import Refusal, invalid
-from gateway.engines.openai import Body
+from gateway.engines.openai import Body, field
 from gateway.relay.apis.adapter import encode
 from gateway.relay.apis.chat import Chat, Surround
 from gateway.relay.aside import Answer, Aside, Said, text_of
@@ -65,6 +65,12 @@ def _request(chat: Chat, step: models.Step, values: dict[str, str], final: bool)
         body = {name: body[name] for name in ("model", "messages", *chat.limit_fields) if name in body}
     if step.prompt is not None:
         body["messages"] = [{"role": "user", "content": fill(step.prompt, values)}]
+    elif step.require:
+        # A lane would continue a final assistant message, and so let the client write the gate's answer.
+        messages = field(body, "messages")
+        while len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages.pop()
+        body["messages"] = [*messages[:-1], messages[-1] | {"role": "user"}] if len(messages) == 1 else messages
     if step.max_tokens:
         body.pop("max_completion_tokens", None)
         body["max_tokens"] = min(step.max_tokens, chat.max_tokens or step.max_tokens) if final else step.max_tokens

@@ -105,5 +105,6 @@ class LiveLane(Lane):
         if state is not self.state:
             self.since = time.time()
         self.state, self.detail = state, detail
-        self.allowed = 1 if self.breaker.on_trial else share
+        self.on_trial = self.breaker.on_trial
+        self.allowed = 1 if self.on_trial else share
         self.probeable = state is State.UP and self.loaded and Api.CHAT not in self.lacks and not self.probes_paused

@@ -55,15 +55,13 @@ class Outcomes:
         lane.server.report(fault)
         if fault.kind in (Kind.LOADING, Kind.UNREACHABLE) or not lane.breaker.failed(fault.summary):
             return
-        if fault.kind is Kind.BROKEN or not lane.loaded:
-            self._rest(lane)
-        elif lane not in self._suspects:
+        if lane not in self._suspects:
             self._suspects.add(lane)
             self._spawn(self._try_canary(lane, demand.api))
 
     async def _try_canary(self, lane: LiveLane, api: Api) -> None:
         """Engines answer some bad requests with a 500, so a lane rests only if it fails a good one too."""
-        timeout = min(CANARY_TIMEOUT, lane.timeouts.first_token + lane.timeouts.idle)
+        timeout = min(CANARY_TIMEOUT, lane.timeouts.first_token) if lane.loaded else lane.timeouts.first_token
         canary = Synthetic(lane, 0, 16, Priority.HIGH)
         canary.demand.api = Api.CHAT if api in GENERATING or api not in CANARIES else api
         try:
@@ -74,7 +72,7 @@ class Outcomes:
                 finally:
                     self._desk.release(admission)
             else:
-                await canary.run(self._desk, admission, min(timeout, 2 * lane.timeouts.first_token), patience=0)
+                await canary.run(self._desk, admission, timeout, patience=0)
         except Fault:
             self._rest(lane)
         except Refusal:

@@ -39,11 +39,15 @@ def read(data: bytes, kind: type[T]) -> T:
         name = path.rstrip("`") or (problem.split("`")[1] if "missing required" in problem else None)
         raise invalid(f"{problem}{f' at `{name}`' if path else ''}.", name) from None
     except (ValueError, RecursionError) as error:
-        problem = str(error) if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
-        raise invalid(f"The body cannot be read: {problem}.") from None
+        raise invalid(f"The body cannot be read: {error}.") from None
 
 
 def read_body(data: bytes) -> Body:
+    try:
+        if not data.isascii():
+            data.decode()  # raw fields are not checked, and llama.cpp would answer 500
+    except UnicodeDecodeError as error:
+        raise invalid(f"The body is not UTF-8, at byte {error.start}.") from None
     return read(data, RAW_FIELDS)
 
 
