@@ -177,6 +177,7 @@ async def test_lanes_are_drawn_under_their_gpus_in_both_themes(page, gateway):
 
 
 async def test_trouble_is_listed_worst_first_with_its_time(page, gateway):
+    record = await gateway.record(await gateway.chat("chat"))
     status = await gateway.status()
     three = 1_700_017_200  # 03:00:00 UTC
     slow, down = status["lanes"]
@@ -184,16 +185,23 @@ async def test_trouble_is_listed_worst_first_with_its_time(page, gateway):
     down |= {"state": "down", "detail": "connection refused", "since": three - 300}
     status["hosts"][0]["gpus"][1]["throttled"] = ["too hot"]
     status["config"]["error"] = f"routes.yaml:3: {MARKUP}"
-    status |= {"time": three, "label": "A rehearsal", "routes": [], "requests": []}
+    attempts = [record["attempts"][0] | {"lane": "first"}, record["attempts"][0] | {"continues": True}]
+    missed = record | {"time": three - 60, "floor_kept": False, "attempts": attempts}
+    status |= {"time": three, "label": "A rehearsal", "routes": [], "requests": [missed, missed | {"time": 0}]}
     await visit(page, gateway, status)
 
     await expect(page.locator(".lead")).to_have_text(f"{MARKUP} is downsince 02:55:00 (5 min)")
     await expect(page.locator(".problems li")).to_contain_text(
-        ["The config has an error", "narrow is slowsince 01:00:00 (2 h 0 min)1.5 tok/s", "GPU 1 on rig is throttled"]
+        [
+            "The config has an error",
+            "narrow is slowsince 01:00:00 (2 h 0 min)1.5 tok/s",
+            "GPU 1 on rig is throttled",
+            re.compile("^1 recent request missed the floor.*continued after first failed"),
+        ]
     )
     await expect(page.locator("#notices")).to_contain_text("A rehearsal")
     await expect(page.locator("#notices pre")).to_have_text(status["config"]["error"])
-    await expect(page).to_have_title(f"{MARKUP} is down, and 3 more · Pacelane")
+    await expect(page).to_have_title(f"{MARKUP} is down, and 4 more · Pacelane")
     words = "codes => import('./ui/format.js').then(({cause}) => codes.filter(code => cause(code) === code))"
     assert await page.evaluate(words, list(map(str, Code))) == []
 
@@ -205,6 +213,10 @@ async def test_it_says_when_the_gateway_is_unreachable_and_recovers(page, gatewa
     await expect(page.locator("#notices")).to_contain_text("Could not drain narrow")
     await expect(page.locator("#notices")).to_contain_text("The gateway is unreachable since")
     await expect(page.locator("#board")).to_have_class("stale")
+    error = {"code": "origin_forbidden", "message": "See `access.host_names`."}
+    await page.route("**/admin/**", lambda route: route.fulfill(status=403, json={"error": error}))
+    await refresh(page)
+    await expect(page.locator("#notices")).to_contain_text(error["message"])
     await page.unroute("**/admin/**")
     await expect(page.locator("#controls")).to_contain_text("Live")
     await expect(page.locator("#notices")).not_to_contain_text("unreachable")

@@ -29,7 +29,8 @@ async function call(method, path) {
   }
   const body = parse(text);
   if (response.ok) return body;
-  const Failure = [401, 403].includes(response.status) ? Denied : Error;
+  // A gateway with no keys refuses a host name that it does not know, and no key would cure that.
+  const Failure = [401, 403].includes(response.status) && body?.error?.code !== "origin_forbidden" ? Denied : Error;
   throw new Failure(body?.error?.message ?? `The answer was HTTP ${response.status}.`);
 }
 

@@ -93,16 +93,22 @@ function* queueProblems({ queue, time }) {
   }
 }
 
+/** A continued answer also sat through its change of lanes, which is no fault of the lane that finished it. */
+function whereMissed({ lane, attempts }) {
+  const resumed = attempts.findIndex((attempt) => attempt.continues);
+  return resumed > 0 ? `continued after ${attempts[resumed - 1].lane} failed` : `on ${lane}`;
+}
+
 function* requestProblems({ requests, time }) {
   const recent = requests.filter((record) => time - endOf(record) < RECENT);
   const kinds = [
-    ["failed or timed out", (record) => record.status >= 500 || record.status === 429, "error"],
-    ["missed the floor", (record) => record.floor_kept === false && !record.below_floor, "lane"],
+    ["failed or timed out", (record) => record.status >= 500 || record.status === 429, (record) => record.error],
+    ["missed the floor", (record) => record.floor_kept === false && !record.below_floor, whereMissed],
   ];
-  for (const [what, test, field] of kinds) {
+  for (const [what, test, describe] of kinds) {
     const records = recent.filter(test);
     if (!records.length) continue;
-    const detail = [...new Set(records.map((record) => record[field]))].join(", ");
+    const detail = [...new Set(records.map(describe))].join(", ");
     const title = `${count(records.length, "recent request")} ${what}`;
     yield { tone: "warn", title, detail, since: endOf(records.at(-1)) };
   }
