@@ -6,7 +6,7 @@ import json
 import pytest
 
 from gateway.simulator import Curve, Fault
-from tests.harness import CHAT, until, user
+from tests.harness import CHAT, capture, until, user
 
 
 def logged(gateway, reply):
@@ -67,8 +67,9 @@ async def test_a_floor_is_judged_from_sixteen_tokens(engines, front, tokens, kep
 
 
 async def test_a_prompt_that_ollama_cut_is_flagged(engines, front):
-    gateway = await front({"url": await engines(dialect="ollama", context=256), "context": 8192})
-    records = [await gateway.record(await gateway.chat("chat", "word " * count)) for count in (100, 2000)]
+    overstated = {"/api/ps": capture("ollama/ps")}  # says 4096
+    gateway = await front(await engines(dialect="ollama", model="smol", context=256, scripts=overstated))
+    records = [await gateway.record(await gateway.chat("chat", "word " * count)) for count in (100, 1000)]
     assert [bool(record["prompt_cut"]) for record in records] == [False, True]
 
 
