@@ -9,7 +9,7 @@ from gateway.admission.prompts import Tokenizer
 
 VERDICT_SAMPLES = 3  # solo runs that must agree before a lane is called too slow
 AGREEING = 1.25  # speeds within this factor of each other agree
-VERDICT_LIFE = 900  # seconds for which a solo run counts as recent
+FIRST_DOUBT, VERDICT_LIFE = 25, 900  # seconds for which a solo run counts as recent
 PROMPT_CLASSES = (256, 2048, 16384)  # overhead slows short prompts and attention long ones, so each has its own speed
 SHORTEST_PREFILL = 32  # tokens; the time of a shorter prompt is all overhead
 FADING = 256  # samples alone, for each sample beside a neighbour that is forgotten
@@ -39,6 +39,7 @@ class Profile:
         self.stall_factor = self.correction = 1.0
         self.fallen = False  # it has become much slower than it was
         self.steady_since: float | None = None  # when its speed alone last changed much
+        self.quickest = float("inf")  # the shortest step of any solo run
         self.count = 0  # samples ever taken
         self.joules = self.metered = 0.0  # energy, and the tokens written with it
         self._per_token: list[float | None] = [None] * len(self.prefills)
@@ -70,6 +71,15 @@ class Profile:
             return 1 / min(*steps, curve.declared), True  # the first samples bear the admin out
         return 1 / steps[-1], False
 
+    def _recent(self, now: float) -> bool:
+        """A lane that is served below its floor may never be idle for a probe. So if it has been faster, its verdict
+        lapses soon, and then ever less often."""
+        last = self.solos[-1]
+        if self.steady_since is not None and last.step > self.quickest * 1.1:  # noqa: SIM102
+            if now - last.at > max(last.at - self.steady_since, FIRST_DOUBT):
+                return False
+        return now - self.solos[0].at < VERDICT_LIFE
+
     def prefill_seconds(self, tokens: float) -> float | None:
         size = bisect(PROMPT_CLASSES, tokens)
         for per_token in self._per_token[size:]:
@@ -100,9 +110,12 @@ class Profile:
             self.summarise()
 
     def add_solo(self, run: Solo) -> None:
-        if not (self.solos and self.steady_since and 1 / AGREEING < run.step / self.solos[-1].step < AGREEING):
+        if not (
+            self.solos and self.steady_since is not None and 1 / AGREEING < run.step / self.solos[-1].step < AGREEING
+        ):
             self.steady_since = run.at
         self.solos.append(run)
+        self.quickest = min(self.quickest, run.step)
 
     def add_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= SHORTEST_PREFILL and seconds > 0:

@@ -9,7 +9,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 from gateway.admission.curve import KNOWN
 from gateway.admission.lane import Lane, Route
@@ -112,7 +112,12 @@ class Queue:
         waiter.line = self._line_of(demand)
         line = self._lines.setdefault(demand.route, {}).setdefault(waiter.line, OrderedDict())
         line[waiter] = None
-        line.move_to_end(waiter, last=not front)
+        if front:  # back to its place by arrival, since `advance` relies on a line being in order
+            earlier = list(takewhile(lambda other: other is not waiter and other.arrived <= waiter.arrived, line))
+            for each in reversed([*earlier, waiter]):
+                line.move_to_end(each, last=False)
+            following = next(islice(line, len(earlier) + 1, None), waiter)
+            waiter.turn = max(min(waiter.turn or 0, following.turn or 0), earlier[-1].turn or 0 if earlier else 0)
         self._count += 1
 
     def remove(self, waiter: Waiter) -> None:
