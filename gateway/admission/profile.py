@@ -61,11 +61,7 @@ class Profile:
         # A guess about contexts never seen must not shut a lane out, since no short probe could disprove it.
         context = min(context, curve.longest)
         steps = [max(run.step + curve.context_cost * (context - run.context), run.step / 5) for run in self.solos]
-        if (
-            len(steps) == VERDICT_SAMPLES
-            and now - self.solos[0].at < VERDICT_LIFE
-            and min(steps) > steps[-1] / AGREEING
-        ):
+        if len(steps) == VERDICT_SAMPLES and self._recent(now) and min(steps) > steps[-1] / AGREEING:
             return 1 / min(steps), True
         if curve.declared and all(curve.declared / AGREEING < step < curve.declared * AGREEING for step in steps):
             return 1 / min(*steps, curve.declared), True  # the first samples bear the admin out

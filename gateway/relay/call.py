@@ -36,6 +36,7 @@ class Call:
     key: models.Key | None = None
     floor: float | None = None  # the request's own
     priority: Priority | None = None
+    last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
     def may_use(self, route: str, names: Mapping[str, str]) -> bool:

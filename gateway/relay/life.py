@@ -115,8 +115,8 @@ class Life:
             log.note_wait(waited, self._waiter.cause, self._waiter.account())
         lane, speed = admission.lane, admission.predicted_speed
         entry = record.Attempt(
-            lane.name, lane.server.engine.name, lane.model, self._route.name, self._step, self._adapter.committed,
-            waited, admission.lease.floor, admission.below_floor, speed,
+            lane.name, lane.server.engine.name, lane.model, self._route.name, self._step or self._call.last_step,
+            self._step is not None, self._adapter.committed, waited, admission.lease.floor, admission.below_floor, speed,
         )  # fmt: skip
         log.attempts.append(entry)
         headers = self._outlet.headers

@@ -42,6 +42,7 @@ async def run_steps(
     completion = outer.completion_tokens + sum(said.tokens("completion_tokens") for said in earlier)
     if direct and edges:
         before, after = (fill(edge, values) for edge in edges)
+        call.last_step = call.last_step if part else last.name or f"step {len(route.steps)}"
         chat = Chat(encode(_request(chat, last, values, final=True)))
         chat.surround = Surround(outer.before + before, after + outer.after, prompt, completion, cut_short)
         return await answer(call, chat, last.route, outlet, part)

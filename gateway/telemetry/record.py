@@ -24,7 +24,8 @@ class Attempt(Struct, gc=False):
     engine: str
     model: str
     route: str
-    step: str | None = None  # set if the client does not get this answer directly
+    step: str | None = None
+    aside: bool = False  # the gateway reads this answer itself, instead of relaying it
     continues: bool = False
     wait: float = 0
     floor: float = 0
@@ -82,7 +83,7 @@ class Record(Struct, dict=True):
         self.reasons = [Why(reason.lane, reason.code, reason.message) for reason in islice(reasons, MOST_REASONS)]
 
     def note_tokens(self, attempt: Attempt, first_at: float, last_at: float) -> None:
-        if attempt.step is None:
+        if not attempt.aside:
             self._first_at, self._last_at = self._first_at if attempt.continues else first_at, last_at
 
     def close(self) -> None:
@@ -91,7 +92,7 @@ class Record(Struct, dict=True):
         self.first_token = self._first_at - self.began if self._first_at else None
         answer: list[Attempt] = []  # those that wrote what the client got
         for attempt in self.attempts:
-            if attempt.step is None:
+            if not attempt.aside:
                 answer = [*answer, attempt] if attempt.continues else [attempt]
             elif attempt.outcome == OK:
                 self.prompt_tokens = (self.prompt_tokens or 0) + (attempt.prompt_tokens or 0)
