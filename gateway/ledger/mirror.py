@@ -22,16 +22,24 @@ class Mirror:
         self._replica = replica
         self._lanes: set[str] = set()  # changed since the ledger's listeners were last told
         self._batches: set[str] = set()  # of those, where a stream began, ended or had its first token
+        self._keys: set[str] = set()  # those that have had a stream end
         self._drains = False
 
     def follow(self, message: str) -> bool:
-        """Applies the next change. False if some have been missed."""
-        epoch, number, pairs = wire.read_message(message)
+        """Applies the next change. False if some have been missed, or it cannot be read."""
+        try:
+            epoch, number, pairs = wire.read_message(message)
+        except ValueError:
+            return False
         if epoch != self.epoch or number > self.seen + 1:
             return False
         if number > self.seen:
             self.seen = number
-            self._apply(zip(pairs[::2], pairs[1::2], strict=True))
+            fresh = [field for field in pairs[::2] if field not in self.leases]
+            self._apply(zip(pairs[::2], pairs[1::2], strict=False))
+            for lease in filter(None, map(self.leases.get, fresh)):
+                if lease.first_at is None:  # else it is an old one, registered again
+                    self._ledger.on_admission(lease)
         return True
 
     def replace(self, epoch: str, number: int, state: dict[str, str], keep_absent: bool) -> None:
@@ -41,15 +49,17 @@ class Mirror:
         if keep_absent:
             fields = [field for field in fields if f"{field.partition(' ')[0]} here" in state]
         else:
-            fields += [f"{wire.EVERYONE} drain {lane}" for lane in self._ledger.drained]
+            fields += wire.write_drains(self._ledger.drained, True)
         self._apply([*((field, "") for field in fields if field not in state), *state.items()])
 
     def clear(self) -> None:
         self._apply((field, "") for field in [*self.leases, *self.holds])
 
     def announce(self) -> None:
-        lanes, batches, drains = self._lanes, self._batches, self._drains
-        self._lanes, self._batches, self._drains = set(), set(), False
+        lanes, batches, keys, drains = self._lanes, self._batches, self._keys, self._drains
+        self._lanes, self._batches, self._keys, self._drains = set(), set(), set(), False
+        if keys:
+            self._ledger.on_keys(keys)
         if drains:
             self._ledger.on_state()
         if lanes:
@@ -70,7 +80,7 @@ class Mirror:
                 elif kind == "drain" and bool(value) != (name in self._ledger.drained):
                     self._ledger.drained ^= {name}
                     self._drains = True
-            except (ValueError, LookupError, TypeError):
+            except ValueError:
                 log.warning("ignoring a value in Redis that cannot be read: %s", field)
 
     def _set_lease(self, field: str, value: str) -> None:
@@ -80,6 +90,8 @@ class Mirror:
         if new:
             self.leases[field] = new
             self._ledger.add(new)
+        elif old:
+            self._keys.add(old.key)
         if lease := new or old:
             self._lanes.add(lease.lane)
             if not (old and new) or (old.first_at is None) != (new.first_at is None):

@@ -1,58 +1,35 @@
 """The ledger of several replicas. Each decides on its mirror, and Redis only refuses a claim that missed an admission.
 
-All that a replica has to say travels in one exchange at a time, so Redis sees its changes in order.
+All that a replica has to say travels in one exchange at a time, so Redis sees its changes in order. A request causes
+two, for its claim and its release. Its progress rides with those and with renewals, unless another replica waits.
 """
 
 import asyncio
 import logging
 import secrets
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from importlib.resources import files
-from typing import Any, NamedTuple
 
-import msgspec
 from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from gateway.domain import Hold, Lease
 from gateway.ledger import wire
+from gateway.ledger.link import TROUBLE, Answer, Link, connect
 from gateway.ledger.local import Kept, Ledger
 from gateway.ledger.mirror import Mirror
+from gateway.ledger.outbox import Claim, Outbox
+
+__all__ = ["RedisLedger", "connect"]
 
 log = logging.getLogger("pacelane")
 
 LEASE_LIFE = 5  # seconds after a replica's last exchange
-PATIENCE = 0.3  # seconds for an exchange, after which Redis counts as gone
-CONNECTING = 2  # seconds for the first exchange, with its TLS handshake and login
-RENEW, NEWS, HOLDS = 1, 0.05, 0.01  # seconds: between renewals; for progress to gather; for holds to find a ride
+RENEW, NEWS, HOLDS = 1, 0.05, 0.01  # seconds: between renewals; between reports of progress; for holds to find a ride
+EARLY = 0.002  # seconds by which a timer may ring before its time
 SETTLING = 1.5  # seconds that the others get to register again, since they retry every second
 INSIST_AFTER = 3  # claims lost in a row
-TROUBLE = (RedisError, OSError)
-
-
-def connect(url: str, password: str | None) -> Redis:
-    """Raises ValueError for a bad URL. Nothing is sent yet."""
-    client: Redis = Redis.from_url(
-        url, password=password or None, decode_responses=True, protocol=2, retry=Retry(NoBackoff(), 0),
-        socket_connect_timeout=CONNECTING, socket_timeout=None, socket_keepalive=True,
-    )  # fmt: skip
-    try:
-        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-    except (TypeError, RedisError) as error:
-        raise ValueError(f"it has an option that is not known: {error}") from None
-    return client
-
-
-class Claim(NamedTuple):
-    scopes: Sequence[str]
-    seen: int
-    granted: asyncio.Future[bool]
 
 
 class RedisLedger(Ledger):
@@ -61,265 +38,213 @@ class RedisLedger(Ledger):
     def __init__(self, client: Redis, expected_replicas: int | None, refuse: bool) -> None:
         super().__init__()
         self.connected = False
-        self._client = client
-        self._script = client.register_script(files("gateway.ledger").joinpath("exchange.lua").read_text())
-        # Channels span databases, so the name holds the database's number.
-        self._channel = f"{wire.PREFIX}{client.connection_pool.connection_kwargs.get('db', 0)}"
         self._expected = expected_replicas
         self._refuse = refuse
         self._replica = secrets.token_hex(6)
-        self._mirror = Mirror(self, self._replica)
-        self._number = 0
-        self._own: dict[
-            Lease, tuple[float | None, float] | None
-        ] = {}  # the leases that stand -> their progress as Redis has it
-        self._claims: dict[Lease, Claim] = {}  # until `confirm` has its answer
-        self._changes: dict[str, str] = {}
-        self._keep: deque[tuple[int, str, str]] = deque(maxlen=2000)
+        self._link, self._mirror, self._outbox = Link(client), Mirror(self, self._replica), Outbox(self._replica)
         self._holds: Callable[[float], list[Hold]] = lambda now: []
-        self._published = ""
-        self._lost = 0
-        self._renewed = self._settled = 0.0
-        self._sharing, self._reread = True, False
+        self._number = 0  # of its latest exchange
+        self._lost = 0  # claims in a row
+        self._tried = asyncio.Event()  # the first attempt to connect has ended
+        self._claiming = True  # claims wait for an answer, as they do during that attempt
+        self._sharing = True  # the mirror may lack other replicas' leases
+        self._trouble = ""  # why Redis was last given up on, until it is back
+        self._renewed = self._reported = 0.0
+        self._settled = 0.0  # when all that live will have registered; 0 once that has been seen
+        self._news = False  # a stream has progressed since the last report
+        self._behind = self._reread = False  # the mirror needs the changes that it missed, or everything
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._urgent = False  # an exchange is needed even with nothing to say
         self._loop = asyncio.get_running_loop()
-        self._trouble = ""
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
         self.add(lease)
-        if self.connected:
-            self._claims[lease] = Claim(scopes, self._mirror.seen, self._loop.create_future())
+        if self._claiming:
+            self._outbox.claims[lease] = Claim(scopes, self._mirror.seen, self._loop.create_future())
             self._due.set()
         else:
-            self._own[lease] = None
+            self._outbox.own[lease] = None
 
     async def confirm(self, lease: Lease) -> bool:
-        if claim := self._claims.get(lease):
+        if claim := self._outbox.claims.get(lease):
             if not await claim.granted:
                 return False
-            del self._claims[lease]
+            del self._outbox.claims[lease]
         return True
 
     def release(self, lease: Lease) -> None:
         self.remove(lease)
-        claim = self._claims.pop(lease, None)
-        refused = claim and claim.granted.done() and not claim.granted.cancelled() and not claim.granted.result()
-        self._own.pop(lease, None)
-        if self.connected and not refused:
-            self._changes[self._field(lease)] = ""
+        if self._outbox.release(lease):
             self._due.set()
 
     async def drain(self, lanes: set[str], drained: bool) -> None:
-        self._changes |= {f"{wire.EVERYONE} drain {lane}": "1" * drained for lane in lanes}
+        self._outbox.changes |= wire.write_drains(lanes, drained)
         self._due.set()
         await super().drain(lanes, drained)
 
     def share(self, slots: int) -> int | None:
-        if not self._sharing:
+        if not (self._sharing and self._tried.is_set()):
             return None
-        replicas = self._expected or len(self._mirror.replicas) + 1
-        return 0 if self._refuse and not self.connected else max(slots // replicas, 1)
+        return 0 if self._refuse and not self.connected else max(slots // self._replicas, 1)
 
     def publish(self, holds: Callable[[float], list[Hold]]) -> None:
         self._holds = holds
-        self._exchange_in(HOLDS)
+        self._exchange_at(time.monotonic() + HOLDS)
 
     def progressed(self) -> None:
-        if self._mirror.holds or self._mirror.leases:
-            self._exchange_in(NEWS)
+        self._news = True
 
     @property
     def shared(self) -> bool:
         return bool(self._mirror.replicas)
 
     def keep(self, kind: Kept, name: str, value: bytes) -> None:
-        self._keep.append((kind, name, value.decode()))
+        self._outbox.keep(kind, name, value)
+        if self._outbox.full:
+            self._due.set()
 
     async def fetch(self, kind: Kept, name: str) -> bytes | None:
+        await self._tried.wait()
         with suppress(*TROUBLE):
             if self.connected:
-                async with asyncio.timeout(CONNECTING):
-                    value = await self._client.hget(wire.PREFIX + kind.name.lower(), name)
-                return str(value).encode() if value else None
+                return await self._link.fetch(kind, name)
         return None
 
     async def run(self) -> None:
-        try:
-            retrying = AsyncRetrying(retry=retry_if_exception_type(TROUBLE), wait=wait_fixed(RENEW))
-            await retrying(self._stay_connected)
-        finally:
-            with suppress(*TROUBLE):
-                if self.connected:
-                    await self._exchange(leave=True)
-            await self._client.aclose()
+        await AsyncRetrying(retry=retry_if_exception_type(Exception), wait=wait_fixed(RENEW))(self._stay_connected)
+
+    @property
+    def _replicas(self) -> int:
+        return self._expected or len(self._mirror.replicas) + 1
+
+    @property
+    def _awaited(self) -> bool:
+        """Whether another replica has a waiter, which this one's progress might let in."""
+        return bool(self._mirror.holds and self._outbox.own)
 
     async def _stay_connected(self) -> None:
-        channel = self._client.pubsub(ignore_subscribe_messages=True)
         listening = None
         try:
-            async with asyncio.timeout(CONNECTING):
-                await channel.subscribe(self._channel)
-            listening = asyncio.create_task(self._listen(channel))
+            listening = asyncio.create_task(self._listen(await self._link.open()))
+            listening.add_done_callback(lambda _: self._due.set())
             await self._register()
             while not listening.done():
-                self._exchange_in(self._renewed + RENEW - time.monotonic())
+                self._exchange_at(min(self._renewed + RENEW, self._settled or float("inf")))
+                if self._awaited:
+                    self._exchange_at(self._reported + NEWS)
                 await self._due.wait()
                 self._due.clear()
                 if not await self._exchange():
                     await self._register()
             listening.result()
-        except TROUBLE as error:
+        except Exception as error:  # whatever it is, requests must not wait for an answer that will never come
             self._disconnect(error)
-            await self._client.connection_pool.disconnect()
+            raise
+        except asyncio.CancelledError:
+            with suppress(*TROUBLE):
+                if self.connected:
+                    await self._exchange(leave=True)
             raise
         finally:
             if listening:
                 listening.cancel()
                 await asyncio.gather(listening, return_exceptions=True)
-            await channel.aclose()
+            with suppress(*TROUBLE):
+                await self._link.close()
 
-    async def _listen(self, channel: Any) -> None:
-        async for message in channel.listen():
-            with suppress(ValueError):
-                if not self._mirror.follow(message["data"]):
-                    self._urgent = True
-                    self._due.set()
+    async def _listen(self, changes: AsyncIterator[str]) -> None:
+        async for change in changes:
+            if not self._mirror.follow(change):
+                self._behind = True
+                self._due.set()
             self._mirror.announce()
-            if self._mirror.holds and self._own:
-                self._exchange_in(NEWS)
+            if self._awaited:
+                self._exchange_at(self._reported + NEWS)
+        raise ConnectionError("its subscription has ended")
 
     async def _register(self) -> None:
         """Tells Redis everything, as after a start, an outage or a flush."""
-        was_connected = self.connected
-        if not was_connected:
-            async with asyncio.timeout(CONNECTING):
-                began = time.monotonic()
-                self._set_clock(*await self._client.time(), began)
-        self._refuse_claims()
-        self._own, self._published = dict.fromkeys(self._own), ""
-        self._changes = {field: value for field, value in self._changes.items() if field.startswith(wire.EVERYONE)}
-        self._changes[f"{self._replica} here"] = "1"
+        self._outbox.start_again()
         self._settled, self._renewed = time.monotonic() + SETTLING, 0
-        self.connected = True  # from here on, claims wait for their answer
+        self._claiming = True
         await self._exchange(register=True)
-        self._refuse_claims()  # they were decided on a mirror that was out of date
-        if self._trouble or not was_connected:
+        self._outbox.refuse_claims()  # they were decided on a mirror that was out of date
+        if not self.connected:
             log.info("sharing the ledger through Redis, with %d other replicas", len(self._mirror.replicas))
-        self._trouble = ""
-        self._exchange_in(SETTLING)
+        self.connected, self._trouble = True, ""
+        self._tried.set()
         self.on_state()
 
     async def _exchange(self, register: bool = False, leave: bool = False) -> bool:
-        """Whether Redis still knows this replica."""
-        now, mirror = time.monotonic(), self._mirror
-        renew = now >= self._renewed + RENEW - 0.01
-        claims = [] if register else [(lease, c) for lease, c in self._claims.items() if not c.granted.done()]
-        self._gather_news(now, everything=renew)
-        reread = self._reread or 0 < self._settled <= now
-        if not (renew or claims or self._changes or self._urgent or reread or leave or len(self._keep) > 500):
+        """Says what there is to say, if anything. Returns whether Redis still knows this replica."""
+        now, mirror, outbox = time.monotonic(), self._mirror, self._outbox
+        renew, settled = now + EARLY >= self._renewed + RENEW, 0 < self._settled <= now + EARLY
+        claims = {} if register else outbox.open_claims(self._link.offset)
+        outbox.note_holds(self._holds(now), self._link.offset)
+        needed = any((renew, settled, leave, claims, outbox.changes, outbox.full, self._behind, self._reread))
+        if renew or (now + EARLY >= self._reported + NEWS and (self._awaited or (needed and self._news))):
+            outbox.note_progress(self._link.offset, reserves=self._awaited, everything=renew)
+            self._reported, self._news = now, False
+        if not (needed or outbox.changes):
             return True
-        changes, keep, self._changes, self._urgent, self._reread = self._changes, list(self._keep), {}, False, False
-        self._keep.clear()
         self._number += 1
         ask = {
             "replica": self._replica, "number": self._number, "epoch": mirror.epoch, "seen": mirror.seen,
-            "channel": self._channel, "life": LEASE_LIFE * 1000, "changes": changes, "keep": keep,
-            "claims": [
-                {"field": self._field(lease), "value": wire.write_lease(lease, mirror.offset),
-                 "scopes": claim.scopes, "seen": claim.seen}
-                for lease, claim in claims
-            ],
-            "register": register, "renew": renew, "reread": reread, "leave": leave,
-            "insist": self._lost >= INSIST_AFTER,
+            "life": LEASE_LIFE * 1000, "changes": (changes := outbox.changes), "claims": list(claims.values()),
+            "keep": outbox.take_kept(), "insist": self._lost >= INSIST_AFTER,
+            "register": register, "renew": renew, "reread": self._reread or settled, "leave": leave,
         }  # fmt: skip
-        known = False
+        outbox.changes, self._behind, self._reread, answer = {}, False, False, None
         try:
-            seconds, micros, epoch, number, known, granted, missed, state = await self._call(ask)
+            answer = await self._link.exchange(ask)
         finally:
-            if not known:
-                self._changes = changes | self._changes
-        self._set_clock(seconds, micros, now)
+            if not (answer and answer.known):
+                outbox.changes = changes | outbox.changes
         self._renewed = now if renew else self._renewed
-        if state is not None:
-            self._take_state(epoch, number, dict(zip(state[::2], state[1::2], strict=True)), now)
-        for message in missed:
-            mirror.follow(message)
-        for (lease, claim), stands in zip(claims, granted, strict=False):
+        self._settled = 0 if settled else self._settled
+        self._catch_up(answer)
+        for lease, stands in zip(claims, answer.granted, strict=False):
             self._lost = 0 if stands else self._lost + 1
-            if not claim.granted.done():
-                claim.granted.set_result(bool(stands))
-            if stands and lease in self._claims:
-                self._own[lease] = None
+            outbox.answer(lease, bool(stands))
         mirror.announce()
-        return bool(known)
+        if outbox.full or self._behind or self._reread:
+            self._due.set()
+        return answer.known
 
-    async def _call(self, ask: dict[str, Any]) -> Any:
-        call = asyncio.ensure_future(self._script(wire.KEYS, [msgspec.json.encode(ask)]))
-        try:
-            # In two parts, so that a pause of this process is not blamed on Redis.
-            for seconds in (PATIENCE - NEWS, NEWS):
-                if (await asyncio.wait([call], timeout=seconds))[0]:
-                    return call.result()
-            raise TimeoutError(f"no answer in {PATIENCE} s")
-        finally:
-            call.cancel()
-
-    def _take_state(self, epoch: str, number: int, state: dict[str, str], asked_at: float) -> None:
-        mirror = self._mirror
-        if epoch != mirror.epoch:  # Redis has lost its data, and only the replicas know what was drained
-            self._changes = {f"{wire.EVERYONE} drain {lane}": "1" for lane in self.drained} | self._changes
-            self._settled = time.monotonic() + SETTLING
-        if asked_at >= self._settled:
-            self._settled = 0
-        known = self._expected or len(mirror.replicas) + 1
-        registered = sum(field.endswith(" here") and not field.startswith(wire.EVERYONE) for field in state)
-        state |= {field: value for field, value in self._changes.items() if field.startswith(wire.EVERYONE)}
-        if epoch == mirror.epoch and number < mirror.seen and not self._settled:
-            self._reread = True  # the channel has already brought something newer
+    def _catch_up(self, answer: Answer) -> None:
+        mirror, outbox = self._mirror, self._outbox
+        if mirror.offset != self._link.offset:  # every time that has crossed between the clocks is now off
+            mirror.offset, self._reread, outbox.own = self._link.offset, answer.state is None, dict.fromkeys(outbox.own)
+        if answer.state is None:
+            self._reread |= not all(map(mirror.follow, answer.missed))
             return
-        mirror.replace(epoch, number, state, keep_absent=bool(self._settled) and epoch != mirror.epoch)
-        if self._sharing and (not self._settled or (registered >= known and not self._trouble)):
+        if answer.epoch != mirror.epoch:  # Redis has lost its data, and only the replicas know what was drained
+            outbox.changes = wire.write_drains(self.drained, True) | outbox.changes
+        if not answer.known:
+            self._settled = time.monotonic() + SETTLING
+        self._behind |= answer.number < mirror.seen  # the channel has already brought something newer
+        mirror.replace(answer.epoch, answer.number, answer.state | outbox.drains, keep_absent=bool(self._settled))
+        # After an outage, a replica that Redis lists may not have told it yet what it admitted meanwhile.
+        everyone = not self._trouble and sum(field.endswith(" here") for field in answer.state) >= self._replicas
+        if self._sharing and (everyone or not self._settled):
             self._sharing = False
             self.on_state()
 
-    def _gather_news(self, now: float, everything: bool) -> None:
-        offset, watched = self._mirror.offset, bool(self._mirror.holds or self._mirror.leases)
-        for lease, published in self._own.items() if everything or watched else ():
-            progress = lease.first_at, lease.counted_at
-            # Between renewals, only what lets another replica admit sooner: a first token, or a growing reserve.
-            pressing = lease.floor and self._mirror.holds
-            if progress != published and (everything or pressing or not published or published[0] != lease.first_at):
-                self._own[lease] = progress
-                self._changes[self._field(lease)] = wire.write_lease(lease, offset)
-        if (holds := wire.write_holds(self._holds(now), offset)) != self._published:
-            self._changes[f"{self._replica} holds"] = self._published = holds
-
-    def _set_clock(self, seconds: str | int, micros: str | int, began: float) -> None:
-        """The offset stays put within its error, so that two replicas agree on which waiter came first."""
-        ended, offset = time.monotonic(), self._mirror.offset
-        remote = int(seconds) + int(micros) / 1e6
-        if not remote - ended - 0.002 <= offset <= remote - began + 0.002:
-            self._mirror.offset, self._reread = remote - (began + ended) / 2, bool(offset)
-
     def _disconnect(self, error: Exception) -> None:
-        if (trouble := str(error) or "no answer") != self._trouble and (self.connected or not self._trouble):
+        trouble = str(error) or "no answer"
+        if trouble != self._trouble:
             action = "refusing requests" if self._refuse else "serving this replica's share of each lane"
-            log.warning("Redis cannot be reached (%s); %s", trouble, action)
-        self.connected, self._sharing, self._trouble = False, True, trouble
-        self._refuse_claims()
+            log.warning("Redis cannot be reached (%s); %s", trouble, action, exc_info=not isinstance(error, TROUBLE))
+        self.connected, self._claiming, self._sharing, self._trouble = False, False, True, trouble
+        self._tried.set()
+        self._outbox.refuse_claims()
+        self._outbox.start_again()
         self._mirror.clear()
         self.on_state()
         self._mirror.announce()
 
-    def _refuse_claims(self) -> None:
-        for claim in self._claims.values():
-            if not claim.granted.done():
-                claim.granted.set_result(False)
-
-    def _exchange_in(self, seconds: float) -> None:
-        when = time.monotonic() + seconds
+    def _exchange_at(self, when: float) -> None:
+        """Or sooner. Only the earliest time is kept, so the loop asks again for later ones."""
         if self._timer is None or self._timer.when() > when:
             if self._timer:
                 self._timer.cancel()
@@ -328,6 +253,3 @@ class RedisLedger(Ledger):
     def _ring(self) -> None:
         self._timer = None
         self._due.set()
-
-    def _field(self, lease: Lease) -> str:
-        return f"{self._replica} lease {lease.id}"

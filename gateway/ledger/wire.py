@@ -5,7 +5,7 @@ Times are on Redis's clock, which is a replica's own plus its `offset`.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 
@@ -18,8 +18,16 @@ KEYS = [PREFIX + name for name in ("meta", "state", "log", "alive", "scopes")]
 KEYS += [f"{PREFIX}{kind.name.lower()}{part}" for kind in Kept for part in ("", ":order")]
 EVERYONE = "all"
 
+
+class _Hold(msgspec.Struct):
+    lane: str
+    wide: bool
+    priority: int
+    since: float
+
+
 _lease = msgspec.json.Decoder(Lease).decode
-_holds = msgspec.json.Decoder(list[dict[str, Any]]).decode
+_holds = msgspec.json.Decoder(list[_Hold]).decode
 read_message = msgspec.json.Decoder(tuple[str, int, list[str]]).decode  # epoch, sequence number, fields and values
 
 
@@ -37,7 +45,11 @@ def write_holds(holds: list[Hold], offset: float) -> str:
 
 
 def read_holds(value: str, offset: float) -> list[Hold]:
-    return [Hold(e["lane"], e["wide"], e["priority"], e["since"] - offset) for e in _holds(value or "[]")]
+    return [Hold(hold.lane, hold.wide, hold.priority, hold.since - offset) for hold in _holds(value or "[]")]
+
+
+def write_drains(lanes: Iterable[str], drained: bool) -> dict[str, str]:
+    return {f"{EVERYONE} drain {lane}": "1" * drained for lane in lanes}
 
 
 def _shifted(lease: Lease, seconds: float) -> Lease:

@@ -40,7 +40,7 @@ asking = st.tuples(st.just("ask"), index, demands)
 events = st.one_of(
     asking,
     st.tuples(st.just("flood"), index, demands, st.sampled_from([3, 20])),
-    st.tuples(st.sampled_from(["finish", "leave"]), index),
+    st.tuples(st.sampled_from(["finish", "retry", "leave"]), index),
     st.tuples(st.just("write"), st.sampled_from([0.05, 1, 70])),
     st.tuples(st.just("turn"), index, st.sampled_from([State.UP, State.DOWN, State.LOADING])),
 )
@@ -136,6 +136,11 @@ class Scenario:
     def finish(self, number):
         if self.world.running:
             self.world.finish(pick(self.world.running, number))
+
+    def retry(self, number):
+        if self.world.running:
+            self.waiting.append(request := pick(self.world.running, number))
+            self.world.retry(request)
 
     def leave(self, number):
         if self.waiting:

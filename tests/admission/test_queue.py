@@ -35,6 +35,17 @@ def test_each_minute_of_waiting_raises_priority_a_level(busy, waited, place):
     assert busy.serve_all()[1:].index(low) == place
 
 
+def test_requests_that_lose_their_lane_keep_their_places():
+    world = World(only := lane(slots=2))
+    requests = [world.ask() for _ in range(4)]
+    only.state = State.LOADING
+    for request in requests[:2]:
+        world.retry(request)
+    only.state, only.slots = State.UP, 1
+    world.changed(only)
+    assert world.serve_all() == requests
+
+
 def test_keys_take_turns(busy):
     for key in "x" * 40 + "yyy":
         busy.ask("a", key=key)

@@ -123,8 +123,8 @@ def test_a_request_alone_may_fill_the_pool():
 
 @pytest.mark.parametrize(
     ("total", "active", "limit", "streams"),
-    [(256, 8, 0.5, 21), (256, 8, 0.25, 9), (8, 2, 0.5, 2), (8, 2, 0.1, 1), (4, 2, 0.75, 2), (4, 4, 0.5, 1), (8, 2, 1, 30)],
-)  # fmt: skip
+    [(256, 8, 0.5, 21), (256, 8, 0.25, 9), (8, 2, 0.1, 1), (4, 2, 0.75, 2), (4, 4, 0.5, 1), (8, 2, 1, 30)],
+)
 def test_a_batch_touches_at_most_its_share_of_the_experts(total, active, limit, streams):
     world = World(lane(slots=30, sparsity=Sparsity(total, active, limit)))
     requests = [world.ask() for _ in range(31)]

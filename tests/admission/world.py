@@ -84,6 +84,16 @@ class World:
         self.now += 1e-6
         request = Request(Demand(str(next(self._numbers)), route, prompt=prompt, **fields), self.now)
         self._requests[request.waiter] = request
+        return self._arrive(request)
+
+    def retry(self, request):
+        """It has lost its lane, to a failure or to another replica, and asks again."""
+        self._release(request)
+        request.offer = request.lease = None
+        self._arrive(request)
+        self.changed()
+
+    def _arrive(self, request):
         if (outcome := self.queue.arrive(request.waiter, self.now)) is not None:
             self._settle(request, outcome)
         return request
@@ -97,12 +107,17 @@ class World:
 
     def finish(self, request):
         on = request.offer.lane
+        on.cache.put(request.demand.prompt, request.lease.prompt_tokens, on.context_pool)
+        self._release(request)
+        self.changed()
+
+    def _release(self, request):
+        on = request.offer.lane
         self.running.remove(request)
         on.leases.remove(request.lease)
-        on.cache.put(request.demand.prompt, request.lease.prompt_tokens, on.context_pool)
         self.streams[request.demand.key] -= 1
         self.queue.touch_key(request.demand.key)
-        self.changed(on)
+        self.queue.touch(on)
 
     def leave(self, request):
         self.queue.remove(request.waiter)
