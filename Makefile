@@ -2,11 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help install run test lint format constraints
+.PHONY: help install run test lint format constraints test-clients bench bench-floor bench-growth bench-soak bench-real
 
 help:
 	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
 	@echo "make test         run every test; ARGS='tests/config -x' passes arguments to pytest"
+	@echo "make test-clients try the Node SDK and AIPerf against real llama.cpp; a large download"
+	@echo "make bench        measure overhead beside vllm-router, LiteLLM and nginx; ARGS=--quick shortens a benchmark"
+	@echo "make bench-floor  measure floors kept beside HAProxy, on simulated engines"
+	@echo "make bench-real   measure floors kept on real llama.cpp"
+	@echo "make bench-growth measure cost at ten times the lanes, waiters and request size"
+	@echo "make bench-soak   watch memory, tasks and sockets through ten minutes of faults"
 	@echo "make lint         check style, types and the direction of imports"
 	@echo "make format       fix style"
 	@echo "make install      make the virtual environment, as the targets above do when they need it"
@@ -26,6 +32,16 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# The time limit leaves room for a first run to install the clients.
+test-clients: $(INSTALLED)
+	$(BIN)/pytest tests/clients -o python_files='check_*.py' --timeout 900 $(ARGS)
+
+bench: $(INSTALLED)
+	@exec $(BIN)/python -m tests.bench.overhead $(ARGS)
+
+bench-floor bench-growth bench-soak bench-real: bench-%: $(INSTALLED)
+	@exec $(BIN)/python -m tests.bench.$* $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
