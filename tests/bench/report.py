@@ -1,0 +1,71 @@
+"""What every benchmark's command line and output have in common."""
+
+import argparse
+import asyncio
+import math
+import os
+import platform
+import re
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from scripts.cache import Unavailable
+from scripts.engines import StartFailed
+
+MB = 1e6
+
+
+def options(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="a short run, whose figures are only rough")
+    return parser
+
+
+def run(benchmark):
+    """Run a coroutine. SIGTERM acts as Ctrl-C does, so that the servers that it started are stopped."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        asyncio.run(benchmark)
+    except (Unavailable, StartFailed) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def progress(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def table(head, rows, labels=1):
+    """Print a table. Columns after the first `labels` hold figures."""
+    rule = ["---" if column < labels else "---:" for column in range(len(head))]
+    print("".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, rule, *rows)), flush=True)
+
+
+def method(text, quick):
+    """Print how the table above was measured, and on what."""
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    machine = (
+        f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
+        f"load average {os.getloadavg()[0]:.1f}"
+    )
+    print(f"{'A quick run: figures are rough. ' if quick else ''}{text} Machine: {machine}.\n", flush=True)
+
+
+def percentile(values, share):
+    """By nearest rank."""
+    ordered = sorted(values)
+    return ordered[max(math.ceil(share * len(ordered)) - 1, 0)] if ordered else math.nan
+
+
+def figure(value):
+    """About three significant digits, and no exponent."""
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def ratio(value, base):
+    return f"{figure(value / base)}×" if base > 0 else "n/a"
