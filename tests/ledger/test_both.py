@@ -111,26 +111,20 @@ async def test_a_reserve_that_is_only_credited_is_spent_once(fleet):
         assert 99 < lease.counted_at - reading.lease.admitted_at < 110
 
 
-async def test_a_hold_keeps_later_requests_off_the_lane(fleet):
+@pytest.mark.parametrize("ending", ["served", "leaves"])
+async def test_a_hold_keeps_later_requests_off_the_lane_until_its_waiter_has_gone(fleet, ending):
     one, two, three = await fleet(a={"slots": 2})
     stream = await one.ask()
     large = await two.waits(Code.SLOTS, choices=2)
     await until_held(two, three)
     small = await three.waits(Code.HELD)
-    one.release(stream)
-    admission = await large
-    assert not small.done()
-    two.release(admission)
-    await small
-
-
-async def test_a_hold_ends_with_its_waiter(fleet):
-    one, two, three = await fleet(a={"slots": 2})
-    await one.ask()
-    large = await two.waits(Code.SLOTS, choices=2)
-    await until_held(two, three)
-    small = await three.waits(Code.HELD)
-    await leave(large)
+    if ending == "leaves":
+        await leave(large)
+    else:
+        one.release(stream)
+        admission = await large
+        assert not small.done()
+        two.release(admission)
     await small
 
 
