@@ -24,6 +24,17 @@ def with_config(**sections):
     return LEAST | {"config": {"lanes": LANES} | sections}
 
 
+def with_text(**sections):
+    """values.schema.json cannot see into text. An Ingress reads the routes before the checks do."""
+    text = "".join(f"{name}: {json.dumps(value)}\n" for name, value in ({"lanes": LANES} | sections).items())
+    return LEAST | {"config": text, "ingress": INGRESS}
+
+
+def with_dispatch(**changes):
+    dispatch = {"ask": "chat", "choices": {"chat": "Anything"}, "default": "chat"} | changes
+    return with_config(routes={"chat": {"lanes": ["ollama"]}, "auto": {"dispatch": dispatch}})
+
+
 def config_of(objects):
     """routes.yaml as the gateway reads it, with the variables that its container is given."""
     container = Container.of_pod(objects)
@@ -56,6 +67,32 @@ def test_text_is_kept_to_the_letter_and_given_a_key(helm, tmp_path):
     (tmp_path / "routes.yaml").write_text(text)
     config = config_of(helm.render({"apiKey": "k"}, "--set-file", f"config={tmp_path / 'routes.yaml'}"))
     assert (config.lanes["no"].model, list(config.keys)) == ("3.10", ["default"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"lanes": {"a": {"url": "http://a:1", "model": 3.10}}}',
+        '{\n  "lanes": {"a": {"url": "http://a:1", "model": 3.10}},\n  "keys": {}\n}\n',
+        "# {a comment}\n---\n{lanes: {a: {url: 'http://a:1', model: 3.10}}}\n",
+    ],
+)
+def test_json_and_flow_style_text_are_given_a_key(helm, tmp_path, text):
+    (tmp_path / "routes.json").write_text(text)
+    config = config_of(helm.render({"apiKey": "k"}, "--set-file", f"config={tmp_path / 'routes.json'}"))
+    assert (config.lanes["a"].model, config.keys["default"].key.get_secret_value()) == ("3.10", "k")
+
+
+def test_secret_env_can_give_what_would_otherwise_be_random(helm):
+    mine = {"PACELANE_REDIS_PASSWORD": "mine", "PACELANE_AGENT_TOKEN": "mine too"}
+    objects = helm.render(LEAST | {"secretEnv": mine, "agent": {"enabled": True}})
+    assert mine.items() <= Container.of_pod(objects).env.items()
+
+
+def test_a_hung_nvml_does_not_restart_the_agent(helm):
+    [agent] = helm.render(FULL).pod("pacelane-agent-volta")["spec"]["containers"]
+    assert "httpGet" not in agent["livenessProbe"]
+    assert agent["livenessProbe"]["tcpSocket"] == {"port": agent["ports"][0]["name"]}
 
 
 def test_large_numbers_stay_whole(helm):
@@ -149,6 +186,37 @@ MISTAKES = {
     "config.lanes.a needs a url": with_config(lanes={"a": {"url": "ollama:11434"}}),
     "config.lanes.b needs a url": with_config(lanes={"b": "http://ollama:11434"}),
     "names the lane olama; config.lanes has ollama": with_config(routes={"chat": {"lanes": ["olama"]}}),
+    "auto.dispatch.ask names the route tiny; config.routes has auto, chat": with_dispatch(ask="tiny"),
+    "auto.dispatch.choices names the route code": with_dispatch(choices={"code": "Programs"}),
+    "auto.dispatch.default names the route big": with_dispatch(default="big"),
+    "auto.dispatch.choices must be a mapping": with_dispatch(choices=["chat"]),
+    "a.steps[1].route names the route b": with_config(
+        routes={"chat": {"lanes": ["ollama"]}, "a": {"steps": [{"route": "chat"}, {"route": "b"}]}}
+    ),
+    "a.steps[0].route is missing": with_text(routes={"a": {"steps": ["chat"]}}),
+    "config.routes.a.lanes must be a list": with_text(routes={"a": {"lanes": "ollama"}}),
+    "config.routes.a.fallback must be a list": with_text(routes={"a": {"lanes": ["ollama"], "fallback": "b"}}),
+    "config.routes.a.steps must be a list": with_text(routes={"a": {"steps": "b"}}),
+    "config.routes.a.dispatch must be a mapping": with_text(routes={"a": {"dispatch": "b"}}),
+    "config.routes.a must be a mapping": with_text(routes={"a": "ollama"}),
+    **{
+        f"config.{name} must be a mapping": with_text(**{name: "a"})
+        for name in ("lanes", "routes", "keys", "timeouts", "limits")
+    },
+    "the chart cannot add its key": LEAST | {"config": "lanes: {a: {url: 'http://a:1'}}\n...\n"},
+    "redis.url must have the form": LEAST | {"redis": {"url": "redis://r:6379/zero"}},
+    "numbers for the port": LEAST | {"redis": {"url": "redis://r:port/0"}},
+    "would show its password in the Deployment": LEAST | {"redis": {"url": "redis://r/0?db=1&password=x"}},
+    "secretEnv.PACELANE_API_KEY and apiKey": LEAST | {"secretEnv": {"PACELANE_API_KEY": "b"}},
+    "secretEnv.PACELANE_REDIS_PASSWORD and redis.password are": (
+        LEAST | {"secretEnv": {"PACELANE_REDIS_PASSWORD": "a"}, "redis": {"password": "b"}}
+    ),
+    "secretEnv.PACELANE_AGENT_TOKEN and agent.tokenSecret": (
+        LEAST | {"secretEnv": {"PACELANE_AGENT_TOKEN": "a"}, "agent": {"tokenSecret": {"name": "b"}}}
+    ),
+    "nameOverride (Foo_Bar) cannot": LEAST | {"nameOverride": "Foo_Bar"},
+    "fullnameOverride (Foo) cannot": LEAST | {"fullnameOverride": "Foo"},
+    "a Service's name (1st) must start with a letter": LEAST | {"fullnameOverride": "1st"},
     "apiKey would be ignored": with_config(keys={"a": {"key": "sha256:" + "0" * 64}}),
     "config reads ${OTHER}, which nothing sets": with_config(keys={"a": {"key": "${OTHER}"}}),
     "several replicas without Redis": LEAST | {"redis": {"bundled": {"enabled": False}}},
@@ -188,6 +256,9 @@ def test_values_that_cannot_work_are_refused_with_the_reason(helm, message):
         {"config": {"lanes": LANES}, "existingSecret": "mine"},
         {"config": {"lanes": LANES, "keys": {"a": {"key": "${OTHER}"}}}, "existingSecret": "mine"},
         with_config(routes={"chat": {"lanes": ["ollama/qwen3:8b"]}, "steps": {"steps": [{"route": "chat"}]}}),
+        with_dispatch(default="${DEFAULT:-chat}"),
+        LEAST | {"redis": {"url": "rediss://user@[::1]:6380/?ssl_cert_reqs=none"}},
+        LEAST | {"nameOverride": "llm.v2", "fullnameOverride": "pacelane"},
         LEAST | {"httpRoute": HTTP_ROUTE | {"timeoutSeconds": 0}, "replicaCount": 0, "preStopSeconds": 0},
     ],
 )

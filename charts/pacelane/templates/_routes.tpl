@@ -14,19 +14,28 @@
 
 {{- define "pacelane.routes" -}}
 {{- $text := include "pacelane.givenRoutes" . -}}
-{{- if include "pacelane.addsKey" . -}}
+{{- $opening := regexFind `^(\s|#.*\n|---)*\{` $text -}}
+{{- if not (include "pacelane.addsKey" .) -}}
+{{ $text }}
+{{- else if $opening -}}
+{{- /* JSON, or YAML in flow style: the key goes inside the braces, in place of an empty `keys` if there is one. */ -}}
+{{- $keys := `"keys": {"default": {"key": "${PACELANE_API_KEY}", "admin": true}}` -}}
+{{- if hasKey (fromYaml $text) "keys" -}}
+{{ regexReplaceAllLiteral `["']?\bkeys["']?\s*:\s*(\{\s*\}|null|~)` $text $keys }}
+{{- else -}}
+{{ $opening }}{{ $keys }}, {{ trimPrefix $opening $text }}
+{{- end -}}
+{{- else -}}
 {{- /* An empty `keys` would be a duplicate of the one added. */ -}}
 {{ regexReplaceAll `(?m)^keys: *(\{ *\}|null|~)? *(#.*)?$` $text "" | trimSuffix "\n" }}
 keys:
   default: {key: "${PACELANE_API_KEY}", admin: true}
-{{- else -}}
-{{ $text }}
 {{- end -}}
 {{- end -}}
 
 {{/* (list SECTION KEY DEFAULT): a whole number, rounded up. A ${VARIABLE} counts as the default. */}}
 {{- define "pacelane.number" -}}
-{{- $value := get (first . | default dict) (index . 1) | toString -}}
+{{- $value := get (kindIs "map" (first .) | ternary (first .) dict) (index . 1) | toString -}}
 {{- regexMatch `^[0-9.]+(e\+?[0-9]+)?$` $value | ternary $value (last .) | ceil | int64 -}}
 {{- end -}}
 
@@ -40,7 +49,7 @@ keys:
 {{- define "pacelane.silentSeconds" -}}
 {{- $config := include "pacelane.routes" . | fromYaml -}}
 {{- $wait := 0 -}}
-{{- range $config.routes | default (dict "implicit" dict) -}}
+{{- range kindIs "map" $config.routes | ternary $config.routes dict | default (dict "implicit" dict) -}}
 {{- $wait = max $wait (include "pacelane.number" (list . "max_wait" 240)) -}}
 {{- end -}}
 {{- add $wait (include "pacelane.number" (list $config.timeouts "heartbeat" 30)) -}}

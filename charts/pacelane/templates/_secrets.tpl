@@ -6,12 +6,12 @@
 {{- with .Values.apiKey }}{{ $_ := set $entries "PACELANE_API_KEY" . }}{{ end -}}
 {{- with .Values.redis -}}
 {{- if or .password (and (include "pacelane.bundlesRedis" $) (not .passwordSecret.name)) -}}
-{{- $_ := set $entries "PACELANE_REDIS_PASSWORD" (.password | default (include "pacelane.random" (list $ "PACELANE_REDIS_PASSWORD"))) -}}
+{{- $_ := set $entries "PACELANE_REDIS_PASSWORD" (.password | default $entries.PACELANE_REDIS_PASSWORD | default (include "pacelane.random" (list $ "PACELANE_REDIS_PASSWORD"))) -}}
 {{- end -}}
 {{- end -}}
 {{- with .Values.agent -}}
 {{- if and .enabled (not .tokenSecret.name) -}}
-{{- $_ := set $entries "PACELANE_AGENT_TOKEN" (.token | default (include "pacelane.random" (list $ "PACELANE_AGENT_TOKEN"))) -}}
+{{- $_ := set $entries "PACELANE_AGENT_TOKEN" (.token | default $entries.PACELANE_AGENT_TOKEN | default (include "pacelane.random" (list $ "PACELANE_AGENT_TOKEN"))) -}}
 {{- end -}}
 {{- end -}}
 {{- $_ := set .Values "_secrets" $entries -}}

@@ -1,7 +1,7 @@
 {{/* Values that fit the schema and still cannot work. Every mistake is reported at once. */}}
 {{- define "pacelane.validate" -}}
 {{- $found := "" -}}
-{{- range list "routes" "keys" "redis" "pods" "traffic" -}}
+{{- range list "routes" "keys" "redis" "names" "pods" "traffic" -}}
 {{- $found = printf "%s\n%s" $found (include (print "pacelane.mistakes." .) $) -}}
 {{- end -}}
 {{- with regexFindAll `\S.*` $found -1 | uniq -}}
@@ -18,23 +18,72 @@
     config and existingConfigMap are both set; keep one
   {{- end }}
 {{- else if $config.Error }}
-  config is not a YAML mapping in block style: {{ $config.Error }}
-{{- else if not (and $config.lanes (kindIs "map" $config.lanes)) }}
+  config is not a YAML mapping: {{ $config.Error }}
+{{- else if not $config.lanes }}
   there are no lanes; set config.lanes.NAME.url to an engine's address, or set existingConfigMap
 {{- else }}
-  {{- range $name, $lane := $config.lanes }}
-    {{- if not (and (kindIs "map" $lane) (regexMatch `^(https?://|\$\{)` (toString $lane.url))) }}
-      config.lanes.{{ $name }} needs a url, such as http://llama-cpp:8080
+  {{- $shapes := include "pacelane.misshapen" (list "config" (pick $config "hosts" "lanes" "routes" "keys" "timeouts" "limits") "map") }}
+  {{ $shapes }}
+  {{- if not (trim $shapes) }}
+    {{- range $name, $lane := $config.lanes }}
+      {{- if not (and (kindIs "map" $lane) (regexMatch `^(https?://|\$\{)` (toString $lane.url))) }}
+        config.lanes.{{ $name }} needs a url, such as http://llama-cpp:8080
+      {{- end }}
+    {{- end }}
+    {{ include "pacelane.misshapen" (list "config.routes" $config.routes "map") }}
+    {{- range $name, $route := $config.routes }}
+      {{- if kindIs "map" $route }}
+        {{ include "pacelane.mistakes.route" (list (print "config.routes." $name) $route $config) }}
+      {{- end }}
     {{- end }}
   {{- end }}
-  {{- range $name, $route := $config.routes }}
-    {{- range concat (($route).lanes | default list) (($route).fallback | default list) }}
-      {{- $lane := toString . }}
-      {{- $known := contains "${" $lane }}
-      {{- range keys $config.lanes }}{{ $known = or $known (eq . $lane) (hasPrefix (print . "/") $lane) }}{{ end }}
-      {{- if not $known }}
-        config.routes.{{ $name }} names the lane {{ $lane }}; config.lanes has {{ keys $config.lanes | sortAlpha | join ", " }}
-      {{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* (list PATH ENTRIES KIND): the entries that are not a "map" or a "slice". The schema cannot see into text. */}}
+{{- define "pacelane.misshapen" -}}
+{{- range $name, $value := index . 1 }}
+  {{- if and $value (not (kindIs (last $) $value)) }}
+    {{ first $ }}.{{ $name }} must be {{ eq (last $) "map" | ternary "a mapping, as in {name: value}" "a list, as in [a, b]" }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{/* (list PATH ROUTE CONFIG) */}}
+{{- define "pacelane.mistakes.route" -}}
+{{- $path := first . }}
+{{- $route := index . 1 }}
+{{- $config := last . }}
+{{- $shapes := include "pacelane.misshapen" (list $path (pick $route "lanes" "fallback" "steps") "slice") }}
+{{- $shapes = print $shapes (include "pacelane.misshapen" (list $path (pick $route "dispatch") "map")) }}
+{{- if kindIs "map" $route.dispatch }}
+  {{- $shapes = print $shapes (include "pacelane.misshapen" (list (print $path ".dispatch") (pick $route.dispatch "choices") "map")) }}
+{{- end }}
+{{ $shapes }}
+{{- if not (trim $shapes) }}
+  {{- range concat ($route.lanes | default list) ($route.fallback | default list) }}
+    {{- $lane := toString . }}
+    {{- $known := contains "${" $lane }}
+    {{- range keys $config.lanes }}{{ $known = or $known (eq . $lane) (hasPrefix (print . "/") $lane) }}{{ end }}
+    {{- if not $known }}
+      {{ $path }} names the lane {{ $lane }}; config.lanes has {{ keys $config.lanes | sortAlpha | join ", " }}
+    {{- end }}
+  {{- end }}
+  {{- /* Pairs of a place and the route that it names. */}}
+  {{- $parts := list }}
+  {{- with $route.dispatch }}
+    {{- $parts = list (list "dispatch.ask" .ask) (list "dispatch.default" .default) }}
+    {{- range $choice, $_ := .choices | default dict }}{{ $parts = append $parts (list "dispatch.choices" $choice) }}{{ end }}
+  {{- end }}
+  {{- range $i, $step := $route.steps | default list }}
+    {{- $parts = append $parts (list (printf "steps[%d].route" $i) (kindIs "map" $step | ternary $step dict).route) }}
+  {{- end }}
+  {{- range $parts }}
+    {{- $part := toString (last .) }}
+    {{- if kindIs "invalid" (last .) }}
+      {{ $path }}.{{ first . }} is missing; give it a route's name
+    {{- else if not (or (contains "${" $part) (hasKey $config.routes $part)) }}
+      {{ $path }}.{{ first . }} names the route {{ $part }}; config.routes has {{ keys $config.routes | sortAlpha | join ", " }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -43,7 +92,9 @@
 {{- define "pacelane.mistakes.keys" -}}
 {{- $config := include "pacelane.routes" . | fromYaml }}
 {{- if and (not .Values.existingConfigMap) (not $config.Error) }}
-  {{- if not (or $config.keys .Values.allowAnonymous) }}
+  {{- if and (include "pacelane.addsKey" .) (not $config.keys) }}
+    the chart cannot add its key to config as written; give config keys: {default: {key: "${PACELANE_API_KEY}", admin: true}}
+  {{- else if not (or $config.keys .Values.allowAnonymous) }}
     there is no key; set apiKey, existingSecret or config.keys, or set allowAnonymous to serve without one
   {{- end }}
   {{- if and .Values.apiKey $config.keys (not (contains "${PACELANE_API_KEY" (toJson $config.keys))) }}
@@ -62,6 +113,15 @@
 {{- if and .Values.agent.token .Values.agent.tokenSecret.name }}
   agent.token and agent.tokenSecret are both set; keep one
 {{- end }}
+{{- $redis := dict "redis.password" .Values.redis.password "redis.passwordSecret" .Values.redis.passwordSecret.name }}
+{{- $agent := dict "agent.token" .Values.agent.token "agent.tokenSecret" .Values.agent.tokenSecret.name }}
+{{- range $variable, $others := dict "PACELANE_API_KEY" (pick .Values "apiKey") "PACELANE_REDIS_PASSWORD" $redis "PACELANE_AGENT_TOKEN" $agent }}
+  {{- range $other, $value := $others }}
+    {{- if and $value (get $.Values.secretEnv $variable) }}
+      secretEnv.{{ $variable }} and {{ $other }} are both set; keep one
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- end -}}
 
 {{- define "pacelane.mistakes.redis" -}}
@@ -72,7 +132,10 @@
 {{- if and $redis.url (include "pacelane.bundlesRedis" .) }}
   redis.url and redis.bundled.enabled are both set; keep one
 {{- end }}
-{{- if regexMatch `://[^/]*:[^/]*@` $redis.url }}
+{{- if and $redis.url (not (regexMatch `^rediss?://([^/?]*@)?(\[[^\]]+\]|[^/?:@]+)(:[0-9]+)?(/[0-9]*)?(\?.*)?$` $redis.url)) }}
+  redis.url must have the form redis://host:6379/0, with numbers for the port and the database
+{{- end }}
+{{- if regexMatch `://[^/]*:[^/]*@|[?&]password=` $redis.url }}
   redis.url would show its password in the Deployment; move that to redis.password or redis.passwordSecret
 {{- end }}
 {{- if and $redis.password $redis.passwordSecret.name }}
@@ -80,6 +143,17 @@
 {{- end }}
 {{- if and $redis.caSecret.name (not (hasPrefix "rediss://" $redis.url)) }}
   redis.caSecret is for TLS; give redis.url a rediss:// address
+{{- end }}
+{{- end -}}
+
+{{- define "pacelane.mistakes.names" -}}
+{{- range $value, $name := pick .Values "nameOverride" "fullnameOverride" }}
+  {{- if not (regexMatch `^([a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?)?$` $name) }}
+    {{ $value }} ({{ $name }}) cannot name an object; use up to 63 lower-case letters, digits and inner hyphens
+  {{- end }}
+{{- end }}
+{{- with include "pacelane.fullname" . | regexFind `^[0-9].*` }}
+  a Service's name ({{ . }}) must start with a letter; set fullnameOverride to one that does
 {{- end }}
 {{- end -}}
 

@@ -49,8 +49,9 @@ spec:
           readinessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 3
+          {{- /* /healthz fails while NVML hangs, and a restart then would erase the Xid errors that the agent has seen. */}}
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            tcpSocket: {port: http}
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{- toYaml $agent.resources | nindent 12 }}
