@@ -156,6 +156,15 @@ async def test_a_drain_and_a_resume_reach_every_replica(fleet):
     await one.ask()
 
 
+async def test_a_lane_that_is_too_slow_is_found_out_by_probes_and_never_by_a_request(fleet, monkeypatch):
+    monkeypatch.setattr("gateway.admission.profile.AGREEING", 100)  # probes agree, however busy this machine is
+    replicas = await fleet(a={})
+    outcomes = await asyncio.gather(
+        *(replica.ask(floor=10**5, own_floor=True, max_wait=10) for replica in replicas), return_exceptions=True
+    )
+    assert [getattr(outcome, "code", "admitted") for outcome in outcomes] == ["floor_unreachable"] * 3
+
+
 async def test_no_replica_starves(fleet):
     busy, quiet, _ = await fleet(a={"slots": 1})
     served = []
