@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
+POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
 FLOOR_TOKENS = 16  # a floor applies to replies of at least this many tokens
 
 
@@ -118,6 +119,7 @@ class Demand:
     priority: Priority = Priority.NORMAL
     key: str = ""
     max_streams: int | None = None  # the key's limit
+    set_aside: int = POOL_OUTPUT  # more once it has overflowed a pool
     only: frozenset[str] | None = None  # lane names, when it is pinned or continues an answer
     counted: dict[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
     failed: dict[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
@@ -144,6 +146,7 @@ class Lease:
     tokens: float = 0  # how many it had at `counted_at`
     counted_at: float = 0
     request: str = ""  # the id of its request
+    set_aside: int = POOL_OUTPUT
 
     def reading(self, now: float) -> bool:
         """Whether the engine is still on its prompt. An unwatched lease's first token is a prediction."""
@@ -158,7 +161,7 @@ class Lease:
 class Hold(NamedTuple):
     """A waiter's claim on a lane, which keeps later requests off it."""
 
-    lane: str  # the lane's id
+    lane: str  # the lane's id, or a key
     wide: bool  # whether it covers the lane's neighbours and exclusive partners too
     priority: int
     since: float

@@ -7,10 +7,10 @@ a batch step together, so one of them, the witness, is enough to time it.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.admission.curve import KNOWN, Sample
+from gateway.admission.curve import KNOWN, SURPRISE, Sample
 from gateway.admission.lane import Lane, Load
 from gateway.admission.profile import Solo
-from gateway.domain import Lease, Prompt, Usage
+from gateway.domain import FLOOR_TOKENS, Lease, Prompt, Usage
 
 FULL_WEIGHT = 64  # tokens; a longer interval is no more certain
 LEAST_TOKENS, LEAST_SECONDS = 8, 0.025  # a shorter interval is mostly the jitter of two timestamps
@@ -38,6 +38,7 @@ class Meter:
     exact: bool = False  # the engine gives a running count
     first_at: float = 0
     last_at: float = 0
+    loaded: bool = True  # the model was, when it began
     clean: bool = True  # the model was loaded, and no other prompt was read beside this one
     prefill: float | None = None  # seconds, if clean
     bystander: Mark | None = None  # a running stream, by which this prompt's stall is measured
@@ -62,7 +63,8 @@ class Gauge:
 
     def start(self, lease: Lease, prompt: Prompt, now: float, trusted: bool = False) -> Meter:
         """The lease is already among the lane's."""
-        meter = Meter(lease, self, prompt, trusted, rate=self.lane.profile.tokens_per_event, clean=self.lane.loaded)
+        meter = Meter(lease, self, prompt, trusted, rate=self.lane.profile.tokens_per_event, loaded=self.lane.loaded)
+        meter.clean = meter.loaded
         self.disturb(now, prefill=True)
         for gauge in (self, *self.neighbours):
             for other in reversed(gauge.lane.leases):
@@ -208,6 +210,8 @@ class Gauge:
     def _settle_samples(self, meter: Meter, scale: float, usage: Usage, now: float) -> None:
         profile = self.lane.profile
         if not meter.lease.watched:
+            if meter.loaded and (usage.completion or 0) >= FLOOR_TOKENS and meter.lease.step:
+                profile.suspect |= meter.lease.tokens_at(now) > SURPRISE * (usage.completion or 0) + LEAST_TOKENS
             if abs(scale - 1) > 0.1 or not usage.completion:
                 return  # part of the reply was written in silence
             for sample in meter.samples:

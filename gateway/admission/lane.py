@@ -8,10 +8,9 @@ from typing import NamedTuple
 from gateway.admission.profile import Profile
 from gateway.admission.prompts import PromptCache
 from gateway.config import models
-from gateway.domain import Api, Demand, Feature, Hold, Lease, State
+from gateway.domain import POOL_OUTPUT, Api, Demand, Feature, Hold, Lease, State
 
 OWN_ROUTE = "\0"  # starts the name of a lane's route for probes; no configured name can
-POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
 
 
 class Sparsity(NamedTuple):
@@ -58,6 +57,7 @@ class Lane:
     sparsity: Sparsity | None = None
     lacks: frozenset[Api | Feature] = frozenset()
     truncates: bool = False  # it cuts a long prompt instead of refusing it
+    counts: bool = True  # its engine can count a prompt
     loaded: bool = True
     probeable: bool = False  # a speed probe would be sent, if the lane were idle
     # One stream says nothing about two, so under a floor of over half its speed, only a probe can find out.
@@ -89,7 +89,7 @@ class Lane:
             batch += lease.slots
             context += (lease.prompt_tokens + tokens) * lease.slots
             if self.context_pool:
-                pool += pool_need(lease.prompt_tokens, lease.max_tokens, lease.slots, tokens)
+                pool += pool_need(lease.prompt_tokens, lease.max_tokens, lease.slots, lease.set_aside, tokens)
             if lease.floor > floor:
                 floor = lease.floor
             if lease.first_at is None or lease.first_at > now:
@@ -103,9 +103,11 @@ class Lane:
         return self.profile.curve.predict(load.batch, load.context) if load.writing else (0, 0)
 
 
-def pool_need(prompt: int, max_tokens: int | None, slots: int, written: float = 0) -> float:
+def pool_need(
+    prompt: int, max_tokens: int | None, slots: int, set_aside: int = POOL_OUTPUT, written: float = 0
+) -> float:
     """Room is kept ahead of the output, since an overflow kills every stream in the pool."""
-    ahead = max(POOL_OUTPUT, written + POOL_OUTPUT / 2)
+    ahead = max(set_aside, written + POOL_OUTPUT / 2)
     return (prompt + (ahead if max_tokens is None else min(max_tokens, ahead))) * slots
 
 

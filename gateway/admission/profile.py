@@ -4,7 +4,7 @@ from bisect import bisect
 from collections import deque
 from typing import NamedTuple
 
-from gateway.admission.curve import Curve, Sample, quantile
+from gateway.admission.curve import SURPRISE, Curve, Sample, quantile
 from gateway.admission.prompts import Tokenizer
 
 VERDICT_SAMPLES = 3  # solo runs that must agree before a lane is called too slow
@@ -40,6 +40,7 @@ class Profile:
         self.fallen = False  # it has become much slower than it was
         self.steady_since: float | None = None  # when its speed alone last changed much
         self.quickest = float("inf")  # the shortest step of any solo run
+        self.suspect = False  # a reply that could not be timed took far too long
         self.count = 0  # samples ever taken
         self.joules = self.metered = 0.0  # energy, and the tokens written with it
         self._per_token: list[float | None] = [None] * len(self.prefills)
@@ -58,8 +59,8 @@ class Profile:
         curve = self.curve
         if not self.solos:
             return (1 / curve.declared, True) if curve.declared else (None, False)
-        # A guess about contexts never seen must not shut a lane out, since no short probe could disprove it.
-        context = min(context, curve.longest)
+        # A guess about contexts far past any seen must not shut a lane out, since no short probe could disprove it.
+        context = min(context, 4 * curve.longest)
         steps = [max(run.step + curve.context_cost * (context - run.context), run.step / 5) for run in self.solos]
         if len(steps) == VERDICT_SAMPLES and self._recent(now) and min(steps) > steps[-1] / AGREEING:
             return 1 / min(steps), True
@@ -111,6 +112,7 @@ class Profile:
         ):
             self.steady_since = run.at
         self.solos.append(run)
+        self.suspect = False
         self.quickest = min(self.quickest, run.step)
 
     def add_prefill(self, tokens: int, seconds: float) -> None:
@@ -124,7 +126,10 @@ class Profile:
         self.summarise()
 
     def add_sharing(self, ratio: float, weight: float) -> None:
-        self.sharing.append((min(max(ratio, 0.05), 20), weight))
+        recent = [*self.sharing, (min(max(ratio, 0.05), 20), weight)][-2:]
+        if len(recent) == 2 and all(each > self.correction * SURPRISE and size >= 12 for each, size in recent):
+            self.sharing = deque(recent[:1], self.sharing.maxlen)  # as with the curve, two in a row mean a change
+        self.sharing.append(recent[-1])
         self.summarise()
 
     def add_energy(self, joules: float, tokens: float) -> None:

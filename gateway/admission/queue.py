@@ -6,7 +6,7 @@ that want the changed lanes is looked at, so the cost of an admission does not g
 
 import heapq
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
@@ -17,6 +17,7 @@ from gateway.admission.ranking import Tier, best, cache_patience, choose_tier, f
 from gateway.admission.rules import Offer, consider, needed_context, unable
 from gateway.domain import Code, Demand, Hold, Priority, Reason, Refusal
 
+KEY = "key "  # with a key's name, what a hold or a claim covers in place of a lane
 AGEING = 60  # seconds of waiting that raise priority one level
 FRONT = 16  # waiters per line that are looked at
 # Only these are cured by keeping the neighbours clear. A waiter for a slot has no claim on other lanes.
@@ -47,11 +48,15 @@ class Waiter:
 
 
 class Queue:
-    def __init__(self, routes: Mapping[str, Route], streams: Mapping[str, int]) -> None:
+    def __init__(
+        self, routes: Mapping[str, Route], streams: Mapping[str, int], holds: Mapping[str, list[Hold]] | None = None
+    ) -> None:
         self._routes = routes
         self._streams = streams  # key name -> leases, across replicas
         self._lines: dict[str, dict[Hashable, OrderedDict[Waiter, None]]] = {}  # by route
         self._holders: dict[Lane, Waiter] = {}
+        self._others = {} if holds is None else holds  # other replicas', by what they hold
+        self._key_holders: dict[str, Waiter] = {}  # key name -> its first waiter at the key's limit
         self._count = 0
         # For the caller to act on, and clear:
         self.changed: set[Lane] = set()  # lanes whose waiters should be looked at again
@@ -65,7 +70,18 @@ class Queue:
         return (waiter for lines in self._lines.values() for line in lines.values() for waiter in line)
 
     def holds(self, now: float) -> list[Hold]:
-        return [Hold(lane.id, w.wide, w.priority(now), w.arrived) for lane, w in self._holders.items()]
+        lanes = [Hold(lane.id, w.wide, w.priority(now), w.arrived) for lane, w in self._holders.items()]
+        return lanes + [Hold(KEY + key, False, w.priority(now), w.arrived) for key, w in self._key_holders.items()]
+
+    def last_of_largest_key(self, key: str) -> Waiter | None:
+        """The last waiter of the key with the most, if that key has more than `key`."""
+        lines = [line for by_route in self._lines.values() for line in by_route.values()]
+        sizes: Counter[str] = Counter()
+        for line in lines:
+            sizes[next(iter(line)).demand.key] += len(line)
+        ((largest, size),) = sizes.most_common(1)
+        backs = (back for line in lines if (back := next(reversed(line))).demand.key == largest)
+        return max(backs, key=lambda back: (-back.demand.priority, back.arrived)) if size > sizes[key] else None
 
     def touch(self, lane: Lane) -> None:
         """Something changed on this lane, which its neighbours and partners feel too."""
@@ -122,6 +138,7 @@ class Queue:
 
     def remove(self, waiter: Waiter) -> None:
         self._let_go(waiter)
+        self._let_key_go(waiter)
         lines = self._lines.get(waiter.demand.route, {})
         if waiter in (line := lines.get(waiter.line, OrderedDict())):
             del line[waiter]
@@ -160,13 +177,8 @@ class Queue:
             self._note_unable(waiter, route, now, dry)
         if isinstance(tier, Refusal):
             return tier
-        if demand.max_streams and self._streams.get(demand.key, 0) >= demand.max_streams:
-            message = f"the key `{demand.key}` is at its limit of {demand.max_streams} streams"
-            waiter.reasons[""], waiter.cause = Reason(Code.KEY_LIMIT, "key", message), Code.KEY_LIMIT
-            waiter.behind = waiter.reasons[""]
-            self._let_go(waiter)
+        if demand.max_streams and self._at_key_limit(waiter, demand.max_streams, now, dry):
             return None
-        waiter.reasons.pop("", None)
         lanes: Iterable[Lane] = tier.lanes
         if scope is not None:
             lanes = sorted(filter(route.members.__contains__, {*scope, waiter.hold}), key=route.members.__getitem__)  # type: ignore[arg-type]
@@ -179,6 +191,26 @@ class Queue:
             if waiter.hold is None:
                 waiter.cause = Code.HELD if tier.lanes else Code.LOADING
         return offer
+
+    def _at_key_limit(self, waiter: Waiter, limit: int, now: float, dry: bool) -> bool:
+        """Such a waiter holds no lane. It holds its key's next stream, or other replicas would take each one."""
+        key = waiter.demand.key
+        promised = sum(_is_earlier(hold, waiter, now) for hold in self._others.get(KEY + key, ()))
+        if self._streams.get(key, 0) + promised < limit:
+            waiter.reasons.pop("", None)
+            self._let_key_go(waiter)
+            return False
+        reason = Reason(Code.KEY_LIMIT, "key", f"the key `{key}` is at its limit of {limit} streams")
+        waiter.reasons[""], waiter.behind, waiter.cause = reason, reason, reason.code
+        self._let_go(waiter)
+        if not dry and waiter.order(now) <= self._key_holders.get(key, waiter).order(now):
+            self._key_holders[key] = waiter
+        return True
+
+    def _let_key_go(self, waiter: Waiter) -> None:
+        if self._key_holders.get(waiter.demand.key) is waiter:
+            del self._key_holders[waiter.demand.key]
+            self.touch_key(waiter.demand.key)
 
     def _survey(
         self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], now: float, dry: bool
@@ -198,7 +230,7 @@ class Queue:
             if isinstance(verdict, Offer):
                 offers.append(verdict)
                 waiter.reasons.pop(lane.name, None)
-                if lane.profile.fallen and not dry:
+                if (lane.profile.fallen or lane.profile.suspect) and not dry:
                     self.to_probe.setdefault(lane, False)
             else:
                 self._note(waiter, lane, verdict, dry)
@@ -276,6 +308,10 @@ class Queue:
 def _held_elsewhere(lane: Lane, waiter: Waiter, now: float) -> bool:
     for each in (lane, *lane.neighbours, *lane.partners):
         for hold in each.holds:
-            if (hold.wide or each is lane) and (-hold.priority, hold.since) < (-waiter.priority(now), waiter.arrived):
+            if (hold.wide or each is lane) and _is_earlier(hold, waiter, now):
                 return True
     return False
+
+
+def _is_earlier(hold: Hold, waiter: Waiter, now: float) -> bool:
+    return (-hold.priority, hold.since) < (-waiter.priority(now), waiter.arrived)

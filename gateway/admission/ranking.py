@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gateway.admission.lane import POOL_OUTPUT, Lane, Route
+from gateway.admission.lane import Lane, Route
 from gateway.admission.rules import Offer, unable
-from gateway.domain import Code, Demand, Reason, Refusal
+from gateway.domain import POOL_OUTPUT, Code, Demand, Reason, Refusal
 
 TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known

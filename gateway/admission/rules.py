@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.admission.lane import Lane, Load, pool_need
-from gateway.domain import FLOOR_TOKENS, Code, Demand, Lease, Reason, State
+from gateway.domain import FLOOR_TOKENS, Code, Demand, Feature, Lease, Reason, State
 
 RESERVE_MARGIN = 1.02  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
@@ -50,7 +50,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
             return Reason(Code.TOO_SLOW, name, f"reaches {speed:.1f} tok/s alone, under the floor of {floor:g}")
     if lane.state is not State.UP:
         return Reason(Code(lane.state), name, f"{lane.state} ({lane.detail})" if lane.detail else lane.state)
-    if demand.choices > lane.slots:
+    if demand.choices > lane.slots and Feature.CHOICES in demand.needs:
         return Reason(Code.UNSUPPORTED, name, f"has {lane.slots} slots for {demand.choices} choices")
     return None
 
@@ -60,9 +60,9 @@ def needed_context(lane: Lane, demand: Demand) -> int:
         return demand.counted[lane.name]
     if lane.truncates:
         return lane.profile.tokenizer.at_most(demand.prompt)
-    # This lane refuses what is too long, so it is given the benefit of a wide doubt.
+    # This lane refuses what is too long, so it gets the benefit of the doubt: a wide one if it will be asked to count.
     estimate = int(lane.profile.tokenizer.estimate(demand.prompt) * demand.prompt.longest)
-    return estimate if estimate > 2 * (lane.context or 0) else 0
+    return estimate if estimate > (2 if lane.counts else 1.1) * (lane.context or 0) else 0
 
 
 def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Reason:
@@ -70,6 +70,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     load, prompt = lane.load(now), lane.prompt_tokens(demand)
     if reason := _room(lane, load, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
         return reason
+    if floor and lane.profile.suspect and lane.probeable:
+        return Reason(Code.UNMEASURED, lane.name, "it seems to have slowed, and is measured again")
     batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
     writing = load.writing or demand.max_tokens != 0
     loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}
@@ -93,7 +95,7 @@ def _room(lane: Lane, load: Load, demand: Demand, prompt: int) -> Reason | None:
         if partner.leases:
             return Reason(Code.EXCLUSIVE, lane.name, f"its exclusive partner {partner.name} is running")
     if lane.context_pool and load.batch:
-        need = pool_need(prompt, demand.max_tokens, demand.choices)
+        need = pool_need(prompt, demand.max_tokens, demand.choices, demand.set_aside)
         if load.pool + need > lane.context_pool:
             message = f"needs {need:.0f} tokens of context, and {load.pool:.0f} of {lane.context_pool} are taken"
             return Reason(Code.POOL, lane.name, message)
@@ -188,7 +190,7 @@ def grant(offer: Offer, demand: Demand, lease_id: str, now: float) -> Lease:
     return Lease(
         lease_id, offer.lane.id, now, demand.key, demand.route, offer.floor, demand.choices,
         offer.prompt_tokens, demand.max_tokens, offer.uncached, offer.stall, step.planned if step else 0,
-        request=demand.id,
+        request=demand.id, set_aside=demand.set_aside,
     )  # fmt: skip
 
 

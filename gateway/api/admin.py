@@ -1,5 +1,7 @@
 """/admin: status, records, dry runs, draining and calibration."""
 
+import asyncio
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -22,6 +24,7 @@ from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
 
 SHOWN_RECORDS = 50
+RECORD_DELAY = 1.3  # seconds that another replica may take to hand a record to Redis
 
 
 def admin_of(request: AnyRequest) -> Gateway:
@@ -44,7 +47,11 @@ async def status(request: AnyRequest) -> Response[bytes]:
 @get("/admin/requests/{request_id:str}")
 async def record(request: AnyRequest) -> Response[bytes]:
     gateway, request_id = admin_of(request), tail_of(request, "/admin/requests/")
-    line = gateway.journal.find(request_id) or await gateway.scheduler.ledger.fetch(Kept.RECORDS, request_id)
+    line, ledger = gateway.journal.find(request_id), gateway.scheduler.ledger
+    deadline = time.monotonic() + RECORD_DELAY * ledger.shared
+    while not (line := line or await ledger.fetch(Kept.RECORDS, request_id)) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+        line = gateway.journal.find(request_id)
     if line is None:
         raise Refusal(404, "request_not_found", "No recent request that has ended has this id.")
     return Response(line, media_type="application/json")
@@ -73,7 +80,7 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
     if settings.kind == "lanes":
         return explain(scheduler.desk.queue, route, demand)
     names = settings.parts(asked=True)
-    finals = [number > 0 if settings.dispatch else number == len(names) - 1 for number in range(len(names))]
+    finals = [number > 0 if settings.dispatch else number == settings.author for number in range(len(names))]
     parts = [
         _explain(gateway, call, chat, scheduler.fleet.routes[name], size, final and last)
         for name, last in zip(names, finals, strict=True)
@@ -90,7 +97,9 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
         "lanes": [],
         "parts": parts,
     }
-    return parts[names.index(settings.dispatch.default, 1) if settings.dispatch else 0] | summary
+    if settings.dispatch:
+        return parts[names.index(settings.dispatch.default, 1)] | summary
+    return next((part for part in parts if part["outcome"] == "refuse"), parts[0]) | summary
 
 
 @post("/admin/lanes/{tail:path}", status_code=200)
@@ -104,8 +113,9 @@ async def lane_action(request: AnyRequest) -> Response[Any]:
         raise Refusal(404, "lane_not_found", f"There is no lane `{name}`. The lanes are: {', '.join(fleet.lanes)}.")
     if action == "calibrate":
         return Stream(_calibration(gateway, lanes), media_type="application/x-ndjson")
-    await gateway.scheduler.ledger.drain({name, *(lane.name for lane in lanes)}, action == "drain")
-    return json({"lane": name, "state": lanes[0].state, "streams": sum(len(lane.leases) for lane in lanes)})
+    await fleet.drain(lanes, action == "drain")
+    streams = sum(len(lane.leases) for lane in lanes)
+    return json({"lane": name, "state": lanes[0].state, "streams": streams})
 
 
 async def _calibration(gateway: Gateway, lanes: list[LiveLane]) -> AsyncIterator[bytes]:

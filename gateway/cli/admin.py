@@ -1,5 +1,6 @@
 """How commands reach a running gateway's admin API."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -45,10 +46,12 @@ class Admin:
 
     def _json(self, response: httpx.Response) -> Any:
         try:
-            response.read()
-            return response.json()
+            value = json.loads(response.read())
         except ValueError:
-            raise click.ClickException(f"{self.url} answers, but not as Pacelane does. Check --url.") from None
+            value = None
+        if not isinstance(value, dict) or value.keys().isdisjoint(("lane", "lanes", "error")):
+            raise click.ClickException(f"{self.url} answers, but not as Pacelane does. Check --url.")
+        return value
 
 
 def admin_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -61,6 +64,9 @@ def admin_options(function: Callable[..., None]) -> Callable[..., None]:
             url = base_url(url)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--url") from None
+        key = key and key.strip()
+        if key and not (key.isascii() and key.isprintable()):
+            raise click.BadParameter("a key is printable ASCII", param_hint="--key")
         function(admin=Admin(url, key), **options)
 
     return with_admin

@@ -79,7 +79,7 @@ def _chosen(lanes: list[dict[str, Any]], name: str | None) -> list[dict[str, Any
         if ready := [lane for lane in lanes if lane["state"] == "up" and lane["loaded"] and lane["writes"]]:
             return ready
         raise click.ClickException("No lane is up with its model loaded. Name a lane to load and measure it.")
-    if named := [lane for lane in lanes if lane["name"] == name]:
+    if named := [lane for lane in lanes if f"{lane['name']}/".startswith(f"{name}/")]:
         return named
     raise click.ClickException(f"There is no lane `{name}`; {suggest(name, (lane['name'] for lane in lanes))}")
 

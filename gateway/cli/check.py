@@ -75,7 +75,18 @@ async def _as_found(config: Config, state_dir: Path) -> tuple[Lanes, list[Findin
         for lane in lanes:
             if not scheduler.fleet.lanes[lane["name"]].server.probed.is_set():
                 lane |= {"state": "down", "detail": "it does not answer"}
-        return lanes, status.findings(scheduler.fleet)
+        agents = {host["name"]: host["agent"] for host in scheduler.fleet.hosts.status() if host["agent"]}
+        silent = [
+            Finding(
+                "agent_silent",
+                name,
+                f"its agent gives no report ({agent['detail']}); check `agent` and `agent_token`",
+                True,
+            )
+            for name, agent in agents.items()
+            if agent["state"] != "up"
+        ]
+        return lanes, silent + status.findings(scheduler.fleet)
 
 
 def _show(lanes: Lanes, findings: list[Finding]) -> None:

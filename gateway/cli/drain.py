@@ -14,10 +14,10 @@ from gateway.cli.admin import Admin, admin_options
 @admin_options
 def command(admin: Admin, lane: str, wait: bool) -> None:
     """Give a lane no new requests. Those that it has finish."""
-    path = f"/admin/lanes/{quote(lane, safe='')}/drain"
-    streams = admin.post(path)["streams"]
+    streams = admin.post(f"/admin/lanes/{quote(lane, safe='')}/drain")["streams"]
     click.echo(f"{lane} is drained; streams still running: {streams}.")
     while wait and streams:
         time.sleep(0.5)
-        if not (streams := admin.post(path)["streams"]):
+        lanes = [each for each in admin.get("/admin/status")["lanes"] if f"{each['name']}/".startswith(f"{lane}/")]
+        if not (streams := sum(len(each["streams"]) for each in lanes)):
             click.echo(f"{lane} is idle.")

@@ -29,6 +29,9 @@ def base_url(text: str) -> str:
     try:
         parts = urlsplit(text.strip())
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if re.fullmatch(r"\d+(\.\d+){3}", parts.hostname or ""):
+            ipaddress.ip_address(parts.hostname or "")
+        (parts.hostname or "").encode("idna")
     except ValueError:
         valid = False
     if not valid or re.search(r"\s", text.strip()):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from gateway.config.fields import Count, Gpus, Name, NotNegative, Pattern, Positive, Secret, Url, gpu_range, host_of
-from gateway.config.templates import PLACEHOLDER_NAME
+from gateway.config.templates import PLACEHOLDER_NAME, placeholders
 
 FORMAT_VERSION = 1
 HASH_PREFIX = "sha256:"
@@ -194,6 +194,12 @@ class Route(Section):
     @property
     def kind(self) -> Literal["lanes", "dispatch", "steps"]:
         return "dispatch" if self.dispatch else "steps" if self.steps else "lanes"
+
+    @property
+    def author(self) -> int:
+        """The index of the step that writes the reply: the last that `reply` names. Later ones are only gates."""
+        named = placeholders(self.reply or "")
+        return max((i for i, step in enumerate(self.steps) if step.name in named), default=len(self.steps) - 1)
 
     def parts(self, asked: bool) -> list[str]:
         """The routes that it is made of. With `asked`, a dispatch route's small model comes first."""

@@ -62,9 +62,13 @@ class Source:
             config = self._permitted(await asyncio.to_thread(parse, raw, path, os.environ))
         except ConfigError as error:
             return self._reject(error)
+        try:
+            apply(config)
+        except Exception as error:  # if watching ended here, no later fix would be taken up
+            apply(self.config)
+            return self._reject(ConfigError(str(path), [Mistake((), f"cannot be applied: {error!r}")]))
         self.config, self.error, self.loaded_at = config, None, time.time()
         self.reloads += 1
-        apply(config)
         log.info("reloaded %s", path)
         return None
 

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import ssl
+import time
 from collections.abc import AsyncIterator, Mapping
 from functools import cache
 from typing import Any, cast
@@ -16,9 +17,15 @@ from httpx_aiohttp import AiohttpTransport
 from gateway.engines.faults import Fault, Kind, classify
 
 KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
+STALE = 0.5  # seconds within which a dead pooled connection shows itself
+REFUSED = "connection refused"
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**20
 NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+def changed_at(path: str | None) -> float:
+    return os.path.getmtime(path) if path and os.path.exists(path) else 0
 
 
 @cache
@@ -67,7 +74,7 @@ class Connection:
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
         self._extensions = {"timeout": {"connect": timeout}}
-        self._trust = _trust(ca_file, os.path.getmtime(ca_file) if ca_file else 0)
+        self._trust = _trust(ca_file, changed_at(ca_file))
         self._pooled, self._fresh = self._transport(KEEP_ALIVE), self._transport(0)
         self._urls: dict[str, httpx.URL] = {}
 
@@ -107,10 +114,12 @@ class Connection:
             raise Fault(Kind.ERROR, f"did not answer {path} with a JSON object", 200)
         return value
 
-    async def fetch(self, path: str, body: object = None, timeout: float = 5) -> bytes:
+    async def fetch(
+        self, path: str, body: object = None, timeout: float = 5, headers: Mapping[str, str] | None = None
+    ) -> bytes:
         try:
             async with asyncio.timeout(timeout):
-                reply = await self.open(path, None if body is None else msgspec.json.encode(body))
+                reply = await self.open(path, None if body is None else msgspec.json.encode(body), headers)
                 try:
                     return await reply.read_all()
                 finally:
@@ -123,10 +132,11 @@ class Connection:
         await self._fresh.aclose()
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
+        began = time.monotonic()
         try:
             return await self._pooled.handle_async_request(request)
         except NETWORK_ERRORS as error:
-            if (fault := _network_fault(error)).kind is not Kind.BROKEN:
+            if (fault := _network_fault(error)).kind is not Kind.BROKEN or time.monotonic() > began + STALE:
                 raise fault from None
         # The server may have closed a pooled connection just as it was used, which is no fault of the lane's.
         request.headers["connection"] = "close"
@@ -144,7 +154,7 @@ def _network_fault(error: Exception) -> Fault:
         return Fault(Kind.UNREACHABLE, "its host name does not resolve")
     if isinstance(cause, aiohttp.ClientConnectorError):
         refused = cause.errno in (errno.ECONNREFUSED, None)
-        return Fault(Kind.UNREACHABLE, "connection refused" if refused else os.strerror(cause.errno or 0).lower())
+        return Fault(Kind.UNREACHABLE, REFUSED if refused else os.strerror(cause.errno or 0).lower())
     if isinstance(cause, aiohttp.ConnectionTimeoutError):
         return Fault(Kind.UNREACHABLE, "connecting timed out")
     return Fault(Kind.BROKEN, "closed the connection without a reply")

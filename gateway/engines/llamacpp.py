@@ -12,7 +12,7 @@ from urllib.parse import quote
 from gateway.domain import Api, Facts, Feature
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault, Kind
-from gateway.engines.openai import Body, Engine, listed, positive
+from gateway.engines.openai import Body, Engine, field, listed, positive
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
 QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
@@ -21,6 +21,7 @@ QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(
 class LlamaCpp(Engine):
     name = "llama.cpp"
     default_slots = 1
+    counts = may_continue = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:
@@ -83,9 +84,14 @@ class LlamaCpp(Engine):
     async def count(self, body: Body, api: Api) -> int | None:
         if api is Api.MESSAGES:
             return positive((await self.connection.json("/v1/messages/count_tokens", body)).get("input_tokens"))
+        if api is Api.COMPLETIONS and isinstance(prompt := field(body, "prompt"), str):
+            return await self.count_text(body["model"], prompt, special=True)
         if api is not Api.CHAT:
             return None
-        request = {"model": body["model"], "content": await self._render(body), "add_special": True}
+        return await self.count_text(body["model"], await self._render(body), special=True)
+
+    async def count_text(self, model: str, text: str, special: bool = False) -> int | None:
+        request = {"model": model, "content": text, "add_special": special}
         return len((await self.connection.json("/tokenize", request)).get("tokens") or ()) or None
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:

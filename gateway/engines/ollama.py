@@ -24,6 +24,7 @@ class Ollama(Engine):
     truncates = True
     buffers_tools = True
     unique_ids = False
+    may_continue = True
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -91,20 +92,26 @@ class Ollama(Engine):
             size_vram=running.get("size_vram") if running else None,
         )
 
+    def forget(self) -> None:
+        self._contexts.clear()
+
     def find(self, models: list[Facts], name: str) -> Facts | None:
         return listed(models, name)
 
     def adapt(self, body: Body, api: Api) -> None:
+        turns = {Api.CHAT: "messages", Api.RESPONSES: "input"}.get(api)
+        if turns and b'"developer"' in bytes(body[turns]) and isinstance(messages := field(body, turns), list):
+            for message in messages:
+                if isinstance(message, dict) and message.get("role") == "developer":
+                    message["role"] = "system"  # or it would reach the template unchanged
+            body[turns] = messages
         if api is not Api.CHAT:
             return
         if (limit := field(body, "max_completion_tokens")) is not None:
             body["max_tokens"] = limit  # the newer name is ignored
-        messages = body["messages"]
-        if isinstance(messages, list) or b"developer" in bytes(messages):  # the role reaches the template unchanged
-            body["messages"] = [
-                message | {"role": "system"} if field(message, "role") == "developer" else message
-                for message in field(body, "messages")
-            ]
+        options = field(body, "chat_template_kwargs")
+        if isinstance(options, dict) and options.get("enable_thinking") is False:
+            body.setdefault("reasoning_effort", "none")  # the other engines' way to say so is ignored
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         # The limit is for a version that does not know the debug field, and so would answer.

@@ -33,6 +33,8 @@ class Engine:
     buffers_tools = False  # it is silent while it writes a tool call
     shares_cache = False  # one request's cached prompt serves others at the same time
     unique_ids = True
+    counts = False  # it has a tokenizer to ask
+    may_continue = False  # whether `continues` can ever be true
     limit_must_fit = False  # it refuses a token limit that the context has no room for
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
 
@@ -67,9 +69,15 @@ class Engine:
         """The engine's own count of a request's prompt, if it has a tokenizer."""
         return None
 
+    async def count_text(self, model: str, text: str) -> int | None:
+        return None
+
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         """Whether this chat request would carry on from `prefix`, the end of its last message."""
         return False
+
+    def forget(self) -> None:
+        """The server has been down, and may be back with other settings."""
 
     async def load(self, model: str, timeout: float) -> None:
         """Loads a model, where that is the only way to learn its context."""

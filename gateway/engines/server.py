@@ -4,13 +4,14 @@ import asyncio
 import copy
 import logging
 import random
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from gateway.config.models import Config, Lane
 from gateway.domain import Facts, State
-from gateway.engines.connection import Connection
+from gateway.engines.connection import REFUSED, Connection, changed_at
 from gateway.engines.faults import Fault, Kind
 from gateway.engines.llamacpp import LlamaCpp
 from gateway.engines.ollama import Ollama
@@ -21,6 +22,7 @@ log = logging.getLogger("pacelane")
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (LlamaCpp, Ollama, Vllm, Engine)}
 OWNERS = {"llamacpp": LlamaCpp, "vllm": Vllm, "llama-swap": Engine}
+BLIP = 1.5  # seconds for which probes must get errors, since going down refuses the whole queue
 INTERVAL, INTERVAL_WHEN_OUT = 5, 0.5  # seconds between probes
 
 
@@ -32,11 +34,12 @@ class Address(NamedTuple):
     api_key: str | None
     ca_file: str | None
     connect_timeout: float
+    ca_changed: float = 0  # so that a reload takes up a new certificate at the same path
 
     @classmethod
     def of(cls, lane: Lane, config: Config) -> "Address":
         key = lane.api_key.get_secret_value() if lane.api_key else None
-        return cls(lane.url, lane.engine, key, lane.ca_file, config.timeouts_of(lane).connect)
+        return cls(lane.url, lane.engine, key, lane.ca_file, config.timeouts_of(lane).connect, changed_at(lane.ca_file))
 
 
 class Server:
@@ -49,6 +52,7 @@ class Server:
         self.starts = 0  # how often it has come up
         self.identified = address.engine is not None
         self._configured = address.engine is not None
+        self._failing_since: float | None = None  # while probes fail and the server still counts as up
         self._on_change = on_change
         self._asked = asyncio.Event()
 
@@ -73,9 +77,8 @@ class Server:
             self._asked.clear()
             await self.probe()
             # Fast after a change, slower while nothing happens; jittered so that a fleet is not probed in step.
-            pause = (
-                INTERVAL if self.state is State.UP else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
-            )
+            sound = self.state is State.UP and not self._failing_since
+            pause = INTERVAL if sound else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause * random.uniform(0.8, 1)):
                     await self._asked.wait()
@@ -85,6 +88,7 @@ class Server:
         self._asked.set()
 
     async def probe(self) -> None:
+        now, since, self._failing_since = time.monotonic(), self._failing_since, None
         try:
             if not self._configured and self.state is not State.UP:
                 await self._identify()
@@ -94,9 +98,13 @@ class Server:
                 self._set(State.LOADING, "")
             elif fault.kind is Kind.UNSUPPORTED and self.engine.name == "openai":
                 self._set(State.UP, "", [])  # it has no model list, so only lanes that name their model work
-            elif fault.kind is not Kind.TIMEOUT or self.state is not State.UP:  # a busy engine can be slow to answer
+            elif self.state is not State.UP or fault.summary == REFUSED:
                 self._set(State.DOWN, fault.summary)
-        except (LookupError, TypeError, AttributeError, ValueError):
+            elif fault.kind is not Kind.TIMEOUT:  # a busy engine can be slow to answer
+                self._failing_since = since or now
+                if now - self._failing_since >= BLIP:
+                    self._set(State.DOWN, fault.summary)
+        except Exception:  # if probing ended here, the lane would never be heard of again
             self._set(State.DOWN, f"its answers are not those of {self.engine.name}; check `url` and `engine`")
         self.probed.set()
 
@@ -137,6 +145,8 @@ class Server:
             return
         if state is not self.state:
             self.starts += state is State.UP
+            if state is State.DOWN:
+                self.engine.forget()
             level = logging.WARNING if state is State.DOWN else logging.INFO
             log.log(level, "%s is %s%s", self.connection.url, state, f": {detail}" if detail else "")
         self.state, self.detail, self.models = state, detail, models

@@ -24,7 +24,7 @@ PROMPT_FIELDS = (
 class Vllm(Engine):
     name = "vllm"
     default_slots = 256
-    shares_cache = True
+    shares_cache = counts = may_continue = True
     limit_must_fit = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
@@ -82,6 +82,10 @@ class Vllm(Engine):
         if api not in (Api.CHAT, Api.COMPLETIONS):
             return None
         request = {name: body[name] for name in (*PROMPT_FIELDS, "prompt") if name in body}
+        return positive((await self.connection.json("/tokenize", request)).get("count"))
+
+    async def count_text(self, model: str, text: str) -> int | None:
+        request = {"model": model, "prompt": text, "add_special_tokens": False}
         return positive((await self.connection.json("/tokenize", request)).get("count"))
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from gateway.admission.rules import needed_context
-from gateway.domain import Api, Refusal, Usage
+from gateway.domain import Api, Feature, Refusal, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import Body
@@ -30,6 +31,13 @@ class Attempt:
 
     async def run(self, headers: dict[str, str]) -> bytes:
         """Returns the last bytes for the client, or raises a Fault. Either way the lane's socket has been let go."""
+        adapter, lane = self._adapter, self._lane
+        if isinstance(adapter, Chat) and adapter.uncounted:
+            with suppress(Fault):
+                adapter.recount(await lane.server.engine.count_text(lane.model, adapter.uncounted) or 0)
+            if adapter.tokens_left is not None and adapter.tokens_left <= 0:
+                adapter.cut(Usage(self._admission.lease.prompt_tokens, 0))
+                return adapter.end()
         body = self._prepare()
         try:
             return await self._forward(body, headers)
@@ -69,11 +77,12 @@ class Attempt:
         adapter, lane, demand = self._adapter, self._lane, self._admission.demand
         engine = lane.server.engine
         body = adapter.prepare(engine, lane.model)
-        if engine.limit_must_fit and demand.max_tokens and lane.context and lane.name in demand.counted:
-            fitting = min(demand.max_tokens, lane.context - demand.counted[lane.name])
-            body |= {name: fitting for name in adapter.limit_fields if name in body}
+        if engine.limit_must_fit and demand.max_tokens and lane.context:
+            room = lane.context - (demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt))
+            if 0 < room < demand.max_tokens:
+                body |= {name: room for name in adapter.limit_fields if name in body}
         engine.adapt(body, adapter.api)
-        buffered = engine.buffers_tools and bool(body.get("tools"))
+        buffered = engine.buffers_tools and Feature.TOOLS in adapter.text.needs
         self._idle = lane.timeouts.first_token if buffered else lane.timeouts.idle
         if buffered or not adapter.streamed:
             self._scheduler.desk.credit(self._admission)
@@ -83,7 +92,7 @@ class Attempt:
         """What only the lane can tell. It is asked under the lease, since asking may load the model."""
         adapter, lane, demand = self._adapter, self._lane, self._admission.demand
         engine = lane.server.engine
-        if lane.truncates and not lane.context:
+        if lane.truncates and not (lane.context and lane.loaded):
             await engine.load(lane.model, lane.timeouts.first_token)
             await lane.server.probe()
             lane.gauge.disturb(time.monotonic(), prefill=True)

@@ -13,6 +13,7 @@ from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
 
 NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+HEADER_VALUE = re.compile(r"[ -~]+")
 PRIORITIES = {priority.name.lower(): priority for priority in Priority}
 FORWARDED = ("anthropic-version", "anthropic-beta")  # the only headers of the client's that reach a lane
 
@@ -36,6 +37,7 @@ class Call:
     key: models.Key | None = None
     floor: float | None = None  # the request's own
     priority: Priority | None = None
+    limited: bool = True  # whether it waits for its key's `max_streams`
     last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
@@ -62,7 +64,7 @@ class Call:
             raise invalid("x-pacelane-priority must be high, normal or low.", "x-pacelane-priority")
         else:
             self.priority = priority if ceiling is None else min(priority, ceiling)
-        self.headers = {name: headers[name] for name in FORWARDED if headers.get(name, "\0").isprintable()}
+        self.headers = {name: headers[name] for name in FORWARDED if HEADER_VALUE.fullmatch(headers.get(name, ""))}
         self.headers["x-request-id"] = self.record.id
 
 

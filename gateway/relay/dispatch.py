@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import re
+import time
 from collections import OrderedDict
+from dataclasses import replace
 
 import msgspec
 
@@ -11,37 +13,58 @@ from gateway.config.models import Dispatch
 from gateway.domain import Refusal
 from gateway.relay.apis.chat import Chat
 from gateway.relay.aside import Answer, Aside, text_of
-from gateway.relay.call import Call
+from gateway.relay.call import Call, Outlet
 from gateway.relay.life import SECRET
 
-REMEMBERED = 10_000  # conversations
+REMEMBERED = 20_000  # hashes, two for each conversation
+GIVE_UP_AFTER = 3  # timeouts in a row
 LONGEST_EXCERPT = 2000  # bytes; more would only slow the choice
 ANSWER_TOKENS, TEMPLATE_TOKENS = 48, 64
 INSTRUCTION = 'Choose the route that suits the user\'s request. Answer only with JSON: {"route": NAME}. The routes are:'
 
 
+class NoChoice(Exception):
+    """Its one argument says why, for the record: timeout, refused or invalid."""
+
+
 class Dispatcher:
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
-        self._chosen: OrderedDict[bytes, str] = OrderedDict()  # by a keyed hash of a conversation's opening
+        self._chosen: OrderedDict[bytes, str] = OrderedDict()  # by a keyed hash of how a conversation began
+        self._timeouts: dict[str, tuple[int, float]] = {}  # the route asked -> (how many in a row, the last)
 
-    async def choose(self, call: Call, chat: Chat, name: str, dispatch: Dispatch, context: float) -> str:
+    async def run(
+        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, context: float, outlet: Outlet, step: str | None
+    ) -> bytes:
         """The choice rests on the first user message alone, so another replica is likely to make the same one."""
         roles = [message.role for message in chat.messages]
         first = roles.index("user") if "user" in roles else 0
-        opening = [text_of(message) for message in chat.messages[: first + 1]]
-        conversation = hashlib.blake2b(msgspec.json.encode([call.key_name, name, opening]), key=SECRET).digest()[:16]
-        chosen = self._chosen.get(conversation) if "assistant" in roles[first:] else None
-        if chosen not in (*dispatch.choices, dispatch.default):
-            chosen = await self._ask(call, dispatch, opening[-1], context)
-        assert chosen
+        opening = [call.key_name, name, *(text_of(message) for message in chat.messages[: first + 1])]
+        reply = next((text_of(message) for message in chat.messages[first:] if message.role == "assistant"), None)
+        # Many conversations open alike, and the first reply tells them apart.
+        chosen = None if reply is None else self._chosen.get(_hash(opening, reply)) or self._chosen.get(_hash(opening))
+        if chosen is None or chosen not in (*dispatch.choices, dispatch.default):
+            try:
+                chosen = await self._ask(replace(call, limited=False), dispatch, opening[-1], context)
+            except NoChoice as cause:
+                chosen, call.record.defaulted = dispatch.default, str(cause)
+        self._remember(_hash(opening, reply), chosen)
+        call.record.chosen = outlet.headers["x-pacelane-route"] = chosen
+        last = await self._answer(call, chat, chosen, outlet, step)
+        if reply is None:
+            self._remember(_hash(opening, chat.content(last)), chosen)
+        return last
+
+    def _remember(self, conversation: bytes, chosen: str) -> None:
         self._chosen[conversation] = chosen
         self._chosen.move_to_end(conversation)
         if len(self._chosen) > REMEMBERED:
             self._chosen.popitem(last=False)
-        return chosen
 
     async def _ask(self, call: Call, dispatch: Dispatch, request: str, context: float) -> str:
+        timeouts, last = self._timeouts.get(dispatch.ask, (0, 0))
+        if timeouts >= GIVE_UP_AFTER and time.monotonic() < last + 2 * dispatch.timeout:
+            raise NoChoice("timeout")  # or every request would sit out the deadline of a model that hangs
         system = "\n".join([INSTRUCTION, *(f"- {name}: {use}" for name, use in dispatch.choices.items())])
         # A byte is at most a token, so this fits whatever the text is.
         room = int(min(LONGEST_EXCERPT, context - len(system.encode()) / 2 - ANSWER_TOKENS - TEMPLATE_TOKENS))
@@ -68,9 +91,21 @@ class Dispatcher:
                 said = await Aside().ask(self._answer, call, dispatch.ask, body, "dispatch")
             found = re.search(r"\{.*}", said.text, re.DOTALL)  # a lane that ignores the schema may add a code fence
             chosen = msgspec.json.decode(found[0] if found else "{}").get("route")
-        except (Refusal, TimeoutError, ValueError, RecursionError):
-            return dispatch.default
-        return chosen if isinstance(chosen, str) and chosen in dispatch.choices else dispatch.default
+        except TimeoutError:
+            self._timeouts[dispatch.ask] = self._timeouts.get(dispatch.ask, (0, 0))[0] + 1, time.monotonic()
+            raise NoChoice("timeout") from None
+        except Refusal:
+            raise NoChoice("refused") from None
+        except (ValueError, RecursionError):
+            chosen = None
+        self._timeouts.pop(dispatch.ask, None)
+        if not (isinstance(chosen, str) and chosen in dispatch.choices):
+            raise NoChoice("invalid")
+        return chosen
+
+
+def _hash(opening: list[str], reply: str | None = None) -> bytes:
+    return hashlib.blake2b(msgspec.json.encode([opening, reply and reply.strip()]), key=SECRET, digest_size=16).digest()
 
 
 def _excerpt(text: str, size: int) -> str:

@@ -11,7 +11,7 @@ from gateway.admission.lane import Route
 from gateway.admission.prompts import measure
 from gateway.admission.queue import Waiter
 from gateway.admission.ranking import describe
-from gateway.domain import Api, Code, Demand, Feature, Prompt, Reason, Refusal, State, Usage, same_model
+from gateway.domain import Code, Demand, Feature, Prompt, Reason, Refusal, State, Usage, same_model
 from gateway.engines.faults import Fault, Kind
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
@@ -38,7 +38,7 @@ def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True) ->
     return Demand(
         call.record.id, route.name, adapter.api, prompt_of(adapter.text), adapter.max_tokens, adapter.choices, needs,
         0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
-        call.key_name, key.max_streams if key else None,
+        call.key_name, key.max_streams if key and call.limited else None,
     )  # fmt: skip
 
 
@@ -78,7 +78,7 @@ class Life:
                 entry.outcome = fault.summary
                 self._faults.append(fault)
                 # Before the release, so that no waiter is handed the lane that has just failed.
-                self._scheduler.outcomes.failed(admission.lane, self._demand, fault)
+                self._scheduler.outcomes.failed(admission.lane, self._demand, fault, admission.meter.tokens)
             else:
                 entry.outcome = record.OK
                 self._scheduler.outcomes.answered(admission.lane, whole=True)
@@ -114,10 +114,13 @@ class Life:
             waited = time.monotonic() - began
             log.note_wait(waited, self._waiter.cause, self._waiter.account())
         lane, speed = admission.lane, admission.predicted_speed
-        entry = record.Attempt(
-            lane.name, lane.server.engine.name, lane.model, self._route.name, self._step or self._call.last_step,
-            self._step is not None, self._adapter.committed, waited, admission.lease.floor, admission.below_floor, speed,
-        )  # fmt: skip
+        entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, self._route.name, wait=waited)
+        entry.step, entry.aside, entry.continues = (
+            self._step or self._call.last_step,
+            bool(self._step),
+            self._adapter.committed,
+        )
+        entry.floor, entry.below_floor, entry.predicted_speed = admission.lease.floor, admission.below_floor, speed
         log.attempts.append(entry)
         headers = self._outlet.headers
         headers["x-pacelane-lane"], headers["x-pacelane-wait-ms"] = lane.name, str(round(log.wait * 1000))
@@ -130,7 +133,7 @@ class Life:
         usage, meter, lease = self._adapter.usage, admission.meter, admission.lease
         if entry.outcome != record.OK:
             usage = usage._replace(completion=None)  # a running count may be ahead of the events
-        self._scheduler.desk.release(admission, usage)
+        self._scheduler.desk.release(admission, usage, again=entry.outcome not in (record.OK, record.CANCELLED))
         entry.seconds = time.monotonic() - lease.admitted_at
         entry.prompt_tokens, entry.tokens = usage.prompt, usage.completion or max(round(meter.tokens), meter.events)
         entry.prompt_cut = bool(usage.prompt and was_cut(admission.lane, lease.prompt_tokens, usage.prompt))
@@ -151,7 +154,7 @@ class Life:
             raise self._broken("only chat is continued")
         if obstacle := "`continuation` is never" if policy == "never" else adapter.why_not_continued():
             raise self._broken(obstacle)
-        adapter.break_off(entry.tokens)
+        adapter.break_off(entry.tokens, admission.meter.exact)
         assert adapter.seam
         if adapter.tokens_left is not None and adapter.tokens_left <= 0:
             adapter.cut(Usage(admission.lease.prompt_tokens + entry.tokens, 0))
@@ -159,7 +162,7 @@ class Life:
         if demand.only is None:
             model = _model_name(admission.lane)
             lanes = [lane for lane in self._live_lanes() if lane in self._current_route().members]
-            lanes = [lane for lane in lanes if lane.settings.continues is not False]
+            lanes = [lane for lane in lanes if lane.may_continue]
             demand.only = frozenset(lane.name for lane in lanes if policy == "any" or _model_name(lane) == model)
         text = Text([*adapter.text.pieces], adapter.text.messages + 1, adapter.text.media)
         text.add([adapter.seam.message.get("reasoning"), adapter.seam.message["content"]])
@@ -174,7 +177,7 @@ class Life:
             return
         alike: defaultdict[object, list[LiveLane]] = defaultdict(list)
         for lane in self._live_lanes():
-            if lane.context and lane.state is State.UP and lane.loaded and not lane.truncates:
+            if lane.context and lane.state is State.UP and lane.loaded and lane.counts:
                 most = lane.profile.tokenizer.at_most(prompt)
                 output = demand.max_tokens or 0 if lane.server.engine.limit_must_fit else 0
                 if most + output >= 0.8 * lane.context and most < HOPELESS * lane.context:
@@ -227,25 +230,3 @@ class LaneRefusal(Refusal):
 
 def _model_name(lane: LiveLane) -> str:
     return same_model(lane.settings.model or lane.model)
-
-
-async def count_tokens(scheduler: Scheduler, call: Call, adapter: Adapter, route: Route, outlet: Outlet) -> bytes:
-    """Counting uses no slot, so it takes no lease and never waits behind answers."""
-    demand = Demand(call.record.id, route.name, Api.COUNT_TOKENS)
-    while True:
-        lane = scheduler.desk.any_able(demand)
-        entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, route.name)
-        call.record.attempts.append(entry)
-        outlet.headers["x-pacelane-lane"] = lane.name
-        try:
-            body = adapter.prepare(lane.server.engine, lane.model)
-            reply = adapter.whole(await lane.server.connection.fetch(f"/v1/{adapter.api}", body, lane.timeouts.idle))
-        except Fault as fault:
-            entry.outcome = fault.summary
-            if fault.kind is Kind.REFUSED:
-                raise LaneRefusal(fault) from None
-            code = Code.UNSUPPORTED if fault.kind is Kind.UNSUPPORTED else Code.FAILED
-            demand.failed[lane.name] = Reason(code, lane.name, fault.summary)
-        else:
-            entry.outcome = record.OK
-            return reply

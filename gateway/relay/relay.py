@@ -3,14 +3,16 @@
 import asyncio
 import difflib
 import time
+from dataclasses import replace
 
 from gateway.admission.lane import Route
-from gateway.domain import Api, Refusal, State, invalid
+from gateway.domain import Api, Prompt, Refusal, State, invalid
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
 from gateway.relay.call import PRIORITIES, Call, Outlet, split_suffix
+from gateway.relay.counting import count_tokens
 from gateway.relay.dispatch import Dispatcher
-from gateway.relay.life import Life, count_tokens
+from gateway.relay.life import Life, demand_of
 from gateway.relay.steps import run_steps
 from gateway.scheduler.fleet import DEFAULT_ROUTE
 from gateway.scheduler.scheduler import Scheduler
@@ -56,17 +58,19 @@ class Relay:
         settings = route.settings
         if not (settings.dispatch or settings.steps):
             if adapter.api is Api.COUNT_TOKENS:
-                return await count_tokens(self._scheduler, call, adapter, route, outlet)
+                return await count_tokens(self._scheduler.desk, call, adapter, name, outlet)
             return await Life(self._scheduler, call, adapter, route, outlet, step).run()
         if not isinstance(adapter, Chat):
             raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
         if call.priority is None and "priority" in settings.model_fields_set:
-            call.priority = PRIORITIES[settings.priority]
+            call = replace(call, priority=PRIORITIES[settings.priority])
         if settings.dispatch:
-            ask = self._fleet.routes[settings.dispatch.ask]
-            chosen = await self._dispatcher.choose(call, adapter, name, settings.dispatch, ask.least_context)
-            call.record.chosen = outlet.headers["x-pacelane-route"] = chosen
-            return await self.answer(call, adapter, chosen, outlet, step)
-        return await run_steps(
-            self.answer, call, adapter, settings, outlet, step, self._fleet.config.timeouts.heartbeat
-        )
+            context = self._fleet.routes[settings.dispatch.ask].least_context
+            return await self._dispatcher.run(call, adapter, name, settings.dispatch, context, outlet, step)
+        for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
+            if (part := self._fleet.routes[each.route]).lanes:
+                demand = demand_of(call, adapter, part, final=step is None and index == settings.author)
+                demand.prompt, demand.needs = Prompt(), frozenset()
+                self._scheduler.desk.refuse_if_hopeless(demand)
+        heartbeat = self._fleet.config.timeouts.heartbeat
+        return await run_steps(self.answer, call, adapter, settings, outlet, step, heartbeat)

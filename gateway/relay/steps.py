@@ -26,11 +26,14 @@ async def run_steps(
     last, outer = route.steps[-1], chat.surround or Surround()
     edges = around(route.reply, last.name or "") if route.reply else ("", "")
     direct = edges is not None and not last.require  # else the last answer must be seen whole, too
+    author = route.author
+    headers: dict[str, str] = {}
     earlier: list[Said] = []
     cut_short = outer.cut_short
     for number, step in enumerate(route.steps[:-1] if direct else route.steps, 1):
         label = step.name or f"step {number}"
-        final = number == len(route.steps)
+        final = number - 1 == author
+        call.last_step = label if final and not part else call.last_step
         aside = Aside(partial(outlet.admitted, heartbeat))
         said = await aside.ask(answer, call, step.route, _request(chat, step, values, final), part if final else label)
         if step.require and not re.search(step.require, said.text.strip()):
@@ -38,6 +41,7 @@ async def run_steps(
         values[step.name or ""] = said.text
         cut_short = cut_short or (said.cut_short and not (step.max_tokens or step.require))
         earlier.append(said)
+        headers = aside.headers if final else headers
     prompt = outer.prompt_tokens + sum(said.tokens("prompt_tokens") for said in earlier)
     completion = outer.completion_tokens + sum(said.tokens("completion_tokens") for said in earlier)
     if direct and edges:
@@ -46,8 +50,8 @@ async def run_steps(
         chat = Chat(encode(_request(chat, last, values, final=True)))
         chat.surround = Surround(outer.before + before, after + outer.after, prompt, completion, cut_short)
         return await answer(call, chat, last.route, outlet, part)
-    outlet.headers |= aside.headers
-    reply = earlier[-1].reply
+    outlet.headers |= headers
+    reply = earlier[author].reply
     choice = reply["choices"][0] | ({"finish_reason": "length"} if cut_short else {})
     content = fill(route.reply, values) if route.reply else earlier[-1].text
     choice["message"] = choice.get("message", {}) | {"content": outer.before + content + outer.after}

@@ -52,7 +52,7 @@ def _plan(lane: LiveLane) -> list[tuple[int, int]]:
 async def _one(scheduler: Scheduler, lane: LiveLane, prompt: int) -> None:
     request = Synthetic(lane, prompt, REPLY_TOKENS, Priority.LOW)
     admission = await scheduler.desk.admit(Waiter(request.demand, time.monotonic()), MAX_WAIT)
-    await request.run(scheduler.desk, admission, lane.timeouts.first_token + lane.timeouts.idle)
+    await request.run(scheduler.desk, admission, lane.timeouts.first_token)
 
 
 def _result(lane: LiveLane) -> dict[str, Any]:

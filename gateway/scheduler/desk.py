@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from gateway.admission import rules
 from gateway.admission.gauge import Meter
 from gateway.admission.lane import Lane
-from gateway.admission.queue import Queue, Waiter
+from gateway.admission.queue import KEY, Queue, Waiter
 from gateway.admission.ranking import choose_tier, describe
 from gateway.admission.rules import Offer
-from gateway.domain import Demand, Lease, Refusal, Usage
+from gateway.domain import Code, Demand, Lease, Refusal, Usage
 from gateway.ledger.local import Ledger
 from gateway.scheduler.fleet import Fleet
 from gateway.scheduler.lane import LiveLane
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
+PROBE_TIME = 3  # seconds that the gateway's own probe may add to a short `max_wait`
 NO_USAGE = Usage()
 
 
@@ -44,7 +45,7 @@ class Admission:
 
 class Desk:
     def __init__(self, fleet: Fleet, ledger: Ledger) -> None:
-        self.queue = Queue(fleet.routes, ledger.streams)
+        self.queue = Queue(fleet.routes, ledger.streams, ledger.holds)
         self.on_probe: Callable[[LiveLane, bool], None] = lambda lane, awaited: None
         self._fleet = fleet
         self._ledger = ledger
@@ -71,6 +72,14 @@ class Desk:
                 self._follow_up()
             if await self.confirm(admission):
                 return admission
+
+    def refuse_if_hopeless(self, demand: Demand) -> None:
+        """Raises the Refusal that rule 1 would, and asks for the probes that might lift it."""
+        now = time.monotonic()
+        if isinstance(refusal := choose_tier(self._fleet.routes[demand.route], demand, now), Refusal):
+            self.queue.decide(Waiter(demand, now), now)
+            self._follow_up()
+            raise refusal
 
     def any_able(self, demand: Demand) -> LiveLane:
         """A lane for work that needs no lease. Raises a Refusal if there is none."""
@@ -112,7 +121,7 @@ class Desk:
             if self._futures:
                 self.changed((lane,))
 
-    def release(self, admission: Admission, usage: Usage = NO_USAGE, sent: bool = True) -> None:
+    def release(self, admission: Admission, usage: Usage = NO_USAGE, sent: bool = True, again: bool = False) -> None:
         """Never waits, so that no cancellation can come between a request's end and its release."""
         if admission.released:
             return
@@ -130,7 +139,7 @@ class Desk:
         if demand.max_streams:
             self.queue.touch_key(demand.key)
         self.queue.touch(lane)
-        if sent:
+        if sent and not again:
             self._drive()
         else:
             self._loop.call_soon(self._drive)  # after this request has asked again, and so kept its place
@@ -147,9 +156,8 @@ class Desk:
         self._ticker = self._ticker or self._loop.call_later(LOOK_AGAIN, self._tick)
         try:
             limit = self._fleet.config.limits.max_queue
-            if len(self.queue) > limit and not again:
-                message = f"The queue is full, with {limit} waiting. {describe(waiter.reasons.values())}"
-                raise Refusal(429, "queue_full", message, retry_after=self._retry_after(waiter))
+            if len(self.queue) > limit and not again and not self._evict_for(waiter, limit):
+                raise self._full(waiter, limit)
             self._follow_up()
             return await future
         except BaseException:
@@ -162,9 +170,23 @@ class Desk:
         finally:
             timer.cancel()
 
-    def _give_up(self, waiter: Waiter, max_wait: float) -> None:
+    def _evict_for(self, waiter: Waiter, limit: int) -> bool:
+        """A key that has filled the queue gives up its last place to another key."""
+        if victim := self.queue.last_of_largest_key(waiter.demand.key):
+            self.queue.remove(victim)
+            if not (future := self._futures.pop(victim)).done():
+                future.set_exception(self._full(victim, limit))
+        return victim is not None
+
+    def _full(self, waiter: Waiter, limit: int) -> Refusal:
+        message = f"The queue is full, with {limit} waiting. {describe(waiter.reasons.values())}"
+        return Refusal(429, "queue_full", message, retry_after=self._retry_after(waiter))
+
+    def _give_up(self, waiter: Waiter, max_wait: float, patient: bool = True) -> None:
         future = self._futures.get(waiter)
-        if future and not future.done():
+        if patient and waiter.cause is Code.UNMEASURED and max_wait < PROBE_TIME:
+            self._loop.call_later(PROBE_TIME, self._give_up, waiter, max_wait, False)
+        elif future and not future.done():
             self.queue.decide(waiter, time.monotonic(), dry=True)  # for the reasons as they are now
             message = f"No lane had room within {max_wait:g} s. {describe(waiter.reasons.values())}"
             future.set_exception(Refusal(429, "queue_timeout", message, retry_after=self._retry_after(waiter)))
@@ -178,7 +200,7 @@ class Desk:
     def _grant(self, offer: Offer, demand: Demand, now: float) -> Admission:
         lane = self._fleet.by_id[offer.lane.id]
         lease = rules.grant(offer, demand, str(next(self._numbers)), now)
-        self._ledger.claim(lease, (*lane.scopes, f"key {demand.key}") if demand.max_streams else lane.scopes)
+        self._ledger.claim(lease, (*lane.scopes, KEY + demand.key) if demand.max_streams else lane.scopes)
         rules.charge(lane, lease, now)
         lane.cache.take(demand.prompt, lane.slots - len(lane.leases))
         return Admission(lane, lease, demand, offer, lane.gauge.start(lease, demand.prompt, now))

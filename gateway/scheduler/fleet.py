@@ -35,7 +35,7 @@ class Fleet:
         self.by_id: dict[str, LiveLane] = {}  # these, and removed lanes that still have leases
         self.routes: dict[str, Route] = {}  # changed in place, since the queue reads it
         self.names: dict[str, str] = {}  # what a client may ask for -> its route
-        self.hosts = Hosts(self.refresh_all, self._share_energy)
+        self.hosts = Hosts(self.rebuild, self._share_energy)
         self.on_change: Callable[[Iterable[LiveLane]], None] = lambda lanes: None
         self._ledger = ledger
         self._store = store
@@ -55,7 +55,8 @@ class Fleet:
         self.rebuild()
 
     async def first_round(self) -> None:
-        waits = [asyncio.ensure_future(server.probed.wait()) for server in self._servers.values()]
+        events = [*(server.probed for server in self._servers.values()), *self.hosts.polled()]
+        waits = [asyncio.ensure_future(event.wait()) for event in events]
         try:
             await asyncio.wait(waits, timeout=FIRST_ROUND)
         finally:
@@ -78,7 +79,17 @@ class Fleet:
         """A lane, or all the lanes of a server with several models."""
         if name in self.lanes:
             return [self.lanes[name]]
-        return [lane for lane in self.lanes.values() if lane.settings is self.config.lanes.get(name)]
+        return [lane for lane in self.lanes.values() if lane.entry == name]
+
+    async def drain(self, lanes: list[LiveLane], drained: bool) -> None:
+        """Draining all of a server's lanes covers the models that it lists later, too."""
+        rest = [lane for lane in self.named(lanes[0].entry) if lane not in lanes]
+        names = {name for lane in lanes for name in lane.spellings}
+        if rest and drained:
+            names.discard(lanes[0].entry)
+        elif rest and lanes[0].entry in self._ledger.drained:
+            await self._ledger.drain({lane.name for lane in rest}, True)
+        await self._ledger.drain(names, drained)
 
     def undiscovered(self) -> list[LiveLane]:
         """Lanes whose server may yet list models that become routes."""
@@ -88,7 +99,9 @@ class Fleet:
         now = time.monotonic()
         for lane in lanes:
             share = self._ledger.share(lane.most_streams)
-            lane.take_state(now, lane.name in self._ledger.drained, self.hosts.fault(lane.placement), share)
+            lane.take_state(
+                now, not self._ledger.drained.isdisjoint(lane.spellings), self.hosts.fault(lane.placement), share
+            )
         self.on_change(lanes)
 
     def refresh_all(self) -> None:
@@ -109,13 +122,12 @@ class Fleet:
         if self._rebuilding:
             self._rebuilding.cancel()
             self._rebuilding = None
-        previous, self.by_id, self.lanes = self.by_id, {}, {}
+        previous, self.by_id, self.lanes, config = self.by_id, {}, {}, self.hosts.with_links(self.config)
         members: defaultdict[str, list[LiveLane]] = defaultdict(list)  # a name under a route's `lanes` -> lanes
         for found in self._find_lanes():
-            lane = self._adopt(found, previous)
+            lane = self._adopt(found, previous, config)
             self.lanes[lane.name] = self.by_id[lane.id] = lane
-            model = lane.model
-            for name in {found.entry, f"{found.entry}/{model}", f"{found.entry}/{model.removesuffix(':latest')}"}:
+            for name in lane.spellings:
                 members[name].append(lane)
         for lane in previous.values():
             if lane.leases:  # it still loads its neighbours
@@ -172,18 +184,18 @@ class Fleet:
             else:
                 yield Found(entry, entry, next(iter(server.models), None))
 
-    def _adopt(self, found: Found, previous: dict[str, LiveLane]) -> LiveLane:
+    def _adopt(self, found: Found, previous: dict[str, LiveLane], config: models.Config) -> LiveLane:
         """A lane is its server and model, so streams, counts and profile follow it through a change of name."""
         settings, server = self.config.lanes[found.entry], self._entries[found.entry]
         lane_id = digest(settings.url, found.facts.model if found.facts else settings.model)
         if lane_id in self.by_id:
             lane_id = digest(lane_id, found.name)
-        timeouts, placement = self.config.timeouts_of(settings), place(settings, self.config)
+        timeouts, placement = config.timeouts_of(settings), place(settings, config)
         lane = previous.get(lane_id) or LiveLane(
             lane_id, found.name, leases=self._ledger.leases[lane_id], holds=self._ledger.holds[lane_id],
             server=server, settings=settings, timeouts=timeouts, placement=placement,
         )  # fmt: skip
-        lane.name, lane.facts, lane.server = found.name, found.facts, server
+        lane.name, lane.entry, lane.facts, lane.server = *found, server
         lane.settings, lane.timeouts, lane.placement = settings, timeouts, placement
         self._update(lane)
         return lane

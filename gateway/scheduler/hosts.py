@@ -45,6 +45,8 @@ class Agent:
     def __init__(self, host: str, settings: models.Host, on_poll: Callable[[str, Report | None], None]) -> None:
         self.address = _address(settings)
         self.report: Report | None = None
+        self.detail = ""  # why its last poll had no answer
+        self.polled = asyncio.Event()
         self.since = time.time()
         self._host, self._on_poll = host, on_poll
         self.task = asyncio.create_task(self._watch())
@@ -55,6 +57,8 @@ class Agent:
             while True:
                 answer = await ask(connection, TIMEOUT)
                 misses = misses + 1 if isinstance(answer, str) else 0
+                self.detail = answer if isinstance(answer, str) else ""
+                self.polled.set()
                 if isinstance(answer, Report):
                     self._set(answer)
                 elif misses == MISSES:
@@ -119,6 +123,19 @@ class Hosts:
     def cards(self) -> dict[str, dict[int, models.Gpu]]:
         return {name: self._cards(name) for name, readings in self._readings.items() if readings}
 
+    def polled(self) -> list[asyncio.Event]:
+        """One for each agent, set once it has first been asked."""
+        return [agent.polled for agent in self._agents.values()]
+
+    def with_links(self, config: Config) -> Config:
+        """The config, with the NVLink groups that agents report where the file gives none."""
+        found = {
+            name: host.model_copy(update={"nvlink": groups_of(self._readings[name])})
+            for name, host in config.hosts.items()
+            if not host.nvlink and self._readings.get(name)
+        }
+        return config.model_copy(update={"hosts": config.hosts | found})
+
     def status(self) -> list[dict[str, Any]]:
         return [self._status(name, settings) for name, settings in self._settings.items()]
 
@@ -128,12 +145,19 @@ class Hosts:
         return {
             "name": name,
             "nvlink": settings.nvlink or groups_of(readings),
-            "agent": agent and {"state": "up" if agent.report else "silent", "since": agent.since},
+            "agent": agent
+            and {"state": "up" if agent.report else "silent", "since": agent.since, "detail": agent.detail},
             "gpus": [_gpu_status(index, cards[index], readings.get(index, Reading(index))) for index in sorted(cards)],
         }
 
     def _number(self, name: str, report: Report | None) -> dict[int, Reading]:
-        return number(report.gpus, self._settings[name].inventory) if report else {}
+        if not report:
+            return {}
+        inventory = self._settings[name].inventory
+        readings = number(report.gpus, inventory)
+        # A listed card that was reported a moment ago has gone, whether or not the file gives its UUID.
+        gone = (self._readings.get(name, {}).keys() & inventory.keys()) - readings.keys()
+        return readings | {index: Reading(index, fault="is missing") for index in gone}
 
     def _faults(self, name: str) -> dict[int, str]:
         return {index: each.fault for index, each in self._readings.get(name, {}).items() if each.fault}

@@ -25,6 +25,7 @@ class LiveLane(Lane):
     settings: models.Lane
     timeouts: models.Timeouts
     placement: Placement
+    entry: str = ""  # its key under `lanes`
     facts: Facts | None = None  # None until the server has listed the model
     since: float = field(default_factory=time.time)  # of its state, on the wall clock
     breaker: Breaker = field(default_factory=Breaker)
@@ -40,6 +41,15 @@ class LiveLane(Lane):
     def model(self) -> str:
         """The name that the server knows it by."""
         return self.facts.model if self.facts else self.settings.model or ""
+
+    @property
+    def spellings(self) -> set[str]:
+        """The names that mean it, however many models its server has."""
+        return {self.entry, f"{self.entry}/{self.model}", f"{self.entry}/{self.model.removesuffix(':latest')}"}
+
+    @property
+    def may_continue(self) -> bool:
+        return self.server.engine.may_continue if self.settings.continues is None else self.settings.continues
 
     @property
     def quantization(self) -> str | None:
@@ -73,7 +83,9 @@ class LiveLane(Lane):
         """Joins what the admin says with what the engine says."""
         settings, facts, engine = self.settings, self.facts or Facts(""), self.server.engine
         self.slots = settings.slots or facts.slots
-        self.context = min(filter(None, (settings.context, facts.context)), default=None)
+        remembered = engine.truncates and not facts.loaded and settings.context  # the admin may know better
+        self.context = min(filter(None, (settings.context, None if remembered else facts.context)), default=None)
+        self.counts = engine.counts
         self.context_pool = settings.context_pool or (self.context if self.overflowed else facts.context_pool)
         self.lacks, self.truncates, self.spans_boards = facts.lacks, engine.truncates, self.placement.spans_boards
         if self.starts != self.server.starts or not facts.loaded:

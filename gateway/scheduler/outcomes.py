@@ -5,7 +5,7 @@ import logging
 import time
 
 from gateway.admission.queue import Waiter
-from gateway.domain import GENERATING, Api, Code, Demand, Priority, Reason, Refusal
+from gateway.domain import POOL_OUTPUT, Api, Code, Demand, Priority, Reason, Refusal
 from gateway.engines.faults import Fault, Kind
 from gateway.scheduler.desk import Desk
 from gateway.scheduler.fleet import Fleet, Spawn
@@ -14,8 +14,10 @@ from gateway.scheduler.synthetic import Synthetic
 
 log = logging.getLogger("pacelane")
 
-CANARY_TIMEOUT = 30  # seconds
+CANARY_TIMEOUT = 30  # seconds of silence
+CANARY_TOKENS, LONGEST_CANARY = 16, 512
 CANARIES: dict[Api, dict[str, object]] = {
+    Api.COMPLETIONS: {"prompt": "river", "max_tokens": CANARY_TOKENS},
     Api.EMBEDDINGS: {"input": "river"},
     Api.RERANK: {"query": "river", "documents": ["stone"]},
 }
@@ -40,10 +42,10 @@ class Outcomes:
         if not lane.loaded and not whole:
             lane.server.probe_soon()
 
-    def failed(self, lane: LiveLane, demand: Demand, fault: Fault) -> None:
-        """Also marks the lane in `demand`, unless it is worth trying again."""
-        if fault.kind is Kind.POOL and not lane.context_pool and lane.context:
-            lane.overflowed = True
+    def failed(self, lane: LiveLane, demand: Demand, fault: Fault, tokens: float) -> None:
+        """It came after so many tokens. Also marks the lane in `demand`, unless it is worth trying again."""
+        if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
+            lane.overflowed, demand.set_aside = True, max(lane.context, POOL_OUTPUT + 1)
             lane.take_facts()
             return
         if fault.kind is not Kind.LOADING:
@@ -57,13 +59,13 @@ class Outcomes:
             return
         if lane not in self._suspects:
             self._suspects.add(lane)
-            self._spawn(self._try_canary(lane, demand.api))
+            self._spawn(self._try_canary(lane, demand.api, min(int(tokens) + CANARY_TOKENS, LONGEST_CANARY)))
 
-    async def _try_canary(self, lane: LiveLane, api: Api) -> None:
-        """Engines answer some bad requests with a 500, so a lane rests only if it fails a good one too."""
+    async def _try_canary(self, lane: LiveLane, api: Api, tokens: int) -> None:
+        """Engines fail on some bad requests, so a lane rests only if it fails a good one that goes as far."""
         timeout = min(CANARY_TIMEOUT, lane.timeouts.first_token) if lane.loaded else lane.timeouts.first_token
-        canary = Synthetic(lane, 0, 16, Priority.HIGH)
-        canary.demand.api = Api.CHAT if api in GENERATING or api not in CANARIES else api
+        canary = Synthetic(lane, 0, tokens, Priority.HIGH)
+        canary.demand.api = api if api in CANARIES else Api.CHAT
         try:
             admission = await self._desk.admit(Waiter(canary.demand, time.monotonic()), lane.timeouts.first_token)
             if api in CANARIES:
@@ -72,9 +74,10 @@ class Outcomes:
                 finally:
                     self._desk.release(admission)
             else:
-                await canary.run(self._desk, admission, timeout, patience=0)
-        except Fault:
-            self._rest(lane)
+                await canary.run(self._desk, admission, timeout)
+        except Fault as fault:
+            if fault.kind not in NOT_THE_LANES_FAULT:
+                self._rest(lane)
         except Refusal:
             pass  # it is out already
         else:

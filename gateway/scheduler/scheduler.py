@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+from gateway.admission.queue import KEY
 from gateway.admission.rules import charge
 from gateway.config.models import Config
 from gateway.domain import Lease
@@ -38,7 +39,7 @@ class Scheduler:
         self.desk.on_probe = Prober(self.fleet, self.desk, self.spawn).ask
         self.fleet.on_change = self.desk.changed
         ledger.on_state, ledger.on_leases = self.fleet.refresh_all, self._others_changed
-        ledger.on_admission, ledger.on_keys = self._admitted_elsewhere, self._ended_elsewhere
+        ledger.on_admission, ledger.on_keys = self._admitted_elsewhere, self._keys_changed
         store.on_save = partial(ledger.keep, Kept.PROFILES)
 
     async def __aenter__(self) -> Self:
@@ -90,7 +91,7 @@ class Scheduler:
         if lane := self.fleet.by_id.get(lease.lane):
             charge(lane, lease, time.monotonic())
 
-    def _ended_elsewhere(self, keys: set[str]) -> None:
+    def _keys_changed(self, keys: set[str]) -> None:
         for name in keys:
             if (key := self.fleet.config.keys.get(name)) and key.max_streams:
                 self.desk.queue.touch_key(name)
@@ -100,6 +101,7 @@ class Scheduler:
         for lane in lanes:
             if lane.id in batches:
                 lane.gauge.disturb(time.monotonic(), prefill=True)
+        self._keys_changed({name.removeprefix(KEY) for name in lane_ids if name.startswith(KEY)})
         self.desk.changed(lanes)
 
     def _ended(self, task: asyncio.Task[None]) -> None:

@@ -44,7 +44,7 @@ def findings(fleet: Fleet) -> list[Finding]:
         seen.append(
             Seen(lane.name, lane.settings, engine, lane.facts, speed if certain else None, _floors(lane, fleet.routes))
         )
-    return find(fleet.config, seen, fleet.hosts.cards())
+    return find(fleet.hosts.with_links(fleet.config), seen, fleet.hosts.cards())
 
 
 def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> dict[str, Any]:

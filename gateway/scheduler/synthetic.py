@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -35,15 +36,19 @@ class Synthetic:
         body |= lane.server.engine.steady_probe
         lane.server.engine.ask_running_count(body)
         try:
-            async with asyncio.timeout(timeout):
-                usage = await _stream(desk, admission, msgspec.json.encode(body), patience)
+            async with asyncio.timeout(timeout) as limit:
+
+                def heard() -> None:
+                    limit.reschedule(time.monotonic() + min(timeout, lane.timeouts.idle))
+
+                usage = await _stream(desk, admission, msgspec.json.encode(body), patience, heard)
         except TimeoutError:
-            raise Fault(Kind.TIMEOUT, f"did not finish a short request in {timeout:g} s") from None
+            raise Fault(Kind.TIMEOUT, "went silent on a request of the gateway's own") from None
         finally:
             desk.release(admission, usage)
 
 
-async def _stream(desk: Desk, admission: Admission, body: bytes, patience: float) -> Usage:
+async def _stream(desk: Desk, admission: Admission, body: bytes, patience: float, heard: Callable[[], None]) -> Usage:
     reply = await admission.lane.server.connection.open(f"/v1/{Api.CHAT}", body)
     reader, usage, finished, meter = EventReader(), Usage(), False, admission.meter
     try:
@@ -59,6 +64,7 @@ async def _stream(desk: Desk, admission: Admission, body: bytes, patience: float
                     if any(choice.has_token for choice in choices):
                         events, count = events + 1, counts.completion if counts else None
             if events:
+                heard()
                 desk.progress(admission, events, count, time.monotonic())
             if meter.events >= ENOUGH_EVENTS and meter.last_at - meter.first_at > patience:
                 return usage

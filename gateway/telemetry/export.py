@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
@@ -25,6 +27,17 @@ def exporters(signal: str) -> set[str]:
     if "otlp" in kinds and protocol not in (None, "", "http/protobuf"):
         log.warning("OTLP is sent as http/protobuf, not %s; use the collector's HTTP port, usually 4318", protocol)
     return kinds
+
+
+@contextmanager
+def sdk_enabled() -> Iterator[None]:
+    """OTEL_SDK_DISABLED stops export. It must not empty /metrics too, which would silence every alert."""
+    disabled = os.environ.pop("OTEL_SDK_DISABLED", None)
+    try:
+        yield
+    finally:
+        if disabled is not None:
+            os.environ["OTEL_SDK_DISABLED"] = disabled
 
 
 def direct_session() -> Any:

@@ -11,15 +11,16 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricReader, PeriodicExportingMetricReader
 from prometheus_client import CollectorRegistry, generate_latest
 
-from gateway.domain import Api
-from gateway.telemetry.export import direct_session, exporters, resource
+from gateway.domain import FLOOR_TOKENS, Api
+from gateway.telemetry.export import direct_session, exporters, resource, sdk_enabled
 from gateway.telemetry.gauges import GAUGES, Reading
-from gateway.telemetry.record import CANCELLED, CLIENT_LEFT, OK, Record
+from gateway.telemetry.record import CANCELLED, OK, Attempt, Record
 from gateway.telemetry.spans import OPERATIONS
 
 SECONDS = (0.01, 0.04, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 160, 320, 640, 1280)
 PER_TOKEN = (0.0025, 0.005, 0.0067, 0.01, 0.0125, 0.0167, 0.02, 0.025, 0.033, 0.04, 0.05, 0.067, 0.1, 0.2, 0.5, 1)
 ERROR_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
+NOT_REFUSALS = ("client_left", "lane_failed", "lane_timeout", "step_rejected", "internal_error")
 
 # name -> (labels, description)
 COUNTERS = {
@@ -27,6 +28,7 @@ COUNTERS = {
     "floors": (("route", "lane", "outcome"), "Replies to which a floor applied: kept, missed, or served below it"),
     "tokens": (("route", "lane", "kind"), "Tokens read and written"),
     "refusals": (("route", "code", "reason"), "Requests that no lane took, with the rule behind it"),
+    "dispatch_defaults": (("route", "cause"), "Requests for which a dispatch route's small model made no choice"),
     "failovers": (("route", "lane"), "Failures before the first token after which another lane was tried"),
     "continuations": (("route", "lane"), "Broken streams that were handed to this lane"),
 }
@@ -43,7 +45,8 @@ class Metrics:
         readers: list[MetricReader] = [PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)]
         for kind in exporters("METRICS"):
             readers.append(PeriodicExportingMetricReader(_otlp() if kind == "otlp" else ConsoleMetricExporter()))
-        self._provider = MeterProvider(readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        with sdk_enabled():
+            self._provider = MeterProvider(readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
         meter = self._provider.get_meter("pacelane")
 
         def histogram(name: str, description: str, buckets: tuple[float, ...], unit: str = "s") -> Callable[..., None]:
@@ -75,22 +78,32 @@ class Metrics:
             self._per_token(1 / record.speed, labels)
         if record.wait_cause:
             self._wait(record.wait, {"route": route})
-        if record.below_floor or record.floor_kept is not None:
-            counts["floors"][
-                route, lane, "below" if record.below_floor else "kept" if record.floor_kept else "missed"
-            ] += 1
-        if record.error and not record.attempts and record.status != CLIENT_LEFT:
+        self._count_floor(route, lane, record.below_floor, record.floor_kept)
+        if record.defaulted:
+            counts["dispatch_defaults"][route, record.defaulted] += 1
+        if record.error and record.error not in NOT_REFUSALS and (not record.attempts or record.attempts[-1].aside):
             cause = record.wait_cause or (record.reasons[0].code if record.reasons else "")
             counts["refusals"][route, record.error, str(cause)] += 1
         for attempt, following in zip(record.attempts, [*record.attempts[1:], None], strict=False):
-            counts["tokens"][attempt.route, attempt.lane, "prompt"] += attempt.prompt_tokens or 0
-            counts["tokens"][attempt.route, attempt.lane, "completion"] += attempt.tokens
-            if attempt.speed and attempt.predicted_speed and attempt.tokens >= 16:
-                self._error(abs(attempt.speed / attempt.predicted_speed - 1), {"lane": attempt.lane})
-            if attempt.continues and (attempt.tokens or attempt.outcome == OK):
-                counts["continuations"][attempt.route, attempt.lane] += 1
-            elif following and not following.continues and attempt.outcome not in (OK, CANCELLED):
-                counts["failovers"][attempt.route, attempt.lane] += 1
+            self._add_attempt(attempt, following)
+
+    def _add_attempt(self, attempt: Attempt, following: Attempt | None) -> None:
+        counts, route, lane = self._counts, attempt.route, attempt.lane
+        counts["tokens"][route, lane, "prompt"] += attempt.prompt_tokens or 0
+        counts["tokens"][route, lane, "completion"] += attempt.tokens
+        if attempt.speed and attempt.predicted_speed and attempt.tokens >= FLOOR_TOKENS:
+            self._error(abs(attempt.speed / attempt.predicted_speed - 1), {"lane": lane})
+        if attempt.aside:
+            self._count_floor(route, lane, attempt.below_floor, attempt.floor_kept)
+        if attempt.continues and (attempt.tokens or attempt.outcome == OK):
+            counts["continuations"][route, lane] += 1
+        retried = following and not following.continues and (following.route, following.step) == (route, attempt.step)
+        if retried and attempt.outcome not in (OK, CANCELLED):
+            counts["failovers"][route, lane] += 1
+
+    def _count_floor(self, route: str, lane: str, below: bool, kept: bool | None) -> None:
+        if below or kept is not None:
+            self._counts["floors"][route, lane, "below" if below else "kept" if kept else "missed"] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

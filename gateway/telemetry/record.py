@@ -51,6 +51,7 @@ class Record(Struct, dict=True):
     key: str | None = None
     route: str | None = None
     chosen: str | None = None  # by a dispatch route
+    defaulted: str | None = None  # why that was its default: timeout, refused or invalid
     stream: bool = False
     status: int = 200  # for an error inside a stream, the status that it would have had
     error: str | None = None
@@ -80,7 +81,9 @@ class Record(Struct, dict=True):
     def note_wait(self, seconds: float, cause: Code | None, reasons: Iterable[Reason]) -> None:
         self.wait += seconds
         self.wait_cause = cause or self.wait_cause
-        self.reasons = [Why(reason.lane, reason.code, reason.message) for reason in islice(reasons, MOST_REASONS)]
+        for reason in islice(reasons, MOST_REASONS - len(self.reasons)):
+            if (why := Why(reason.lane, reason.code, reason.message)) not in self.reasons:
+                self.reasons.append(why)
 
     def note_tokens(self, attempt: Attempt, first_at: float, last_at: float) -> None:
         if not attempt.aside:

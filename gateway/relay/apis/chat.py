@@ -41,6 +41,7 @@ class Chat(Completions):
     api = Api.CHAT
     surround: Surround | None = None
     seam: Seam | None = None  # set while another lane's answer is continued
+    uncounted: str | None = None  # the text so far, if only its events have been counted
 
     def _read(self, data: bytes) -> None:
         self._request = request = read(data, _Request)
@@ -78,13 +79,18 @@ class Chat(Completions):
             return "its format is constrained"
         return "the request ends with an assistant message" if self.messages[-1].role == "assistant" else None
 
-    def break_off(self, tokens: int) -> None:
+    def break_off(self, tokens: int, exact: bool) -> None:
         """The lane failed after writing so many tokens. Those in a held finish event were never sent."""
         lost = sum(choice.has_token for _, choices in self._tail for choice in choices)
         self._first_prompt = self._first_prompt or (None if self._spent else self.usage.prompt)
         self._spent += max(tokens - lost, 0)
+        self.uncounted = None if exact else "".join([*self._transcript.reasoning, *self._transcript.content])
         self.seam = Seam(self._transcript)
         self.begin(streamed=True)
+
+    def recount(self, tokens: int) -> None:
+        """Text tokenizes a little differently from how it was written, so events stand unless they held several."""
+        self._spent, self.uncounted = tokens if tokens > 1.3 * self._spent + 2 else self._spent, None
 
     @property
     def tokens_left(self) -> int | None:
@@ -97,6 +103,12 @@ class Chat(Completions):
         counts["total_tokens"] = sum(counts.values())
         self.take(b"", encode(event))
         self.take(b"", encode(event | {"choices": [], "usage": counts}))
+
+    def content(self, last: bytes) -> str:
+        """The text of the answer that ended with `last`."""
+        if self.stream:
+            return "".join(self._transcript.content)
+        return str((msgspec.json.decode(last)["choices"][0].get("message") or {}).get("content"))
 
     def replay(self, reply: dict[str, Any]) -> bytes:
         """A whole reply that the gateway has made, in the form that the client asked for."""
@@ -122,7 +134,7 @@ class Chat(Completions):
             body["messages"] = Raw(encode([*earlier, self.seam.message]))
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         if self.max_tokens is not None:
-            body |= {name: self.tokens_left for name in self.limit_fields if name in body}
+            body |= {name: self.tokens_left for name in self.limit_fields if name in body or name == "max_tokens"}
 
     def _forward(self, event: Fields, choices: list[Choice], token: bool) -> bytes:
         if len(self._stamp) < 2:

@@ -30,6 +30,7 @@ class Sampling(Struct, kw_only=True):
     n: Choices | None = None
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
+    n_predict: Limit | None = None  # llama.cpp's own name
     temperature: float | None = None
     top_p: float | None = None
     frequency_penalty: float | None = None
@@ -40,11 +41,12 @@ class Sampling(Struct, kw_only=True):
 
 class _Request(Sampling):
     prompt: str | list[Any]
+    suffix: str | None = None
 
 
 class Completions(Adapter):
     api = Api.COMPLETIONS
-    limit_fields = ("max_tokens", "max_completion_tokens")
+    limit_fields = ("max_tokens", "max_completion_tokens", "n_predict")
 
     def _read(self, data: bytes) -> None:
         request = read(data, _Request)
@@ -53,9 +55,11 @@ class Completions(Adapter):
         self._expected = self.choices * max(len(self.text.pieces) + len(self.text.tokens), 1)
         self.text.batch = self._expected > self.choices
         self.choices = self._expected  # each prompt takes a slot
+        self.text.add(request.suffix)
 
     def _take_sampling(self, request: Sampling) -> None:
-        options, limit = request.stream_options or StreamOptions(), request.max_completion_tokens or request.max_tokens
+        options = request.stream_options or StreamOptions()
+        limit = request.max_completion_tokens or request.max_tokens or request.n_predict
         self.model, self.stream = request.model, bool(request.stream)
         self.choices = self._expected = request.n or 1
         self.max_tokens = limit if limit and limit > 0 else None

@@ -26,6 +26,7 @@ class Message(Struct, gc=False):
     content: str | list[Any] | None = None
     tool_calls: Raw = Raw()
     reasoning_content: str | None = None
+    reasoning: Any = None
 
 
 Conversation = Annotated[list[Message], Meta(min_length=1)]
@@ -70,8 +71,8 @@ class Text:
     def add_messages(self, messages: list[Message]) -> None:
         self.messages += len(messages)
         for message in messages:
-            if message.reasoning_content:
-                self.pieces.append(message.reasoning_content)
+            if thought := message.reasoning_content or message.reasoning:
+                self.add(thought)
             self.add(message.content)
             if len(message.tool_calls) > len("null"):
                 self.pieces.append(bytes(message.tool_calls).decode(errors="replace"))
@@ -85,12 +86,15 @@ class Text:
                 self.add(item)
         elif isinstance(content, dict):
             kind = str(content.get("type"))
+            if kind.endswith("tool_use"):  # its arguments are the model's own, whatever they look like
+                return self.add(msgspec.json.encode(content.get("input")).decode())
             if kind in MEDIA:
                 self.needs.add(MEDIA[kind])
             if kind in MEDIA or kind in ("base64", "video_url", "input_video"):
                 self.media += 1
             else:
                 self.add([value for name, value in content.items() if name not in NOT_TEXT])
+        return None
 
     def add_inputs(self, inputs: str | list[Any]) -> None:
         """A string, token ids, or a list of either."""

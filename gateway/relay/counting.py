@@ -1,0 +1,34 @@
+"""/v1/messages/count_tokens. Counting uses no slot, so it takes no lease and never waits behind answers."""
+
+from gateway.domain import Api, Code, Demand, Reason
+from gateway.engines.faults import Fault, Kind
+from gateway.relay.apis.adapter import Adapter
+from gateway.relay.call import Call, Outlet
+from gateway.relay.life import LaneRefusal
+from gateway.scheduler.desk import Desk
+from gateway.telemetry import record
+
+
+async def count_tokens(desk: Desk, call: Call, adapter: Adapter, route: str, outlet: Outlet) -> bytes:
+    demand = Demand(call.record.id, route, Api.COUNT_TOKENS)
+    while True:
+        lane = desk.any_able(demand)
+        entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, route)
+        call.record.attempts.append(entry)
+        outlet.headers["x-pacelane-lane"] = lane.name
+        body, headers = adapter.prepare(lane.server.engine, lane.model), call.trace.start_attempt(call.headers)
+        try:
+            reply = adapter.whole(
+                await lane.server.connection.fetch(f"/v1/{adapter.api}", body, lane.timeouts.idle, headers)
+            )
+        except Fault as fault:
+            entry.outcome = fault.summary
+            if fault.kind is Kind.REFUSED:
+                raise LaneRefusal(fault) from None
+            code = Code.UNSUPPORTED if fault.kind is Kind.UNSUPPORTED else Code.FAILED
+            demand.failed[lane.name] = Reason(code, lane.name, fault.summary)
+        else:
+            entry.outcome = record.OK
+            return reply
+        finally:
+            call.trace.end_attempt(entry)
