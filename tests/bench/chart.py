@@ -2,7 +2,7 @@
 
 from html import escape
 
-WIDTH, MARGIN, LABELS, COLUMN, BAR = 880, 24, 210, 210, 150  # pixels; BAR is the longest bar
+WIDTH, MARGIN, LABELS, COLUMN, BAR = 880, 24, 210, 214, 138  # pixels; BAR is the longest bar
 HEAD, HEADING, ROW, GAP = 104, 24, 24, 16
 
 # It paints its own background, so it stays readable on a page whose theme differs from the system's.

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import secrets
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ import aiohttp
 from gateway.simulator import Engine, Script, words
 from tests.harness import CHAT, user
 
+KEY = f"sk-{secrets.token_hex(32)}"  # sent with every request, for the proxies that check one
 _PROSE = "the parties agree that notice under this clause must be given in writing within thirty days of any breach"
 
 
@@ -60,7 +62,7 @@ def client(url, timeout=120):
         url,
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=math.inf),
-        headers={"content-type": "application/json", "accept-encoding": "identity"},
+        headers={"content-type": "application/json", "accept-encoding": "identity", "authorization": f"Bearer {KEY}"},
     )
 
 

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 BODY = load.chat_body("m", load.prose(random.Random(1), 200))
 CLIENTS = 16
 TOKEN_SPEED, CROWD_SPEED = 50, 10  # tokens/s
+WARM_UP_TOKENS = 30
 NO_FLOOR = {"x-pacelane-floor": "0"}
 
 
@@ -28,15 +29,20 @@ class Plan(NamedTuple):
     crowd: int
     crowd_tokens: int
 
+    @property
+    def crowd_seconds(self):
+        """How long a stream of the crowd may take."""
+        return max(4 * self.crowd_tokens / CROWD_SPEED, 30)
 
-FULL, QUICK = Plan(8, 15, 1000, 1000, 150), Plan(0.5, 0.5, 30, 100, 10)
+
+FULL, QUICK = Plan(8, 15, 1000, 1000, 150), Plan(0.3, 0.2, 20, 100, 6)
 
 ROWS = {
     "request": "CPU per streamed request, µs",
     "token": "CPU per further token, µs",
     "p50": "Added delay to first token, p50, ms",
     "p99": "Added delay to first token, p99, ms",
-    "whole": "{crowd:,} streams at once: whole",
+    "whole": "{crowd:,} streams at once: whole within {seconds:g} s",
     "speed": "{crowd:,} streams at once: median tokens/s",
     "wait": "{crowd:,} streams at once: first token, p99, s",
     "peak": "{crowd:,} streams at once: peak memory, MB",
@@ -51,7 +57,8 @@ ROWS = {
 def pacelane(directory, port, engine):
     # A floor that is easily kept, so that every rule of admission is worked through.
     lanes = {"fast": {"url": engine.url, "slots": 2 * FULL.crowd}}
-    return proxies.pacelane(directory, port, {"lanes": lanes, "routes": {"m": {"lanes": ["fast"], "floor": 1}}})
+    routes = {"m": {"lanes": ["fast"], "floor": 1}}
+    return proxies.pacelane(directory, port, {"lanes": lanes, "routes": routes, "keys": {"bench": {"key": load.KEY}}})
 
 
 LAUNCHERS: dict[str, Callable] = {
@@ -69,7 +76,9 @@ class Trial:
         self._name, self._proxy, self._engine, self._session, self._plan = name, proxy, engine, session, plan
 
     async def run(self):
-        await self._cpu_per_reply(1, self._plan.seconds / 4)  # warms up imports, pools and caches
+        # Warms up imports and pools. It also shows Pacelane the lane's speed, which replies of one token cannot:
+        # until it knows that, a floor makes it run requests one at a time.
+        await self._cpu_per_reply(WARM_UP_TOKENS, self._plan.seconds / 4)
         request = await self._cpu_per_reply(1, self._plan.seconds)
         figures = {"start": self._proxy.start_seconds, "request": request * 1e6} | await self._delay()
         tokens = int(TOKEN_SPEED * self._plan.seconds / 2)
@@ -111,7 +120,7 @@ class Trial:
     async def _crowd(self):
         tokens = self._plan.crowd_tokens
         load.recite(self._engine, tokens, CROWD_SPEED)
-        async with load.client(self._proxy.url, timeout=max(4 * tokens / CROWD_SPEED, 30)) as session:
+        async with load.client(self._proxy.url, timeout=self._plan.crowd_seconds) as session:
             streams = await asyncio.gather(
                 *(load.ask(session, BODY, tokens, NO_FLOOR) for _ in range(self._plan.crowd))
             )
@@ -157,7 +166,10 @@ def print_table(columns, plan):
         return f"{figure(figures[key])} ({times} {'more' if more else 'less'})"
 
     rows = [
-        [label.format(crowd=plan.crowd), *(cell(figures, key) for figures in columns.values())]
+        [
+            label.format(crowd=plan.crowd, seconds=plan.crowd_seconds),
+            *(cell(figures, key) for figures in columns.values()),
+        ]
         for key, label in ROWS.items()
         if any(key in figures for figures in columns.values())
     ]
@@ -196,11 +208,12 @@ async def main(options):
     report.method(
         f"Brackets compare with Pacelane in this run. {', '.join(f'{name} {version(name)}' for name in rivals)}. Each "
         "proxy is one process pinned to one core; the clients and a simulated engine that plays a prepared reply share "
-        "the rest. Pacelane has admission, metrics and its request log on. CPU is the proxy's user and system time "
+        "the rest. Pacelane has admission, metrics and its request log on; it and LiteLLM check a key. "
+        "CPU is the proxy's user and system time "
         f"under {CLIENTS} clients with 1 KB prompts: per request for replies of one token, and per token for replies "
         f"at {TOKEN_SPEED} tokens/s. Delay is over {plan.samples:,} single requests, less the same percentile straight "
         f"to the engine. The {plan.crowd:,} streams start together, have no floor, and are sent {plan.crowd_tokens} "
-        f"tokens at {CROWD_SPEED} a second; one is whole if every word came within four times that span, or 30 s. "
+        f"tokens at {CROWD_SPEED} a second. "
         "Memory is resident. Start-up ends at the first healthy answer. Size is site-packages after a fresh install, "
         "without pip and setuptools.",
         options.quick,

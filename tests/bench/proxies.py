@@ -14,7 +14,7 @@ import psutil
 
 from scripts import cache, programs
 from scripts.engines import LOOPBACK, EngineProcess, free_port
-from tests.bench import tools
+from tests.bench import load, tools
 
 
 class Launch(NamedTuple):
@@ -132,7 +132,7 @@ http {{
 
 def vllm_router(directory, port, engine):
     flags = ["--host", LOOPBACK, "--port", port, "--worker-urls", engine.url, "--policy", "round_robin"]
-    flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port(), "--log-level", "warn"]
+    flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port(), "--log-level", "error"]
     return Launch([tools.environment("vllm-router") / "bin/vllm-router", *flags], "/health")
 
 
@@ -140,17 +140,12 @@ def litellm(directory, port, engine):
     target = {"model": f"openai/{engine.model}", "api_base": f"{engine.url}/v1", "api_key": "unused"}
     config = {"model_list": [{"model_name": engine.model, "litellm_params": target}]}
     flags = ["--host", LOOPBACK, "--port", port, "--config", _write(directory / "litellm.yaml", json.dumps(config))]
-    # Without the first three it fetches tables from the web as it starts. PRODUCTION stops it reading a .env file.
-    variables = {
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-        "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-        "LITELLM_LOCAL_BLOG_POSTS": "True",
-        "HF_HUB_OFFLINE": "1",
-        "LITELLM_MODE": "PRODUCTION",
-        "LITELLM_LOG": "ERROR",
-    }
-    command = [tools.environment("litellm") / "bin/litellm", *flags, "--telemetry", "False"]
-    return Launch(command, "/health/liveliness", variables)
+    # It fetches these tables from the web unless told to use its own copies. PRODUCTION stops it reading a .env file.
+    tables = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+    variables = {f"LITELLM_LOCAL_{table}": "True" for table in tables}
+    variables |= {"HF_HUB_OFFLINE": "1", "LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR"}
+    variables["LITELLM_MASTER_KEY"] = load.KEY  # it does not start without one
+    return Launch([tools.environment("litellm") / "bin/litellm", *flags], "/health/liveliness", variables)
 
 
 def system_version(name):

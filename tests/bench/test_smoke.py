@@ -37,7 +37,7 @@ def test_overhead_gets_whole_replies_through_each_proxy():
     require("nginx")
     if len(psutil.Process().cpu_affinity()) < 2:
         pytest.skip("the proxy needs a core of its own")
-    assert ["100 streams at once: whole", "100", "100"] in benchmark("overhead", "--beside", "nginx")
+    assert ["100 streams at once: whole within 30 s", "100", "100"] in benchmark("overhead", "--beside", "nginx")
 
 
 def test_growth_gives_a_ratio_for_each_case():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scripts import cache
 
-VERSIONS = {"vllm-router": "0.1.17", "litellm": "1.114.1", "aiperf": "0.13.0"}
+VERSIONS = {"vllm-router": "0.1.17", "litellm": "1.108.22", "aiperf": "0.13.0"}
 _EXTRAS = {"litellm": "[proxy]"}
 
 
