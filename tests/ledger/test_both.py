@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 
 from gateway.domain import Code, Priority, Refusal, State
+from gateway.simulator import Curve
 from tests.harness import leave, until
 from tests.scheduler.replica import Replica, config_of, waiter
 
@@ -17,7 +18,9 @@ async def fleet(request, engines, stopped_redis, join, patient):
     """`await fleet(a={...}, b={...})` gives three replicas in front of these lanes."""
 
     async def start(**lanes):
-        config = config_of(**{name: {"url": await engines(), **lane} for name, lane in lanes.items()})
+        config = config_of(
+            **{name: {"url": await engines(curve=Curve({1: 120})), **lane} for name, lane in lanes.items()}
+        )
         if request.param == "local":
             return [await stack.enter_async_context(Replica.open(config))] * 3
         await stopped_redis.up()
