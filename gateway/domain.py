@@ -113,6 +113,7 @@ class Demand:
     prompt: Prompt = field(default_factory=Prompt)
     max_tokens: int | None = None
     choices: int = 1
+    batch: bool = False  # its choices are separate prompts, which an engine with fewer slots takes in turn
     needs: frozenset[Feature] = frozenset()
     floor: float = 0
     own_floor: bool = False  # set by the request itself, and so always strict

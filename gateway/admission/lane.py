@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -111,7 +112,7 @@ def pool_need(
     return (prompt + (ahead if max_tokens is None else min(max_tokens, ahead))) * slots
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Route:
     name: str
     settings: models.Route
@@ -119,6 +120,8 @@ class Route:
     fallback: tuple[Lane, ...] = ()
     members: dict[Lane, int] = field(init=False)  # each lane's place in `lanes`
     least_context: float = field(init=False)
+    cursor: int = 0  # these two serve only a large route: see `shortlist`
+    homes: OrderedDict[bytes, Lane] = field(default_factory=OrderedDict)
     _rivals: frozenset[str] | None = None
 
     def __post_init__(self) -> None:

@@ -13,7 +13,17 @@ from itertools import islice, takewhile
 
 from gateway.admission.curve import KNOWN
 from gateway.admission.lane import Lane, Route
-from gateway.admission.ranking import Tier, best, cache_patience, choose_tier, finish_after_waiting
+from gateway.admission.ranking import (
+    ENOUGH_OFFERS,
+    LARGE_ROUTE,
+    Tier,
+    best,
+    cache_patience,
+    choose_tier,
+    finish_after_waiting,
+    note_home,
+    shortlist,
+)
 from gateway.admission.rules import Offer, consider, needed_context, unable
 from gateway.domain import Code, Demand, Hold, Priority, Reason, Refusal
 
@@ -182,10 +192,15 @@ class Queue:
         lanes: Iterable[Lane] = tier.lanes
         if scope is not None:
             lanes = sorted(filter(route.members.__contains__, {*scope, waiter.hold}), key=route.members.__getitem__)  # type: ignore[arg-type]
+        large = len(tier.lanes) > LARGE_ROUTE and tier.lanes is route.lanes
+        if large and scope is None:
+            lanes = shortlist(route, demand)
         offers, blocked = self._survey(waiter, tier, lanes, now, dry)
         offer = best(offers, demand) if offers else None
         if offer and (cached := self._better_cached(waiter, offer, blocked, now)):
             offer, blocked = None, {cached: blocked[cached]}
+        if offer and large and not dry:
+            note_home(route, demand, offer.lane)
         if not (offer or dry):
             self._hold(waiter, blocked, now)
             if waiter.hold is None:
@@ -232,6 +247,8 @@ class Queue:
                 waiter.reasons.pop(lane.name, None)
                 if (lane.profile.fallen or lane.profile.suspect) and not dry:
                     self.to_probe.setdefault(lane, False)
+                if len(offers) >= ENOUGH_OFFERS and len(tier.lanes) > LARGE_ROUTE:
+                    break
             else:
                 self._note(waiter, lane, verdict, dry)
         return offers, blocked

@@ -1,6 +1,6 @@
 """Which of a route's lanes are in the running, and which of those that pass the rules is best."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gateway.admission.lane import Lane, Route
@@ -9,6 +9,8 @@ from gateway.domain import POOL_OUTPUT, Code, Demand, Reason, Refusal
 
 TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
+LARGE_ROUTE, ENOUGH_OFFERS = 32, 16  # past so many lanes, the best of so many offers will do
+HOMES_PER_LANE = 16
 EQUALLY_FAST = 0.9
 WORTH_WAITING = 0.1  # seconds of prefill that a cache must save
 
@@ -60,6 +62,25 @@ def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
     if Code.CONTEXT in codes:
         return Refusal(400, "context_length_exceeded", f"The prompt fits no lane. {why}", param="messages")
     return Refusal(400, "invalid_request", f"No lane can serve this request. {why}")
+
+
+def shortlist(route: Route, demand: Demand) -> Iterator[Lane]:
+    """A large route's lanes, in the order to look at them until there are ENOUGH_OFFERS: the one that had this
+    conversation, and then the rest in rotation."""
+    home = next((route.homes[digest] for _, digest in reversed(demand.prompt.prefixes) if digest in route.homes), None)
+    if home:
+        yield home
+    for _ in route.lanes:
+        route.cursor = (route.cursor + 1) % len(route.lanes)
+        if (lane := route.lanes[route.cursor]) is not home:
+            yield lane
+
+
+def note_home(route: Route, demand: Demand, lane: Lane) -> None:
+    if demand.prompt.prefixes and lane in route.members:
+        route.homes[demand.prompt.prefixes[-1][1]] = lane
+        if len(route.homes) > HOMES_PER_LANE * len(route.lanes):
+            route.homes.popitem(last=False)
 
 
 def describe(reasons: Iterable[Reason], most: int = 20) -> str:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.admission.lane import Lane, Load, pool_need
-from gateway.domain import FLOOR_TOKENS, Code, Demand, Feature, Lease, Reason, State
+from gateway.domain import FLOOR_TOKENS, Code, Demand, Lease, Reason, State
 
 RESERVE_MARGIN = 1.02  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
@@ -50,7 +50,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
             return Reason(Code.TOO_SLOW, name, f"reaches {speed:.1f} tok/s alone, under the floor of {floor:g}")
     if lane.state is not State.UP:
         return Reason(Code(lane.state), name, f"{lane.state} ({lane.detail})" if lane.detail else lane.state)
-    if demand.choices > lane.slots and Feature.CHOICES in demand.needs:
+    if demand.choices > lane.slots and not demand.batch:
         return Reason(Code.UNSUPPORTED, name, f"has {lane.slots} slots for {demand.choices} choices")
     return None
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 import httpx
 
+from gateway.cli.terminal import text
 from gateway.config.fields import base_url
 
 
@@ -39,7 +40,7 @@ class Admin:
                     hint = " Give an admin key with --key." if response.status_code in (401, 403) else ""
                     error = self._json(response).get("error")
                     message = error.get("message") if isinstance(error, dict) else f"HTTP {response.status_code}."
-                    raise click.ClickException("".join(filter(str.isprintable, f"{message}{hint}")))
+                    raise click.ClickException(text(f"{message}{hint}").plain)
                 yield response
         except httpx.HTTPError as error:
             raise Unreachable(f"No gateway answers at {self.url} ({error}). Start one, or give --url.") from None

@@ -14,6 +14,7 @@ from rich.table import Table
 
 from gateway.cli.admin import Admin, Unreachable, admin_options
 from gateway.cli.options import config_option, state_dir_option
+from gateway.cli.terminal import text
 from gateway.config.loading import load
 from gateway.config.mistakes import suggest
 from gateway.domain import Refusal
@@ -49,7 +50,7 @@ def command(admin: Admin, lane: str | None, floor: float | None, path: Path, sta
             if "result" in news:
                 return _show(console, news["result"], floor or about["floor"], news["saved"])
             what = f"{about['name']}: {news['streams']} at once, {news['prompt_tokens']} prompt tokens"
-            return progress.update(bar, description=what, completed=news["done"], total=news["total"])
+            return progress.update(bar, description=text(what).plain, completed=news["done"], total=news["total"])
 
         try:
             lanes = admin.get("/admin/status")["lanes"]
@@ -92,7 +93,7 @@ def _show(console: Console, result: dict[str, Any], floor: float, saved: bool) -
         if row["measured"]:
             touched = "-" if row["touched"] is None else f"{row['touched']:.0%}"
             table.add_row(str(row["streams"]), f"{row['speed']:.1f}", f"{row['speed'] * row['streams']:.1f}", touched)
-    console.print(f"{result['lane']}, with {result['context']} tokens of context in each stream:")
+    console.print(text(f"{result['lane']}, with {result['context']} tokens of context in each stream:"))
     console.print(table)
     if longest := result["longest"]:
         console.print(f"Alone at {longest['context']} tokens of context: {longest['speed']:.1f} tok/s.")

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
+from gateway.cli.terminal import text
 from gateway.config.loading import load
 from gateway.config.models import Config
 from gateway.ledger.local import Ledger
@@ -97,11 +98,11 @@ def _show(lanes: Lanes, findings: list[Finding]) -> None:
         table.add_column(heading, overflow="fold")
     for lane in lanes:
         cells = lane | {"url": f"{lane['url']}/v1"}
-        table.add_row(*(Text("-" if cells[name] is None else str(cells[name])) for name in COLUMNS))
+        table.add_row(*(text("-" if cells[name] is None else cells[name]) for name in COLUMNS))
     console.print(table)
     for lane in lanes:
         if lane["detail"]:
-            console.print(Text.assemble((str(lane["state"]), "red"), f" {lane['name']}: {lane['detail']}"))
+            console.print(Text.assemble((str(lane["state"]), "red"), text(f" {lane['name']}: {lane['detail']}")))
     for finding in findings:
         level = ("warning", "yellow") if finding.warning else ("note", "cyan")
-        console.print(Text.assemble(level, f" {finding.lane}: {finding.message} ({finding.code})"))
+        console.print(Text.assemble(level, text(f" {finding.lane}: {finding.message} ({finding.code})")))

@@ -9,7 +9,8 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 
 from gateway.cli.admin import Admin, admin_options
-from gateway.cli.status import Json, console, speed, table, text
+from gateway.cli.status import Json, console, speed, table
+from gateway.cli.terminal import text
 
 COLOURS = {"start": "green", "wait": "yellow", "refuse": "red"}
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.admin import Admin, Unreachable, admin_options
+from gateway.cli.terminal import text
 from gateway.domain import FLOOR_TOKENS
 
 Json = dict[str, Any]
@@ -40,11 +41,6 @@ def command(admin: Admin, watch: bool, as_json: bool) -> None:
 def console() -> Console:
     terminal = Console()
     return terminal if terminal.is_terminal else Console(width=200)  # a pipe has no width to wrap at
-
-
-def text(value: object, style: str = "") -> Text:
-    """Names come from engines and clients, so they are never markup, and control characters are spelt out."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)), style)
 
 
 def table(*headings: str, numbers: tuple[str, ...] = ()) -> Table:

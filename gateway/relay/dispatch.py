@@ -6,9 +6,11 @@ import re
 import time
 from collections import OrderedDict
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import msgspec
 
+from gateway.admission.lane import Route
 from gateway.config.models import Dispatch
 from gateway.domain import Refusal
 from gateway.relay.apis.chat import Chat
@@ -31,10 +33,12 @@ class Dispatcher:
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
         self._chosen: OrderedDict[bytes, str] = OrderedDict()  # by a keyed hash of how a conversation began
-        self._timeouts: dict[str, tuple[int, float]] = {}  # the route asked -> (how many in a row, the last)
+        self._timeouts: WeakKeyDictionary[Route, tuple[int, float]] = (
+            WeakKeyDictionary()
+        )  # how many in a row, and the last
 
     async def run(
-        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, context: float, outlet: Outlet, step: str | None
+        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, ask: Route, outlet: Outlet, step: str | None
     ) -> bytes:
         """The choice rests on the first user message alone, so another replica is likely to make the same one."""
         roles = [message.role for message in chat.messages]
@@ -45,7 +49,7 @@ class Dispatcher:
         chosen = None if reply is None else self._chosen.get(_hash(opening, reply)) or self._chosen.get(_hash(opening))
         if chosen is None or chosen not in (*dispatch.choices, dispatch.default):
             try:
-                chosen = await self._ask(replace(call, limited=False), dispatch, opening[-1], context)
+                chosen = await self._ask(replace(call, limited=False), dispatch, opening[-1], ask)
             except NoChoice as cause:
                 chosen, call.record.defaulted = dispatch.default, str(cause)
         self._remember(_hash(opening, reply), chosen)
@@ -61,13 +65,13 @@ class Dispatcher:
         if len(self._chosen) > REMEMBERED:
             self._chosen.popitem(last=False)
 
-    async def _ask(self, call: Call, dispatch: Dispatch, request: str, context: float) -> str:
-        timeouts, last = self._timeouts.get(dispatch.ask, (0, 0))
+    async def _ask(self, call: Call, dispatch: Dispatch, request: str, ask: Route) -> str:
+        timeouts, last = self._timeouts.get(ask, (0, 0))
         if timeouts >= GIVE_UP_AFTER and time.monotonic() < last + 2 * dispatch.timeout:
             raise NoChoice("timeout")  # or every request would sit out the deadline of a model that hangs
         system = "\n".join([INSTRUCTION, *(f"- {name}: {use}" for name, use in dispatch.choices.items())])
         # A byte is at most a token, so this fits whatever the text is.
-        room = int(min(LONGEST_EXCERPT, context - len(system.encode()) / 2 - ANSWER_TOKENS - TEMPLATE_TOKENS))
+        room = int(min(LONGEST_EXCERPT, ask.least_context - len(system.encode()) / 2 - ANSWER_TOKENS - TEMPLATE_TOKENS))
         route = {"type": "string", "enum": list(dispatch.choices)}
         schema = {
             "type": "object",
@@ -92,13 +96,13 @@ class Dispatcher:
             found = re.search(r"\{.*}", said.text, re.DOTALL)  # a lane that ignores the schema may add a code fence
             chosen = msgspec.json.decode(found[0] if found else "{}").get("route")
         except TimeoutError:
-            self._timeouts[dispatch.ask] = self._timeouts.get(dispatch.ask, (0, 0))[0] + 1, time.monotonic()
+            self._timeouts[ask] = self._timeouts.get(ask, (0, 0))[0] + 1, time.monotonic()
             raise NoChoice("timeout") from None
         except Refusal:
             raise NoChoice("refused") from None
         except (ValueError, RecursionError):
             chosen = None
-        self._timeouts.pop(dispatch.ask, None)
+        self._timeouts.pop(ask, None)
         if not (isinstance(chosen, str) and chosen in dispatch.choices):
             raise NoChoice("invalid")
         return chosen

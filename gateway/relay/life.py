@@ -36,8 +36,8 @@ def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True) ->
     floor = next((floor for floor in floors if floor is not None), route.settings.floor)
     priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
     return Demand(
-        call.record.id, route.name, adapter.api, prompt_of(adapter.text), adapter.max_tokens, adapter.choices, needs,
-        0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
+        call.record.id, route.name, adapter.api, prompt_of(adapter.text), adapter.max_tokens, adapter.choices,
+        adapter.text.batch, needs, 0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
         call.key_name, key.max_streams if key and call.limited else None,
     )  # fmt: skip
 

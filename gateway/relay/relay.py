@@ -65,8 +65,8 @@ class Relay:
         if call.priority is None and "priority" in settings.model_fields_set:
             call = replace(call, priority=PRIORITIES[settings.priority])
         if settings.dispatch:
-            context = self._fleet.routes[settings.dispatch.ask].least_context
-            return await self._dispatcher.run(call, adapter, name, settings.dispatch, context, outlet, step)
+            ask = self._fleet.routes[settings.dispatch.ask]
+            return await self._dispatcher.run(call, adapter, name, settings.dispatch, ask, outlet, step)
         for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
             if (part := self._fleet.routes[each.route]).lanes:
                 demand = demand_of(call, adapter, part, final=step is None and index == settings.author)

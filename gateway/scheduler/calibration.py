@@ -36,6 +36,7 @@ async def calibrate(scheduler: Scheduler, lane: LiveLane) -> AsyncIterator[dict[
             raise error from None
         if not lane.loaded:
             await lane.server.probe()
+            rounds[:] = _plan(lane)  # its context is known only now
     yield {"saved": await scheduler.save() and scheduler.store.folder is not None, "result": _result(lane)}
 
 
@@ -46,7 +47,12 @@ def _plan(lane: LiveLane) -> list[tuple[int, int]]:
     most = min(lane.most_streams, BATCHES[-1], (lane.context_pool or 10**9) // (2 * short + REPLY_TOKENS))
     batches = sorted({*(batch for batch in BATCHES if batch < most), max(most, 1)})
     longer = sorted({min(size, context // 2) for size in CONTEXTS})
-    return [(1, short)] * 2 + [(batch, short) for batch in batches] + [(1, size) for size in longer if size > short]
+    return (
+        [(1, min(short, 64))]
+        + [(1, short)]
+        + [(batch, short) for batch in batches]
+        + [(1, size) for size in longer if size > short]
+    )
 
 
 async def _one(scheduler: Scheduler, lane: LiveLane, prompt: int) -> None:

@@ -155,8 +155,9 @@ class Hosts:
             return {}
         inventory = self._settings[name].inventory
         readings = number(report.gpus, inventory)
-        # A listed card that was reported a moment ago has gone, whether or not the file gives its UUID.
-        gone = (self._readings.get(name, {}).keys() & inventory.keys()) - readings.keys()
+        # With no UUID to miss, a listed card has gone if it was reported a moment ago.
+        gone = {index for index in self._readings.get(name, ()) if index in inventory and not inventory[index].uuid}
+        gone -= readings.keys()
         return readings | {index: Reading(index, fault="is missing") for index in gone}
 
     def _faults(self, name: str) -> dict[int, str]:

@@ -57,9 +57,19 @@ class Prober:
             self._spawn(self._run(lane, admitted, history))
 
     async def _run(self, lane: LiveLane, probes: dict[Synthetic, Admission], history: History) -> None:
+        useful = True
         try:
-            useful = all(await asyncio.gather(*map(self._send, probes, probes.values())))
+            confirmed = all(await asyncio.gather(*map(self._desk.confirm, probes.values())))
+            if confirmed:
+                await lane.server.probe()  # the model may have been unloaded since the last look
+            if confirmed and lane.probeable:
+                useful = all(await asyncio.gather(*map(self._send, probes, probes.values())))
+            else:  # another replica was first, or there is nothing to probe
+                history.in_a_row -= 1
+                lane.next_pair = 0 if len(probes) > 1 else lane.next_pair
         finally:
+            for admission in probes.values():
+                self._desk.release(admission, sent=False)
             history.running, history.ended_at = False, time.monotonic()
         if not useful or history.in_a_row >= IN_A_ROW:
             lane.probes_paused = True
@@ -68,9 +78,9 @@ class Prober:
 
     async def _send(self, probe: Synthetic, admission: Admission) -> bool:
         lane = admission.lane
+        admission.lease.admitted_at = time.monotonic()  # its prefill is timed from here
         try:
-            if await self._desk.confirm(admission):
-                await probe.run(self._desk, admission, min(TIMEOUT, lane.timeouts.first_token), PATIENCE)
+            await probe.run(self._desk, admission, min(TIMEOUT, lane.timeouts.first_token), PATIENCE)
         except Fault as fault:
             log.debug("%s: a speed probe failed: %s", lane.name, fault.summary)
             lane.server.report(fault)

@@ -33,7 +33,7 @@ async def browser():
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def gateway(browser, module_rig, shared):
+async def gateway(browser, module_rig):
     narrow = await module_rig.engine(slots=1, curve=Curve({1: 100}))
     other = await module_rig.engine(model=MARKUP)
     config = {
@@ -45,9 +45,10 @@ async def gateway(browser, module_rig, shared):
         "routes": {"chat": {"lanes": ["narrow"], "floor": 2}, MARKUP: {"lanes": [MARKUP]}},
         "keys": {"ops": {"key": ADMIN_KEY, "admin": True}, "app": {"key": CLIENT_KEY}},
     }
-    async with shared.lend(config, up=False) as gateway:
-        await gateway.until_status(lambda now: [lane["state"] for lane in now["lanes"]] == ["up", "up"])
-        yield gateway
+    # A process of its own, since the page reports other tests' recent failures.
+    gateway = await module_rig.serve(config, headers={"authorization": f"Bearer {ADMIN_KEY}"})
+    await gateway.until_status(lambda now: [lane["state"] for lane in now["lanes"]] == ["up", "up"])
+    return gateway
 
 
 @pytest_asyncio.fixture(loop_scope="module")
