@@ -27,6 +27,7 @@ class Outbox:
         self.claims: dict[Lease, Claim] = {}  # until `confirm` has its answer
         self._replica = replica
         self._holds = ""  # as Redis has them
+        self._unheard: dict[str, str] = {}  # drains and resumes made during an outage
         self._kept: deque[tuple[int, str, str]] = deque(maxlen=BACKLOG)
 
     @property
@@ -41,6 +42,16 @@ class Outbox:
         """Redis is about to forget what it has of this replica."""
         self.own, self._holds = dict.fromkeys(self.own), ""
         self.changes = self.drains | {f"{self._replica} here": "1"}
+
+    def drain(self, lanes: set[str], drained: bool, heard: bool) -> None:
+        self.changes |= (fields := wire.write_drains(lanes, drained))
+        self._unheard = {
+            field: value for field, value in (self._unheard | fields).items() if not heard or field not in fields
+        }
+
+    def repeat_unheard(self) -> None:
+        """The others have now registered, perhaps with drains that were resumed here meanwhile."""
+        self.changes, self._unheard = self._unheard | self.changes, {}
 
     def release(self, lease: Lease) -> bool:
         """Whether Redis has the lease, or may be about to."""

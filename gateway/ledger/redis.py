@@ -78,7 +78,7 @@ class RedisLedger(Ledger):
             self._due.set()
 
     async def drain(self, lanes: set[str], drained: bool) -> None:
-        self._outbox.changes |= wire.write_drains(lanes, drained)
+        self._outbox.drain(lanes, drained, heard=self.connected)
         self._due.set()
         await super().drain(lanes, drained)
 
@@ -180,6 +180,8 @@ class RedisLedger(Ledger):
         now, mirror, outbox = time.monotonic(), self._mirror, self._outbox
         renew, settled = now + EARLY >= self._renewed + RENEW, 0 < self._settled <= now + EARLY
         claims = {} if register else outbox.open_claims(self._link.offset)
+        if settled:
+            outbox.repeat_unheard()
         outbox.note_holds(self._holds(now), self._link.offset)
         needed = any((renew, settled, leave, claims, outbox.changes, outbox.full, self._behind, self._reread))
         if renew or (now + EARLY >= self._reported + NEWS and (self._awaited or (needed and self._news))):

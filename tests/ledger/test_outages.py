@@ -161,3 +161,16 @@ async def test_what_cannot_be_read_in_redis_stops_nothing(config, redis, join, p
     two = await join(config)
     await two.ask()
     await healed(one, two, leases=2)
+
+
+async def test_a_resume_during_an_outage_outlasts_the_others_memory_of_the_drain(config, redis, join):
+    one, two = await join(config), await join(config)
+    await one.ledger.drain({"b"}, True)
+    await two.until_state(State.DRAINED, "b")
+    redis.kill()
+    await until(lambda: not (one.ledger.connected or two.ledger.connected))
+    await one.ledger.drain({"b"}, False)
+    await redis.up()
+    await healed(one, two, leases=0)
+    for replica in (two, one):
+        await replica.until_state(State.UP, "b")
