@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.simulator import Fault
-from tests.harness import IMAGE, TOOLS, until
+from tests.harness import IMAGE, TOOLS, until, user
 
 
 @pytest.mark.parametrize(
@@ -77,3 +77,41 @@ async def test_the_queue_serves_by_priority_and_then_arrival(engines, front):
             await gateway.until_queued(number + 1)
     await asyncio.gather(*waiters)
     assert [request.body["seed"] for request in engine.requests[1:]] == [2, 1, 3, 0]
+
+
+def after_tool_use(arguments):
+    """A Messages body in which the model has called a tool with these arguments."""
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "t", "name": "f", "input": arguments}]}
+    result = user([{"type": "tool_result", "tool_use_id": "t", "content": "Done"}])
+    return {"model": "chat", "max_tokens": 5, "messages": [user("Hi"), call, result]}
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        (
+            "chat/completions",
+            {"messages": [user("Hi"), {"role": "assistant", "reasoning": "word " * 9000}, user("So")]},
+        ),
+        ("completions", {"prompt": "Hi", "suffix": "word " * 9000}),
+        ("messages", after_tool_use({"values": list(range(10_000))})),
+    ],
+    ids=["reasoning", "suffix", "tool input"],
+)
+async def test_all_that_ollama_would_read_counts_towards_its_context(engines, front, api, body):
+    engine = await engines(dialect="ollama", context=1024)
+    reply = await (await front(engine)).post(f"/v1/{api}", {"model": "chat", **body})
+    assert (reply.status, "context" in reply.error["message"], engine.requests) == (400, True, []), reply
+
+
+async def test_a_tools_input_is_never_taken_for_media(engines, front):
+    gateway = await front(await engines(dialect="ollama", abilities=frozenset({"tools"})))
+    reply = await gateway.post("/v1/messages", after_tool_use({"type": "image", "path": "a.png"}))
+    assert reply.status == 200, reply
+
+
+async def test_vllms_limit_is_lowered_to_fit_where_an_image_rules_out_a_count(engines, front):
+    engine = await engines(dialect="vllm", context=2048)
+    reply = await (await front(engine)).chat("chat", [{"type": "text", "text": "[[tokens=3]]"}, IMAGE], max_tokens=4096)
+    assert reply.whole, reply
+    assert 1000 < engine.requests[0].body["max_tokens"] <= 2048 - reply.usage["prompt_tokens"]

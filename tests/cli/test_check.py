@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from gateway.simulator import Fault
+from gateway.simulator import Fault, Script
 from tests.cli.running import dead_url, pacelane, routes_file
 
 
@@ -108,3 +108,14 @@ async def test_a_file_and_lanes_together_are_refused(check, tmp_path, flag):
     result = await check(*flag, tmp_path / "routes.yaml", "--lane", "http://a.invalid", "--offline")
     assert result.exit_code == 2
     assert "--lane stands in for a routes file" in result.stderr
+
+
+async def test_it_waits_for_an_agent_and_warns_of_one_that_gives_no_report(engines, check, tmp_path):
+    gpus = [{"index": index, "uuid": f"GPU-{index}", "links": [f"GPU-{index ^ 1}"]} for index in range(4)]
+    agent, lane = await engines(), {"url": await engines(dialect="vllm"), "host": "box", "gpus": [1, 2]}
+    path = routes_file(tmp_path, hosts={"box": {"agent": agent}}, lanes={"a": lane})
+    for status, warning in [(200, "spans_boards"), (401, "agent_silent")]:
+        agent.scripts["/gpus"] = Script([0.3, json.dumps({"gpus": gpus}).encode()], status, "application/json")
+        result = await check(path, "--json", "--strict")
+        warnings = [finding["code"] for finding in json.loads(result.stdout)["findings"] if finding["warning"]]
+        assert (result.exit_code, warnings) == (1, [warning])

@@ -102,3 +102,9 @@ async def test_watching_a_terminal_outlasts_the_gateway_and_restores_the_screen(
         loop.remove_reader(screen)
         os.close(screen)
         os.close(terminal)
+
+
+async def test_a_key_is_trimmed_and_one_that_no_header_can_carry_is_a_usage_error(gateway):
+    assert (await status(gateway, key=f"{KEY}\n")).exit_code == 0
+    result = await status(gateway, key="schlüssel")
+    assert (result.exit_code, "--key" in result.output, "schlüssel" in result.output) == (2, True, False)

@@ -56,6 +56,7 @@ def complaints(text, **environment):
         (LANE + "  b: {url: localhost:8081}", 4, "lanes.b.url", "http://"),
         (LANE + "  b: {url: 'http://localhost:99999'}", 4, "lanes.b.url", "http://"),
         (LANE + "  b: {url: 'http://[::1'}", 4, "lanes.b.url", "http://"),
+        (LANE + "  b: {url: 'http://127.0.0.256:8080'}", 4, "lanes.b.url", "http://"),
         (LANE + "timeouts: {idle: 30s}", 4, "timeouts.idle", "no unit"),
         (LANE + "limits: {max_queue: -1}", 4, "limits.max_queue", "0"),
         (LANE + "version: 2", 4, "version", "upgrade"),

@@ -137,3 +137,33 @@ async def test_a_lane_that_cannot_serve_is_down_and_says_why(engines, configure,
     await gateway.until_state("a", "down")
     reply = await gateway.chat("chat")
     assert (reply.code, cause in reply.error["message"]) == ("no_lane_available", True), reply
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code"),
+    [(1024, 32768, None), (32768, 1024, "context_length_exceeded")],
+    ids=["raised", "lowered"],
+)
+async def test_ollamas_context_is_learned_again_after_a_restart(engines, front, before, after, code):
+    engine = await engines(dialect="ollama", context=before)
+    gateway = await front(engine)
+    assert await described(gateway, "context") == [before]
+    await engine.kill()
+    assert not (await gateway.chat("chat")).whole
+    await gateway.until_state("a", "down")
+    engine.context, engine.preloaded = after, False
+    await engine.start()
+    await gateway.until_state("a", "up")
+    assert (await gateway.chat("chat", "river stone " * 1000)).code == code
+    assert await described(gateway, "context") == [after]
+
+
+async def test_a_drain_survives_the_server_listing_another_model(engines, configure):
+    engine = await engines(dialect="ollama", models=["x"])
+    gateway = await configure({"lanes": {"box": engine}})
+    await gateway.post("/admin/lanes/box/drain")
+    engine.models = ["x", "y"]
+    await gateway.until_status(lambda now: len(now["lanes"]) == 2)
+    assert [lane["state"] for lane in (await gateway.lanes()).values()] == ["drained"] * 2
+    await gateway.post("/admin/lanes/box/resume")
+    assert [(await gateway.chat(model)).whole for model in engine.models] == [True] * 2

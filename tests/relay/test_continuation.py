@@ -181,3 +181,31 @@ async def test_tools_on_offer_do_not_forbid_it(engines, front):
     fault = Fault("cut", after=2, times=1)
     gateway = await front(await engines(fault=fault), await engines(fault=fault))
     assert_seamless(await gateway.chat("chat", stream=True, tools=TOOLS, tool_choice="none"), words(16))
+
+
+async def test_with_no_running_count_the_next_lane_counts_what_was_said(engines, front):
+    a = await engines(dialect="ollama", tokens_per_event=4, fault=Fault("cut", after=20))
+    reply = await (await front(preferred(a), reserve(await engines()))).chat("chat", max_tokens=40, **USAGE)
+    said = len(reply.text.split())
+    assert_seamless(reply, words(said))
+    assert 20 < said <= 44  # counting events would allow 55
+
+
+async def test_a_broken_stream_keeps_its_keys_only_place(engines, front):
+    a, b = await engines(fault=Fault("hang", after=4)), await engines()
+    gateway = await front(preferred(a), reserve(b), keys={"k": {"key": "k", "admin": True, "max_streams": 1}})
+    async with gateway.running("chat", "First") as reply:
+        waiter = asyncio.create_task(gateway.chat("chat", "Second"))
+        await gateway.until_queued(1)
+        await a.kill()
+        assert_seamless(await reply.read(), words(16))
+    assert (await waiter).whole
+    assert [request.body["messages"][0]["content"] for request in b.requests] == ["First", "Second"]
+
+
+@pytest.mark.parametrize("tools", [None, []])
+async def test_an_empty_offer_of_tools_does_not_excuse_ollamas_silence(engines, front, tools):
+    silent = await engines(dialect="ollama", fault=Fault("hang", after=4))
+    gateway = await front(preferred(silent, timeouts={"idle": 0.3, "first_token": 600}), reserve(await engines()))
+    async with asyncio.timeout(30):
+        assert_seamless(await gateway.chat("chat", stream=True, tools=tools), words(16))

@@ -109,3 +109,41 @@ async def test_an_api_that_it_cannot_serve_is_a_clear_400(dispatching):
     *_, gateway = await dispatching()
     reply = await gateway.post("/v1/embeddings", {"model": "auto", "input": "Hi"})
     assert (reply.status, "chat" in reply.error["message"]) == (400, True)
+
+
+async def test_the_question_does_not_wait_for_the_keys_limit_of_streams(dispatching):
+    keys = {"k": {"key": "k", "admin": True, "max_streams": 1}}
+    router, drafter, _, gateway = await dispatching(timeout=600, sections={"keys": keys})
+    drafter.fault = Fault("hang", after=1)
+    async with gateway.running("drafter"):
+        waiter = asyncio.create_task(gateway.chat("auto"))
+        await gateway.until_queued(1)
+        assert ((await gateway.status())["queue"][0]["route"], len(router.requests)) == ("reasoner", 1)
+    assert (await waiter).lane == "reasoner"
+
+
+@pytest.mark.parametrize(
+    ("router", "cause"),
+    [
+        ({}, None),
+        ({"answer": "Hmm"}, "invalid"),
+        ({"fault": Fault("status")}, "refused"),
+        ({"fault": Fault("hang"), "timeout": 0.2}, "timeout"),
+    ],
+)
+async def test_the_record_says_why_the_default_was_taken(dispatching, router, cause):
+    *_, gateway = await dispatching(**router)
+    assert (await gateway.record(await gateway.chat("auto")))["defaulted"] == cause
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_conversations_that_open_alike_keep_their_own_choices(dispatching, stream):
+    router, drafter, reasoner, gateway = await dispatching()
+    drafter.answer, reasoner.answer = "A draft", "A proof"
+    first = await gateway.chat("auto", "Help", stream=stream)
+    router.answer = '{"route": "drafter"}'
+    second = await gateway.chat("auto", "Help", stream=stream)
+    for reply, lane in [(first, "reasoner"), (second, "drafter")]:
+        later = [user("Help"), {"role": "assistant", "content": reply.text}, user("More")]
+        assert reply.lane == (await gateway.chat("auto", messages=later)).lane == lane
+    assert len(router.requests) == 2

@@ -195,3 +195,35 @@ async def test_an_overflow_teaches_that_slots_share_their_context(engines, front
     replies = await asyncio.gather(*(gateway.chat("chat", max_tokens=280) for _ in range(2)))
     assert all(reply.whole for reply in replies)
     await gateway.until_status(lambda now: now["lanes"][0]["context_pool"] == 300)
+
+
+async def test_a_lane_that_always_breaks_late_in_its_answer_rests(engines, front):
+    def answer(body):
+        """Breaks only an answer that gets that far, and so not a short canary."""
+        engine.fault = Fault("cut", after=20) if body["max_tokens"] > 20 else None
+        return words(body["max_tokens"] + 1)
+
+    engine = await engines(answer=answer)
+    gateway = await front(engine)
+    for _ in range(3):
+        assert (await gateway.chat("chat", stream=True, max_tokens=30)).code == "lane_failed"
+    await until(lambda: "a rests for" in gateway.log)
+
+
+async def test_bad_requests_do_not_rest_a_lane_that_serves_only_completions(engines, front):
+    no_chat = Script([b'{"error": {"message": "no chat template"}}'], status=400, content_type=JSON)
+    engine = await engines(dialect="vllm", fault=Fault("status", marker="poison"), scripts={CHAT: no_chat})
+    gateway = await front(engine)
+    for _ in range(3):
+        assert not (await gateway.post("/v1/completions", {"model": "chat", "prompt": "poison"})).whole
+    await until(lambda: len(engine.requests) > 3)  # the canary
+    await gateway.until_idle()
+    assert (await gateway.post("/v1/completions", {"model": "chat", "prompt": "Hi"})).whole
+    assert "rests for" not in gateway.log
+
+
+@pytest.mark.parametrize(("overflows", "code"), [(1, None), (None, "lane_failed")], ids=["once", "always"])
+async def test_an_overflow_of_the_pool_is_retried_once_on_the_same_lane(engines, front, overflows, code):
+    engine = await engines(fault=Fault("status", message="Context size has been exceeded.", times=overflows))
+    reply = await (await front(engine)).chat("chat")
+    assert (reply.code, len(engine.requests)) == (code, 2), reply

@@ -192,3 +192,23 @@ async def test_an_api_that_it_cannot_serve_is_a_clear_400(reviewing):
     for api, fields in [("embeddings", {"input": "Hi"}), ("messages", {"messages": [user("Hi")], "max_tokens": 9})]:
         reply = await gateway.post(f"/v1/{api}", {"model": "reviewed", **fields})
         assert (reply.status, "chat" in reply.error["message"], gate.requests) == (400, True, [])
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_gate_on_the_output_is_not_its_author(reviewing, stream):
+    check = {"route": "gate", "prompt": "Sound? {draft}", "require": "^PASS", "max_tokens": 2}
+    gate, *_, gateway = await reviewing(steps=[{"name": "draft", "route": "drafter"}, check], reply="{draft}")
+    gate.answer = "PASS because it is sound"
+    reply = await gateway.chat("reviewed@2", stream=stream)
+    assert (reply.text, reply.lane, reply.finish_reason) == (ANSWERS["drafter"], "drafter", "stop")
+    record = await gateway.record(reply)
+    assert record["lane"] == "drafter"
+    assert [(each["lane"], each["floor"] or 0) for each in record["attempts"]] == [("drafter", 2), ("gate", 0)]
+
+
+async def test_a_floor_that_a_later_step_cannot_reach_is_refused_before_any_work(engines, configure):
+    first, slow = await engines(), await engines()
+    lanes = {"first": first, "slow": {"url": slow, "speed": {"decode": 20}}}
+    routes = {name: {"lanes": [name]} for name in lanes} | {"both": {"steps": [{"route": name} for name in lanes]}}
+    reply = await (await configure({"lanes": lanes, "routes": routes})).chat("both@5000")
+    assert (reply.code, first.requests) == ("floor_unreachable", [])

@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 from gateway.config.models import Config
 from gateway.scheduler import hosts as polling
 from gateway.scheduler.hosts import Hosts
-from gateway.topology.placement import Placement
+from gateway.topology.placement import Placement, place
 from tests.harness import until
 
 
@@ -172,3 +172,15 @@ async def test_status_joins_the_file_and_the_agent(bench):
     assert (rig["gpus"][2]["name"], rig["gpus"][2]["memory_total"]) == ("V100-16GB", 16 * 2**30)
     assert (plain["name"], plain["agent"], [each["index"] for each in plain["gpus"]]) == ("plain", None, [3])
     assert bench.hosts.cards()["rig"][1].memory_gib == 15
+
+
+@pytest.mark.parametrize(("nvlink", "spans"), [([], [False, True]), ([[1, 2]], [True, False])], ids=["agent", "file"])
+async def test_an_agents_links_show_which_lanes_span_boards_unless_the_file_says(bench, nvlink, spans):
+    lanes = {"a": {"url": "http://rig:1", "gpus": [0, 1]}, "b": {"url": "http://rig:2", "gpus": [1, 2]}}
+    config = Config.model_validate({"hosts": {"rig": {"agent": bench.url, "nvlink": nvlink}}, "lanes": lanes})
+    bench.hosts.configure(config)
+    await bench.report(*(gpu(index, links=[f"GPU-{index ^ 1}"]) for index in range(4)))
+
+    linked = bench.hosts.with_links(config)
+
+    assert [place(lane, linked).spans_boards for lane in config.lanes.values()] == spans

@@ -86,3 +86,21 @@ async def test_a_removed_lanes_gauges_go_with_it(engines, front):
     await gateway.until_status(lambda now: len(now["lanes"]) == 1)
     assert await gateway.metric("pacelane_lane_state", lane="b") == 0
     assert await gateway.metric("pacelane_config_reloads_total") == reloads + 1
+
+
+async def test_a_steps_floor_and_a_refusal_after_a_step_are_counted(engines, configure):
+    lanes = {"early": await engines(curve=Curve({1: 200}), length=20), "late": await engines(context=256)}
+    steps = [{"route": "early"}, {"route": "late"}]
+    routes = {"early": {"lanes": ["early"], "floor": 1}, "late": {"lanes": ["late"]}, "in-turn": {"steps": steps}}
+    gateway = await configure({"lanes": lanes, "routes": routes})
+    record = await gateway.record(await gateway.chat("in-turn", "word " * 2000))
+    assert [attempt["lane"] for attempt in record["attempts"]] == ["early"]
+    assert await gateway.metric("pacelane_floors_total", route="early", lane="early", outcome="kept") == 1
+    assert await gateway.metric("pacelane_refusals_total", route="in-turn", code="context_length_exceeded") == 1
+
+
+async def test_disabling_the_sdk_does_not_empty_the_page(engines, serve):
+    gateway = await serve(chat_config(await engines()), env={"OTEL_SDK_DISABLED": "true"})
+    await gateway.record(await gateway.chat("chat"))
+    for name in ("pacelane_requests_total", "pacelane_lane_state", "gen_ai_server_request_duration_seconds_count"):
+        assert await gateway.metric(name, lane="a") == 1, name
