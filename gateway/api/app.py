@@ -9,7 +9,8 @@ from litestar.exceptions import HTTPException
 
 from gateway.api import admin, inference, pages
 from gateway.api.body import Receive
-from gateway.api.client import Headers, Send, retry_headers
+from gateway.api.client import Send, retry_headers
+from gateway.api.connection import Headers
 from gateway.api.gateway import Gateway
 from gateway.domain import Refusal
 from gateway.relay.apis import ADAPTERS
@@ -33,13 +34,14 @@ def create_app(gateway: Gateway) -> Callable[[Any, Receive, Send], Awaitable[Non
 
     async def app(scope: Any, receive: Receive, send: Send) -> None:
         headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
+        exchange = scope["state"].pop("exchange")  # or it and the scope would form a cycle
         if "origin" in headers and (cors := gateway.access.cors(headers)):
-            send = _adding(cors, send)
+            exchange.headers, send = cors, _adding(cors, send)
             if scope["method"] == "OPTIONS":
                 await send({"type": "http.response.start", "status": 204})
                 return await send({"type": "http.response.body"})
         if scope["method"] == "POST" and (api := INFERENCE.get(scope["path"])):
-            return await inference.serve(gateway, api, headers, scope["state"]["connection"], receive, send)
+            return await inference.serve(gateway, api, headers, exchange, receive, send)
         scope["state"]["path"] = scope["path"]
         return await rest(scope, receive, send)
 

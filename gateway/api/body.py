@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from array import array
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -25,7 +26,7 @@ class Bodies:
     def __init__(self) -> None:
         self.held = 0
 
-    async def read(self, receive: Receive, headers: Mapping[str, str], config: Config) -> bytes:
+    async def read(self, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False) -> bytes:
         """The caller must `forget` what is returned."""
         limit, seconds = config.limits.max_body_bytes, config.timeouts.upload
         if int(headers.get("content-length") or 0) > limit:
@@ -39,7 +40,7 @@ class Bodies:
         deadline = clock() + SLOWEST_UPLOAD * seconds
         try:
             while more:
-                async with asyncio.timeout_at(min(clock() + seconds, deadline)):
+                async with nullcontext() if has_come else asyncio.timeout_at(min(clock() + seconds, deadline)):
                     message = await receive()
                 piece, more = message.get("body", b""), message.get("more_body", False)
                 received += len(piece)

@@ -1,6 +1,5 @@
 """Writes one reply to a client: whole, as a stream, or as an error in the shape that its API expects."""
 
-import asyncio
 import math
 import string
 import time
@@ -10,14 +9,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from gateway.api.connection import Connection
+from gateway.api.connection import Exchange, Headers
 from gateway.domain import Refusal
 from gateway.relay.alarm import Alarm
 from gateway.relay.apis.adapter import Adapter, encode
 from gateway.relay.life import LaneRefusal
 
 Send = Callable[[Any], Awaitable[None]]
-Headers = list[tuple[bytes, bytes]]
 
 JSON: Headers = [(b"content-type", b"application/json")]
 EVENTS: Headers = [
@@ -29,27 +27,29 @@ IN_HEADERS = string.punctuation + " "
 
 
 class Client:
-    def __init__(self, send: Send, connection: Connection, request_id: str, max_buffer: int) -> None:
+    def __init__(self, send: Send, exchange: Exchange, request_id: str, max_buffer: int) -> None:
         self.headers = {"x-request-id": request_id}  # an empty value is left out
         self.adapter: Adapter | None = None  # once the request has been read
         self._send = send
-        self._transport = connection.transport
+        self._exchange = exchange
+        self._transport = exchange.transport
         self._max_buffer = max_buffer
-        self._started = self._ended = False
+        self._started = False
         self._heartbeat: Alarm | None = None
-        self._beating: asyncio.Task[None] | None = None
 
     def admitted(self, seconds: float) -> None:
         if self.adapter and self.adapter.stream and not self._heartbeat:
             self._heartbeat = Alarm(seconds, self._beat)
 
-    async def write(self, events: bytes) -> None:
+    def write(self, events: bytes) -> None:
         if not self._started:
-            await self._start(200, EVENTS)
+            self._started = True
+            self._exchange.start_stream(EVENTS + _encoded(self.headers), events)
         elif (unsent := self._transport.get_write_buffer_size()) > self._max_buffer:
             message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
             raise Refusal(408, "client_too_slow", message)
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        else:
+            self._exchange.write(events)
         if self._heartbeat:
             self._heartbeat.since = time.monotonic()
 
@@ -57,7 +57,11 @@ class Client:
         self.close()
         if not self._started:
             streams = status == 200 and self.adapter and self.adapter.stream
-            await self._start(status, EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))])
+            headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
+            self._started = True
+            await self._send(
+                {"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)}
+            )
         await self._send({"type": "http.response.body", "body": last})
 
     async def refuse(self, refusal: Refusal, shape: type[Adapter]) -> None:
@@ -73,20 +77,12 @@ class Client:
         return await self.finish(own or encode(shape.error(refusal)), refusal.status)
 
     def close(self) -> None:
-        self._ended = True
         if self._heartbeat:
             self._heartbeat.stop()
 
-    async def _start(self, status: int, headers: Headers) -> None:
-        self._started = True
-        await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
-
     def _beat(self) -> None:
-        async def beat() -> None:
-            if self.adapter and not self._ended and not self._transport.get_write_buffer_size():
-                await self.write(self.adapter.heartbeat())
-
-        self._beating = asyncio.create_task(beat())  # sending never waits, so it cannot split another event
+        if self.adapter and not self._transport.get_write_buffer_size():
+            self.write(self.adapter.heartbeat())
 
 
 def retry_headers(refusal: Refusal) -> dict[str, str]:
@@ -99,7 +95,7 @@ def retry_headers(refusal: Refusal) -> dict[str, str]:
 
 def _encoded(headers: Mapping[str, str]) -> Headers:
     return [
-        (name.encode(), (value if value.isascii() else quote(value, IN_HEADERS)).encode())
+        (name.encode(), (value if value.isascii() and value.isprintable() else quote(value, IN_HEADERS)).encode())
         for name, value in headers.items()
         if value
     ]

@@ -4,10 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+Headers = list[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 * 1024
 PATIENCE = 60  # seconds for a request's headers, and for a client that has stopped reading
+HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n"
 H2C = b"\r\nUpgrade: h2c\r\n"
 
 
@@ -42,8 +45,8 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self.scope["state"]["connection"] = self
         super().on_headers_complete()
+        self.scope["state"]["exchange"] = Exchange(self, self.cycle)
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
@@ -56,3 +59,30 @@ class Connection(HttpToolsProtocol):
             self._unsent, self._since = unsent, now
         elif now - self._since > PATIENCE and not answering:
             self.transport.abort()
+
+
+class Exchange:
+    """One request on a connection.
+
+    A stream's start and middle go straight to the socket: ASGI would cost two calls for each token, and a packet
+    for the headers alone. Its end goes through ASGI, so that the server knows of it.
+    """
+
+    def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
+        self.connection = connection
+        self.transport = connection.transport
+        self.headers: Headers = []  # for any reply, such as those of CORS
+        self._cycle = cycle
+
+    @property
+    def body_has_come(self) -> bool:
+        return not self._cycle.more_body
+
+    def start_stream(self, headers: Headers, first: bytes) -> None:
+        self._cycle.response_started, self._cycle.chunked_encoding = True, True
+        lines = b"".join([b"%b: %b\r\n" % header for header in (*headers, *self.headers)])
+        self.write(first, HEAD + lines + (b"\r\n" if self._cycle.keep_alive else b"connection: close\r\n\r\n"))
+
+    def write(self, data: bytes, head: bytes = b"") -> None:
+        if not self._cycle.disconnected:
+            self.transport.write(b"%b%x\r\n%b\r\n" % (head, len(data), data))

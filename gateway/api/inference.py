@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gateway.api.body import Receive
 from gateway.api.client import Client, Send
-from gateway.api.connection import Connection
+from gateway.api.connection import Exchange
 from gateway.api.gateway import Gateway
 from gateway.domain import Refusal
 from gateway.relay.apis.adapter import Adapter
@@ -26,13 +26,14 @@ async def serve(
     gateway: Gateway,
     api: type[Adapter],
     headers: Mapping[str, str],
-    connection: Connection,
+    exchange: Exchange,
     receive: Receive,
     send: Send,
 ) -> None:
     record = Record(new_request_id(), api.api)
     call = Call(record, gateway.spans.begin(record, headers))
-    client = Client(send, connection, record.id, gateway.config.limits.max_buffer_bytes)
+    client = Client(send, exchange, record.id, gateway.config.limits.max_buffer_bytes)
+    connection = exchange.connection
     task, body, refusal = asyncio.current_task(), b"", None
     assert task
     connection.on_lost = cancel = task.cancel
@@ -41,7 +42,7 @@ async def serve(
         call.key_name, call.key = gateway.access.authenticate(headers)
         if gateway.stopping or connection.transport.is_closing():
             raise _shutting_down()
-        body = await gateway.bodies.read(receive, headers, gateway.config)
+        body = await gateway.bodies.read(receive, headers, gateway.config, exchange.body_has_come)
         connection.flow.resume_reading()  # or a client that leaves would go unnoticed
         client.adapter = adapter = api(body)
         record.stream = adapter.stream

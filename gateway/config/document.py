@@ -161,6 +161,11 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
         return Unreadable("YAML does not allow a tab here; use spaces", index + 1)
     if re.search(r"[{\[].*[^\"']\$\{", lines[index]):
         return Unreadable('inside { } or [ ], put the variable in quotes: "${NAME}"', index + 1)
+    for index_of, line in enumerate(lines[: index + 1]):
+        if re.match(r"\s*[\w-]+:\u00a0|\s*\u00a0", line):
+            return Unreadable("this line has a no-break space, as text copied from a page can; retype it", index_of + 1)
+    if lines[index].startswith("```"):
+        return Unreadable("this is a Markdown code fence, not YAML; remove it", index + 1)
     if "undefined alias" in str(error.problem):
         return Unreadable("no anchor defines this alias; put a value that starts with * in quotes", index + 1)
     opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""

@@ -23,6 +23,7 @@ class Alarm:
 
     def stop(self) -> None:
         self._timer.cancel()
+        self._ring = bool  # or its owner, and the request's body, would wait for the cycle collector
 
     def _check(self) -> None:
         if (now := time.monotonic()) >= self.since + self.seconds - 0.001:

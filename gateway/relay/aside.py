@@ -36,7 +36,7 @@ class Aside:
     def admitted(self, seconds: float) -> None:
         self._on_admitted()
 
-    async def write(self, events: bytes) -> None:
+    def write(self, events: bytes) -> None:
         raise AssertionError("an aside is never streamed")
 
     async def ask(self, answer: Answer, call: Call, route: str, body: Body, step: str | None) -> Said:

@@ -133,7 +133,7 @@ class Attempt:
                         self._scheduler.outcomes.answered(self._lane, whole=False)
                     progress(admission, events, adapter.count, now)
                 if out:
-                    await outlet.write(out)
+                    outlet.write(out)
             if not chunk:
                 return
             if adapter.finished:

@@ -26,7 +26,7 @@ class Outlet(Protocol):
     def admitted(self, seconds: float) -> None:
         """From now on, so many seconds of silence bring a streaming client a heartbeat."""
 
-    async def write(self, events: bytes) -> None: ...
+    def write(self, events: bytes) -> None: ...
 
 
 @dataclass(slots=True)

@@ -106,7 +106,7 @@ class Ollama(Dialect):
     def vet(self, ask: Ask) -> None:
         super().vet(ask)
         for field, ability in (("tools", "tools"), ("reasoning_effort", "thinking")):
-            if ask.body.get(field) and ability not in self.state.abilities:
+            if ask.body.get(field) not in (None, [], "none") and ability not in self.state.abilities:
                 raise Refusal(400, f'"{ask.body["model"]}" does not support {ability}')
 
     def limit(self, ask: Ask) -> int | None:
