@@ -14,6 +14,8 @@ SURPRISE = 1.5  # two samples in a row that are off by this factor mean that the
 # Until contexts have varied, d leans on what published tables show: 1.5% of a step per 1,000 tokens.
 PRIOR_COST, PRIOR_WEIGHT = 1.5e-5, 64 * 700**2
 HIGHEST_COST = 2e-4
+CERTAIN = 4  # standard errors, from which a measured d stands with no prior and no limit
+MEASURED_WEIGHT = 400 * 50**2  # the least variation of context that can measure d; also its weight afterwards
 HINT = 1  # the weight of a step that was scaled from an older one, and not measured
 FIRST_PATIENCE, LONGEST_PATIENCE = 24, 4096  # samples at other batch sizes, after which a bad figure is doubted
 
@@ -49,6 +51,7 @@ class Curve:
         self._steps: list[float] = []  # g, never decreasing
         self._errors: deque[tuple[float, float]] = deque(maxlen=40)  # (actual / predicted, weight)
         self._surprise: tuple[Sample, float] | None = None
+        self._measured_cost = 0.0  # the last d that was certain
         self._added = 0
         self._seen_at: dict[int, int] = {}  # batch -> `_added` at its last sample
         self._patience = FIRST_PATIENCE
@@ -159,23 +162,34 @@ class Curve:
             step = (self._entries[batch][0] + self.context_cost * context) * factor
             samples.clear()
             samples.append(Sample(batch, context, step, HINT))
+        self._measured_cost *= factor
         self._errors.clear()
         self.margin = MARGIN
 
     def _fit_context_cost(self) -> None:
         """Least squares within each batch size, so that g needs no model. Outliers in g are left to the median."""
         unit = quantile((sample.step, sample.weight) for sample in self._samples[min(self._samples)])
-        covariance, variance = PRIOR_WEIGHT * PRIOR_COST * unit, float(PRIOR_WEIGHT)
+        covariance = variance = spread = 0.0
+        freedom = -1
         for samples in self._samples.values():
             total = sum(sample.weight for sample in samples)
             context = sum(sample.context * sample.weight for sample in samples) / total
             step = sum(sample.step * sample.weight for sample in samples) / total
+            freedom += len(samples) - 1
             for sample in samples:
                 weight = sample.weight * min(unit / step, 1) ** 2  # errors are relative
                 covariance += weight * (sample.context - context) * (sample.step - step)
                 variance += weight * (sample.context - context) ** 2
+                spread += weight * (sample.step - step) ** 2
+        explained = covariance**2 / variance if variance > MEASURED_WEIGHT else 0
+        if freedom >= 3 and explained * freedom > CERTAIN**2 * (spread - explained):
+            self._measured_cost = cost = covariance / variance  # on a CPU it can be a hundred times the tables' figure
+        elif self._measured_cost:
+            cost = (covariance + MEASURED_WEIGHT * self._measured_cost) / (variance + MEASURED_WEIGHT)
+        else:
+            cost = min((covariance + PRIOR_WEIGHT * PRIOR_COST * unit) / (variance + PRIOR_WEIGHT), HIGHEST_COST * unit)
         ceiling = min(0.8 * s.step / max(s.context, 1) for samples in self._samples.values() for s in samples)
-        self.context_cost = max(min(covariance / variance, HIGHEST_COST * unit, ceiling), 0)
+        self.context_cost = max(min(cost, ceiling), 0)
 
     def _fit_steps(self, batches: Iterable[int]) -> None:
         for batch in batches:

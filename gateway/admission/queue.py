@@ -197,8 +197,8 @@ class Queue:
             lanes = shortlist(route, demand)
         offers, blocked = self._survey(waiter, tier, lanes, now, dry)
         offer = best(offers, demand) if offers else None
-        if offer and (cached := self._better_cached(waiter, offer, blocked, now)):
-            offer, blocked = None, {cached: blocked[cached]}
+        if offer and (other := self._better_cached(waiter, offer, blocked, now) or _never_measured(offer, blocked)):
+            offer, blocked = None, {other: blocked[other]}
         if offer and large and not dry:
             note_home(route, demand, offer.lane)
         if not (offer or dry):
@@ -332,3 +332,9 @@ def _held_elsewhere(lane: Lane, waiter: Waiter, now: float) -> bool:
 
 def _is_earlier(hold: Hold, waiter: Waiter, now: float) -> bool:
     return (-hold.priority, hold.since) < (-waiter.priority(now), waiter.arrived)
+
+
+def _never_measured(offer: Offer, blocked: dict[Lane, Reason]) -> Lane | None:
+    """An idle neighbour gets its first probe now. Under steady load it would never be idle again."""
+    unknown = (lane for lane, reason in blocked.items() if reason.code is Code.UNMEASURED and not lane.profile.count)
+    return next((lane for lane in unknown if lane.probeable and lane.idle and lane in offer.lane.neighbours), None)

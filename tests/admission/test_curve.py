@@ -133,3 +133,14 @@ def test_prefill_is_timed_by_size_of_prompt():
     for tokens, seconds in [(100, 0.2), (1000, 1.0), (1000, 30.0), (1000, 1.0), (5, 9.0)]:
         profile.add_prefill(tokens, seconds)
     assert [profile.prefill_seconds(tokens) for tokens in (120, 1200)] == pytest.approx([0.24, 1.2])
+
+
+def test_a_context_cost_far_past_the_published_tables_is_learned_and_outlasts_its_samples():
+    curve = Curve()
+
+    def step(context):
+        return 0.018 + 7e-5 * context  # as measured for a small model on one CPU core
+
+    for number, context in enumerate([80, 110, 260, 290] * 3 + [80, 110] * 8):
+        curve.add(Sample(1, context, step(context) * (1.05 if number % 3 else 0.95), 32))
+    assert curve.predict(1, 280)[0] == pytest.approx(step(280), rel=0.1)

@@ -1,6 +1,6 @@
 """Floors on real engines: two llama.cpp lanes on the same cores, with and without Pacelane.
 
-The floor is set halfway between the measured speeds of one stream and of two. Speeds are timed at the client.
+The floor is set a third of the way from the speed of two streams to that of one. Speeds are timed at the client.
 """
 
 import argparse
@@ -23,6 +23,9 @@ from tests.harness.process import Gateway
 
 WORDS = ["the", "court", "held", "that", "a", "party", "may", "not", "rely", "on", "its", "own", "delay", "in", "law"]
 CLIENTS = 4
+SHORT = 20  # words in a prompt
+# A build without F16C reads a 16-bit cache so slowly that a long prompt alone is as slow as two streams.
+FLAGS = ("--cache-ram", "0", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
 
 
 class Result(NamedTuple):
@@ -57,7 +60,7 @@ async def load(session, urls, options):
     async def client(url):
         for number in numbers:
             dice = random.Random(number)
-            words = options.long if dice.random() < 0.25 else 20
+            words = options.long if dice.random() < 0.25 else SHORT
             results.append(await ask(session, url, words, dice.randint(32, 96), dice))
 
     await asyncio.gather(*(client(url) for url in itertools.islice(itertools.cycle(urls), CLIENTS)))
@@ -76,16 +79,13 @@ async def measure(urls, options):
     connector, no_limit = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(connector=connector, timeout=no_limit) as session:
         dice = random.Random(-1)
-        alone = [(await ask(session, url, 20, 48, dice)).speed for url in urls * 2][2:]
-        paired = await asyncio.gather(*(ask(session, url, 20, 96, dice) for url in urls))
-        solo, pair = min(alone), max(result.speed for result in paired)
+        alone = [(await ask(session, url, options.long, 64, dice)).speed for url in urls * 2]
+        pairs = [await asyncio.gather(*(ask(session, url, SHORT, 64, dice) for url in urls)) for _ in range(2)]
+        solo, pair = statistics.median(alone), statistics.median(result.speed for both in pairs for result in both)
         floor = round(pair + (solo - pair) * options.between, 1)
-        print(f"One stream {solo:.1f} tok/s, one on each lane {pair:.1f}, so the floor is {floor}.\n")
-        print(
-            "| | Floors kept | Total tok/s | First token, median | Prediction error, median and p90 |\n"
-            + "|---" * 5
-            + "|"
-        )
+        print(f"A long prompt alone gets {solo:.1f} tok/s, and two short ones {pair:.1f} each. The floor is {floor}.\n")
+        print("| | Floors kept | Total tok/s | First token, median | Prediction error, median and p90 |")
+        print("|---|---|---|---|---|")
         lane = {"gpus": []} | ({"experts": options.experts} if options.experts else {})
         route = {"lanes": ["a", "b"], "floor": floor, "max_wait": 3600}
         with tempfile.TemporaryDirectory() as directory:
@@ -110,13 +110,15 @@ def main():
     parser.add_argument("--model", type=Path, help="a GGUF file; default SmolLM2-135M-Instruct")
     parser.add_argument("--experts", type=experts, metavar="TOTAL,ACTIVE")
     parser.add_argument("--requests", type=int, default=40)
-    parser.add_argument("--long", type=int, default=400, help="words in a long prompt; a quarter are long")
-    parser.add_argument("--between", type=float, default=0.5, help="0 puts the floor at two streams' speed, 1 at one's")
+    parser.add_argument("--long", type=int, default=200, help="words in a long prompt; a quarter are long")
+    parser.add_argument(
+        "--between", type=float, default=1 / 3, help="0 puts the floor at two streams' speed, 1 at one's"
+    )
     options = parser.parse_args()
     model, cores = options.model or models.smollm2().gguf, sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
         os.sched_setaffinity(0, cores[-engines.THREADS :])  # the engines inherit it
-        lanes = [stack.enter_context(engines.llama_cpp("--model", model, "--cache-ram", "0")) for _ in range(2)]
+        lanes = [stack.enter_context(engines.llama_cpp("--model", model, *FLAGS)) for _ in range(2)]
         os.sched_setaffinity(0, cores[: -engines.THREADS] or cores)
         asyncio.run(measure([lane.url for lane in lanes], options))
 
