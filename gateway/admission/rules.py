@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gateway.admission.lane import Lane, Load, pool_need
 from gateway.domain import FLOOR_TOKENS, Code, Demand, Lease, Reason, State
 
-RESERVE_MARGIN = 1.02  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
+RESERVE_MARGIN = 1.03  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
 LEAST_RETRY, LONGEST_RETRY = 0.005, 0.25  # seconds between looks at a growing reserve
 
