@@ -70,8 +70,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     load, prompt = lane.load(now), lane.prompt_tokens(demand)
     if reason := _room(lane, load, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
         return reason
-    if floor and lane.profile.suspect and lane.probeable:
-        return Reason(Code.UNMEASURED, lane.name, "it seems to have slowed, and is measured again")
+    if floor and lane.probeable and _in_doubt(lane, prompt, floor, now):
+        return Reason(Code.UNMEASURED, lane.name, "its speed is being measured")
     batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
     writing = load.writing or demand.max_tokens != 0
     loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}
@@ -84,7 +84,7 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     stall, ahead = (prefill or 0) * lane.profile.stall_factor, sum(each.stall for each in loads.values())
     offer = Offer(lane, floor, prompt, uncached, prefill, stall, ahead, steps)
     if not load.batch and len(loads) == 1:
-        return _doubt(lane, prompt, floor, now) or offer  # an idle lane is judged without margin, by rule 1
+        return offer  # an idle lane is judged without margin, by rule 1
     return _speed(offer, loads) or _stall(offer, demand, loads, now) or offer
 
 
@@ -110,11 +110,12 @@ def _sparsity(lane: Lane, running: int, joining: int) -> Reason | None:
     return Reason(Code.SPARSITY, lane.name, message)
 
 
-def _doubt(lane: Lane, prompt: int, floor: float, now: float) -> Reason | None:
+def _in_doubt(lane: Lane, prompt: int, floor: float, now: float) -> bool:
     """A probe is cheaper than a broken floor. Where none can be sent, the request is the trial."""
-    if floor and lane.probeable and (lane.pair_wanted or (lane.profile.solo_speed(prompt, now)[0] or 0) < floor):
-        return Reason(Code.UNMEASURED, lane.name, "its speed is being measured")
-    return None
+    if lane.profile.suspect or (lane.pair_wanted and lane.idle):
+        return True
+    speed = lane.profile.solo_speed(prompt, now)[0]
+    return lane.idle if speed is None else speed < floor
 
 
 def shared_step(lane: Lane, loads: dict[Lane, Load], now: float) -> Step | None:

@@ -93,11 +93,7 @@ class Attempt:
         adapter, lane, demand = self._adapter, self._lane, self._admission.demand
         engine = lane.server.engine
         if lane.truncates and not (lane.context and lane.loaded):
-            await engine.load(lane.model, lane.timeouts.first_token)
-            await lane.server.probe()
-            lane.gauge.disturb(time.monotonic(), prefill=True)
-            if not lane.context:
-                raise Fault(Kind.ERROR, "does not tell its context; set `context` for it")
+            await self._load_and_look()
         if lane.truncates and lane.context:
             if (tokens := needed_context(lane, demand)) >= lane.context:
                 summary = f"maximum context length is {lane.context} tokens, the prompt has an estimated {tokens}"
@@ -114,6 +110,18 @@ class Attempt:
             if not able:
                 raise Fault(Kind.UNSUPPORTED, "would start the answer again instead of continuing it")
             lane.gauge.disturb(time.monotonic(), prefill=True)
+
+    async def _load_and_look(self) -> None:
+        lane = self._lane
+        await lane.server.engine.load(lane.model, lane.timeouts.first_token)
+        for pause in (0, 0.05, 0.2, 1):  # Ollama may list a model only a moment after saying that it has loaded it
+            await asyncio.sleep(pause)
+            await lane.server.probe()
+            if lane.loaded:
+                break
+        lane.gauge.disturb(time.monotonic(), prefill=True)
+        if not lane.context:
+            raise Fault(Kind.ERROR, "does not tell its context; set `context` for it")
 
     async def _relay(self, reply: Reply, alarm: Alarm) -> None:
         adapter, admission, outlet = self._adapter, self._admission, self._outlet

@@ -30,7 +30,7 @@ async def test_a_model_that_cannot_think_makes_the_choice(gateway, route):
     reply = await gateway.chat(f"ask-{route}", QUESTION, **SHORT)
     record = await gateway.record(reply)
 
-    assert (reply.whole, record["defaulted"]) == (True, None), record
+    assert (reply.whole, record["defaulted"]) == (True, None), (record["attempts"], record["reasons"])
     assert reply.headers["x-pacelane-route"] == record["chosen"] in CHOICES
     assert [(each["route"], each["outcome"]) for each in record["attempts"]] == [
         (route, "ok"),
