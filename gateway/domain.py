@@ -103,6 +103,9 @@ class Usage(NamedTuple):
     cached: int | None = None
 
 
+NO_USAGE = Usage()
+
+
 @dataclass(slots=True, eq=False)
 class Demand:
     """What one request asks of a lane."""

@@ -50,7 +50,7 @@ def test_every_command_shown_exists_with_its_options(page):
     text = page.read_text()
     lines = [line for block in blocks(text, "sh") for line in block.replace("\\\n", " ").splitlines()]
     lines += re.findall(r"`((?:pacelane|make) [^`\n]+)`", text)
-    targets = re.findall(r"^([\w-]+):", read("Makefile"), re.MULTILINE)
+    targets = re.search(r"^\.PHONY:(.*)", read("Makefile"), re.MULTILINE)[1].split()
     for line in lines:
         if shown := re.search(r"(?:^|[/ ])pacelane ([a-z]+(?: .*)?)$", line.split(" #")[0]):
             name, *arguments = shlex.split(shown[1].split("|")[0])

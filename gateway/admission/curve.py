@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 KEPT = 12  # samples per batch size; older ones are forgotten
+TELLING = 12  # tokens from which one sample can show that a lane has changed
 KNOWN = 20  # tokens of evidence from which a batch size counts as measured
 MARGIN, WIDEST_MARGIN = 1.04, 1.25
 HOPEFUL_MARGIN = 1.15  # on a slope continued past the largest batch seen
@@ -112,9 +113,12 @@ class Curve:
         self._seen_at[sample.batch] = self._added
         self.longest = max(self.longest, sample.context / sample.batch)
 
+    def _error(self, sample: Sample) -> float:
+        return sample.step / (self._entries[sample.batch][0] + self.context_cost * sample.context)
+
     def _compare(self, sample: Sample, trusted: bool) -> float:
-        error = sample.step / (self._entries[sample.batch][0] + self.context_cost * sample.context)
-        if sample.weight < 12:
+        error = self._error(sample)
+        if sample.weight < TELLING:
             return 1
         previous, self._surprise = self._surprise, None
         if 1 / SURPRISE < error < SURPRISE:
@@ -135,11 +139,15 @@ class Curve:
     def _test_hint(self, sample: Sample) -> float:
         """If one hint proves wrong, so are the others that were scaled with it."""
         hinted = [batch for batch, (_, weight) in self._entries.items() if weight <= HINT]
-        error = sample.step / (self._entries[sample.batch][0] + self.context_cost * sample.context)
-        if sample.batch not in hinted or sample.weight < 12 or 1 / SURPRISE < error < SURPRISE:
+        error = self._error(sample)
+        if sample.batch not in hinted or sample.weight < TELLING or 1 / SURPRISE < error < SURPRISE:
             return 1
+        if len(hinted) == len(self._entries):
+            self._start_again(error)
+            return error
         self._start_again(error, hinted)
-        return error
+        self._fit_steps(hinted)
+        return 1
 
     def _forget_bad_spell(self) -> None:
         """A batch size that was measured as too slow is never admitted again, so nothing would correct its figure.
@@ -162,7 +170,7 @@ class Curve:
             step = (self._entries[batch][0] + self.context_cost * context) * factor
             samples.clear()
             samples.append(Sample(batch, context, step, HINT))
-        self._measured_cost *= factor
+        self._measured_cost *= 1 if batches else factor
         self._errors.clear()
         self.margin = MARGIN
 
@@ -182,7 +190,7 @@ class Curve:
                 variance += weight * (sample.context - context) ** 2
                 spread += weight * (sample.step - step) ** 2
         explained = covariance**2 / variance if variance > MEASURED_WEIGHT else 0
-        if freedom >= 3 and explained * freedom > CERTAIN**2 * (spread - explained):
+        if covariance > 0 and freedom >= 3 and explained * freedom > CERTAIN**2 * (spread - explained):
             self._measured_cost = cost = covariance / variance  # on a CPU it can be a hundred times the tables' figure
         elif self._measured_cost:
             cost = (covariance + MEASURED_WEIGHT * self._measured_cost) / (variance + MEASURED_WEIGHT)

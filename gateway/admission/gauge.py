@@ -7,7 +7,7 @@ a batch step together, so one of them, the witness, is enough to time it.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.admission.curve import KNOWN, SURPRISE, Sample
+from gateway.admission.curve import KNOWN, SURPRISE, TELLING, Sample
 from gateway.admission.lane import Lane, Load
 from gateway.admission.profile import Solo
 from gateway.domain import FLOOR_TOKENS, Lease, Prompt, Usage
@@ -218,7 +218,7 @@ class Gauge:
                 profile.add_step(sample)
         alone = [sample for sample in meter.samples if sample.batch == 1][-3:]
         countable = usage.completion or meter.exact or profile.bundles or meter.trusted
-        if countable and sum(sample.weight for sample in alone) >= (LEAST_TOKENS if meter.trusted else 12):
+        if countable and sum(sample.weight for sample in alone) >= (LEAST_TOKENS if meter.trusted else TELLING):
             middle = sorted(alone, key=lambda sample: sample.step)[(len(alone) - 1) // 2]
             profile.add_solo(Solo(now, middle.step, middle.context))
 

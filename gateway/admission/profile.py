@@ -4,7 +4,7 @@ from bisect import bisect
 from collections import deque
 from typing import NamedTuple
 
-from gateway.admission.curve import SURPRISE, Curve, Sample, quantile
+from gateway.admission.curve import SURPRISE, TELLING, Curve, Sample, quantile
 from gateway.admission.prompts import Tokenizer
 
 VERDICT_SAMPLES = 3  # solo runs that must agree before a lane is called too slow
@@ -127,7 +127,7 @@ class Profile:
 
     def add_sharing(self, ratio: float, weight: float) -> None:
         recent = [*self.sharing, (min(max(ratio, 0.05), 20), weight)][-2:]
-        if len(recent) == 2 and all(each > self.correction * SURPRISE and size >= 12 for each, size in recent):
+        if len(recent) == 2 and all(each > self.correction * SURPRISE and size >= TELLING for each, size in recent):
             self.sharing = deque(recent[:1], self.sharing.maxlen)  # as with the curve, two in a row mean a change
         self.sharing.append(recent[-1])
         self.summarise()

@@ -194,10 +194,12 @@ class Queue:
             lanes = sorted(filter(route.members.__contains__, {*scope, waiter.hold}), key=route.members.__getitem__)  # type: ignore[arg-type]
         large = len(tier.lanes) > LARGE_ROUTE and tier.lanes is route.lanes
         if large and scope is None:
-            lanes = shortlist(route, demand)
+            lanes = shortlist(route, demand, dry)
         offers, blocked = self._survey(waiter, tier, lanes, now, dry)
         offer = best(offers, demand) if offers else None
-        if offer and (other := self._better_cached(waiter, offer, blocked, now) or _never_measured(offer, blocked)):
+        if offer and (
+            other := self._better_cached(waiter, offer, blocked, now, dry) or _never_measured(offer, blocked)
+        ):
             offer, blocked = None, {other: blocked[other]}
         if offer and large and not dry:
             note_home(route, demand, offer.lane)
@@ -269,12 +271,14 @@ class Queue:
         if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
             self.to_probe[lane] = reason.code is Code.UNMEASURED or self.to_probe.get(lane, False)
 
-    def _better_cached(self, waiter: Waiter, offer: Offer, blocked: dict[Lane, Reason], now: float) -> Lane | None:
+    def _better_cached(
+        self, waiter: Waiter, offer: Offer, blocked: dict[Lane, Reason], now: float, dry: bool
+    ) -> Lane | None:
         for lane, reason in blocked.items():
             left = cache_patience(offer, lane, reason, waiter.demand, now) - (now - waiter.arrived)
             if left > 0:
                 message = f"free, but {lane.name} has this prompt cached and is waited for, {left:.1f} s at most"
-                self._note(waiter, offer.lane, Reason(Code.CACHE, offer.lane.name, message, left), dry=False)
+                self._note(waiter, offer.lane, Reason(Code.CACHE, offer.lane.name, message, left), dry)
                 return lane
         return None
 

@@ -64,15 +64,17 @@ def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
     return Refusal(400, "invalid_request", f"No lane can serve this request. {why}")
 
 
-def shortlist(route: Route, demand: Demand) -> Iterator[Lane]:
+def shortlist(route: Route, demand: Demand, dry: bool) -> Iterator[Lane]:
     """A large route's lanes, in the order to look at them until there are ENOUGH_OFFERS: the one that had this
     conversation, and then the rest in rotation."""
     home = next((route.homes[digest] for _, digest in reversed(demand.prompt.prefixes) if digest in route.homes), None)
     if home:
         yield home
-    for _ in route.lanes:
-        route.cursor = (route.cursor + 1) % len(route.lanes)
-        if (lane := route.lanes[route.cursor]) is not home:
+    start = route.cursor
+    for step in range(1, len(route.lanes) + 1):
+        place = (start + step) % len(route.lanes)
+        route.cursor = start if dry else place
+        if (lane := route.lanes[place]) is not home:
             yield lane
 
 

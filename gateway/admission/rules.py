@@ -29,6 +29,11 @@ class Offer(NamedTuple):
     ahead: float  # seconds of prefill already admitted on this hardware
     steps: dict[Lane, Step | None]  # with the request added: for this lane and each busy neighbour
 
+    @property
+    def speed(self) -> float | None:
+        step = self.steps[self.lane]
+        return 1 / step.likely if step and step.likely else None
+
 
 def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | None:
     """Rule 1. Causes that waiting cannot cure come first, since they decide the error."""
@@ -71,7 +76,11 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     if reason := _room(lane, load, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
         return reason
     if floor and lane.probeable and _in_doubt(lane, prompt, floor, now):
-        return Reason(Code.UNMEASURED, lane.name, "its speed is being measured")
+        return Reason(
+            Code.UNMEASURED,
+            lane.name,
+            "its speed is being measured" if lane.idle else "its speed is in doubt, and is measured once it is idle",
+        )
     batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
     writing = load.writing or demand.max_tokens != 0
     loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}

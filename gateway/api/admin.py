@@ -16,7 +16,7 @@ from gateway.ledger.local import Kept
 from gateway.relay.apis.adapter import Adapter, encode
 from gateway.relay.apis.chat import Chat
 from gateway.relay.call import Call
-from gateway.relay.life import demand_of
+from gateway.relay.demand import demand_of
 from gateway.scheduler.calibration import calibrate
 from gateway.scheduler.explain import explain
 from gateway.scheduler.lane import LiveLane

@@ -11,9 +11,9 @@ import msgspec
 
 from gateway.api.connection import Exchange, Headers
 from gateway.domain import Refusal
+from gateway.engines.faults import LaneRefusal
 from gateway.relay.alarm import Alarm
 from gateway.relay.apis.adapter import Adapter, encode
-from gateway.relay.life import LaneRefusal
 
 Send = Callable[[Any], Awaitable[None]]
 

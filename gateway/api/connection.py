@@ -9,12 +9,13 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 Headers = list[tuple[bytes, bytes]]
 
 MAX_HEAD_BYTES = 64 * 1024
+MAX_PIPELINED, MAX_UNREAD = 16, 2**20  # requests, and bytes of replies, behind which one more may be sent
 PATIENCE = 60  # seconds for a request's headers, and for a client that has stopped reading
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n"
 H2C = b"\r\nUpgrade: h2c\r\n"
 
 
-class Connection(HttpToolsProtocol):
+class ClientConnection(HttpToolsProtocol):
     on_lost: Callable[[], object] | None = None
     _head_bytes: int | None = 0  # None while a body is being read
     _unsent = 0
@@ -47,6 +48,10 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = None
         super().on_headers_complete()
         self.scope["state"]["exchange"] = Exchange(self, self.cycle)
+        # Since writing never waits, a client that keeps asking and never reads would fill the memory.
+        if len(self.pipeline) > MAX_PIPELINED or self.transport.get_write_buffer_size() > MAX_UNREAD:
+            self.pipeline.clear()
+            self.transport.abort()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
@@ -68,7 +73,7 @@ class Exchange:
     for the headers alone. Its end goes through ASGI, so that the server knows of it.
     """
 
-    def __init__(self, connection: Connection, cycle: RequestResponseCycle) -> None:
+    def __init__(self, connection: ClientConnection, cycle: RequestResponseCycle) -> None:
         self.connection = connection
         self.transport = connection.transport
         self.headers: Headers = []  # for any reply, such as those of CORS

@@ -20,7 +20,7 @@ from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Spans
 from gateway.topology.findings import Finding
 
-FINDINGS_LIFE = 2  # seconds; they take long to work out for a large fleet
+FINDINGS_LIFE = 2  # seconds for each 100 lanes, since a large fleet's take long to work out
 
 
 class Gateway:

@@ -17,7 +17,7 @@ from pathlib import Path
 import uvicorn
 
 from gateway.api.app import create_app
-from gateway.api.connection import Connection
+from gateway.api.connection import ClientConnection
 from gateway.api.gateway import Gateway
 from gateway.config.fields import is_loopback
 from gateway.config.reload import Source
@@ -64,7 +64,7 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
 class Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         config = uvicorn.Config(
-            create_app(gateway), http=Connection, ws="none", lifespan="off", interface="asgi3", log_config=None,
+            create_app(gateway), http=ClientConnection, ws="none", lifespan="off", interface="asgi3", log_config=None,
             access_log=False, proxy_headers=False, server_header=False, date_header=False, backlog=4096,
             timeout_keep_alive=KEEP_ALIVE, timeout_graceful_shutdown=LAST_WORDS,
         )  # fmt: skip
@@ -99,8 +99,8 @@ class Server(uvicorn.Server):
     def _busy(self) -> bool:
         return bool(self._gateway.running) or any(c.transport.get_write_buffer_size() for c in self._connections())
 
-    def _connections(self) -> list[Connection]:
-        return [connection for connection in self.server_state.connections if isinstance(connection, Connection)]
+    def _connections(self) -> list[ClientConnection]:
+        return [connection for connection in self.server_state.connections if isinstance(connection, ClientConnection)]
 
     def _stop(self) -> None:
         self._gateway.stopping = True

@@ -6,7 +6,7 @@ import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any, cast
 
 import aiohttp
@@ -28,7 +28,7 @@ def changed_at(path: str | None) -> float:
     return os.path.getmtime(path) if path and os.path.exists(path) else 0
 
 
-@cache
+@lru_cache(maxsize=32)
 def _trust(ca_file: str | None, modified: float) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=ca_file)
 

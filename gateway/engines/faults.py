@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from gateway.domain import Refusal
+
 
 class Kind(Enum):
     REFUSED = auto()  # the request is bad: the caller gets the lane's answer, and the lane is not blamed
@@ -29,6 +31,14 @@ class Fault(Exception):
         self.status = status
         self.text = text
         self.body = body
+
+
+class LaneRefusal(Refusal):
+    """A lane's own answer to a bad request. It may quote the prompt, so only the caller sees it."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.status, "invalid_request", fault.text or fault.summary)
+        self.body = fault.body
 
 
 TOO_LONG = re.compile(

@@ -34,6 +34,7 @@ class LlamaCpp(Engine):
         self._router = props.get("role") == "router"
         if not self._router:
             return [self._facts(card, props, not props.get("is_sleeping")) for card in cards[:1]]
+        self._last_loaded = {card["id"]: known for card in cards if (known := self._last_loaded.get(card["id"]))}
         return [await self._routed(card, props) for card in cards]
 
     async def _routed(self, card: dict[str, Any], router: dict[str, Any]) -> Facts:

@@ -36,6 +36,9 @@ class Ollama(Engine):
         # A cloud model would send prompts off the user's hardware.
         tags = [tag for tag in (await self.connection.json("/api/tags"))["models"] or () if not tag.get("remote_host")]
         loaded = {entry["name"]: entry for entry in (await self.connection.json("/api/ps"))["models"] or ()}
+        for known in (self._shown, self._contexts):
+            for gone in known.keys() - set(map(_identity, tags)):
+                del known[gone]
         await asyncio.gather(*(self._show(tag) for tag in tags if _identity(tag) not in self._shown))
         # Models with the same weights and context share a runner, which is listed under only one of their names.
         runners = {self._runner(tag): loaded[tag["name"]] for tag in tags if tag["name"] in loaded}

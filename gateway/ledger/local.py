@@ -56,6 +56,11 @@ class Ledger:
         self.leases[lease.lane].remove(lease)
         self.streams[lease.key] -= 1
 
+    def forget(self, lane_id: str) -> None:
+        """The lane is gone, and has no leases."""
+        if not self.holds[lane_id]:
+            del self.leases[lane_id], self.holds[lane_id]
+
     async def run(self) -> None:
         """Background work, until cancelled."""
 

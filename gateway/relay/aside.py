@@ -39,9 +39,9 @@ class Aside:
     def write(self, events: bytes) -> None:
         raise AssertionError("an aside is never streamed")
 
-    async def ask(self, answer: Answer, call: Call, route: str, body: Body, step: str | None) -> Said:
+    async def ask(self, answer: Answer, call: Call, route: str, body: Body, part: str | None) -> Said:
         whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
-        reply = msgspec.json.decode(await answer(call, Chat(encode(whole)), route, self, step))
+        reply = msgspec.json.decode(await answer(call, Chat(encode(whole)), route, self, part))
         content = (reply["choices"][0].get("message") or {}).get("content")
         return Said(content if isinstance(content, str) else "", reply)
 

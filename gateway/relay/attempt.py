@@ -1,7 +1,9 @@
 """One request on one lane: forward it, and relay what comes back."""
 
 import asyncio
+import logging
 import time
+import traceback
 from contextlib import suppress
 
 from gateway.admission.rules import needed_context
@@ -17,6 +19,8 @@ from gateway.relay.call import Outlet
 from gateway.scheduler.desk import Admission
 from gateway.scheduler.scheduler import Scheduler
 
+log = logging.getLogger("pacelane")
+
 AFTER_FINISH = 2  # seconds that a lane gets for its usage and its last byte
 
 
@@ -27,6 +31,8 @@ class Attempt:
         self._lane = admission.lane
         self._adapter = adapter
         self._outlet = outlet
+        self._idle = self._lane.timeouts.idle
+        self.sent = False  # the lane was asked to write
         self._room: int | None = None  # tokens after which the lane would start to forget the prompt
 
     async def run(self, headers: dict[str, str]) -> bytes:
@@ -38,13 +44,18 @@ class Attempt:
             if adapter.tokens_left is not None and adapter.tokens_left <= 0:
                 adapter.cut(Usage(self._admission.lease.prompt_tokens, 0))
                 return adapter.end()
-        body = self._prepare()
+        body, self.sent = self._prepare(), True
         try:
             return await self._forward(body, headers)
         except (AttributeError, LookupError, TypeError, ValueError, Refusal) as error:
             if isinstance(error, Refusal) and error.code != "invalid_request":
                 raise
-            raise Fault(Kind.ERROR, f"sent a malformed reply ({type(error).__name__})") from None
+            # The place is logged in case the mistake is the gateway's. The error's own words may quote the answer.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            log.warning(
+                "%s: %s at %s:%s, reading its reply", lane.name, type(error).__name__, place.filename, place.lineno
+            )
+            raise Fault(Kind.ERROR, "sent a malformed reply") from None
 
     async def _forward(self, body: Body, headers: dict[str, str]) -> bytes:
         adapter, lane = self._adapter, self._lane

@@ -1,10 +1,9 @@
 """/v1/messages/count_tokens. Counting uses no slot, so it takes no lease and never waits behind answers."""
 
 from gateway.domain import Api, Code, Demand, Reason
-from gateway.engines.faults import Fault, Kind
+from gateway.engines.faults import Fault, Kind, LaneRefusal
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.call import Call, Outlet
-from gateway.relay.life import LaneRefusal
 from gateway.scheduler.desk import Desk
 from gateway.telemetry import record
 

@@ -16,7 +16,7 @@ from gateway.domain import Refusal
 from gateway.relay.apis.chat import Chat
 from gateway.relay.aside import Answer, Aside, text_of
 from gateway.relay.call import Call, Outlet
-from gateway.relay.life import SECRET
+from gateway.relay.demand import SECRET
 
 REMEMBERED = 20_000  # hashes, two for each conversation
 GIVE_UP_AFTER = 3  # timeouts in a row
@@ -38,7 +38,7 @@ class Dispatcher:
         )  # how many in a row, and the last
 
     async def run(
-        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, ask: Route, outlet: Outlet, step: str | None
+        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, ask: Route, outlet: Outlet, part: str | None
     ) -> bytes:
         """The choice rests on the first user message alone, so another replica is likely to make the same one."""
         roles = [message.role for message in chat.messages]
@@ -54,7 +54,7 @@ class Dispatcher:
                 chosen, call.record.defaulted = dispatch.default, str(cause)
         self._remember(_hash(opening, reply), chosen)
         call.record.chosen = outlet.headers["x-pacelane-route"] = chosen
-        last = await self._answer(call, chat, chosen, outlet, step)
+        last = await self._answer(call, chat, chosen, outlet, part)
         if reply is None:
             self._remember(_hash(opening, chat.content(last)), chosen)
         return last

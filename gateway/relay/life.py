@@ -1,69 +1,45 @@
 """A request on a route of lanes: admit, forward, relay, settle, and again on another lane if one fails."""
 
 import asyncio
-import secrets
 import time
 from collections import defaultdict
 from contextlib import suppress
 
 from gateway.admission.gauge import was_cut
 from gateway.admission.lane import Route
-from gateway.admission.prompts import measure
 from gateway.admission.queue import Waiter
 from gateway.admission.ranking import describe
-from gateway.domain import Code, Demand, Feature, Prompt, Reason, Refusal, State, Usage, same_model
-from gateway.engines.faults import Fault, Kind
+from gateway.domain import Code, Reason, Refusal, State, Usage
+from gateway.engines.faults import Fault, Kind, LaneRefusal
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
 from gateway.relay.apis.fields import Text
 from gateway.relay.attempt import Attempt
-from gateway.relay.call import PRIORITIES, Call, Outlet
+from gateway.relay.call import Call, Outlet
+from gateway.relay.demand import demand_of, prompt_of
 from gateway.scheduler.desk import Admission
 from gateway.scheduler.lane import LiveLane
 from gateway.scheduler.scheduler import Scheduler
 from gateway.telemetry import record
 
-SECRET = secrets.token_bytes(16)  # keys the hashes of prompts, which never leave this process
 HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact count
-
-
-def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True) -> Demand:
-    """The request's and the key's floor are for the answer that the client gets, which is the `final` one."""
-    key, needs = call.key, frozenset(adapter.text.needs)
-    if Feature.TOOLS in needs and all(Feature.TOOLS in lane.lacks for lane in route.all_lanes):
-        needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
-    floors = (call.floor, key.floor if key else None) if final else ()
-    floor = next((floor for floor in floors if floor is not None), route.settings.floor)
-    priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
-    return Demand(
-        call.record.id, route.name, adapter.api, prompt_of(adapter.text), adapter.max_tokens, adapter.choices,
-        adapter.text.batch, needs, 0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
-        call.key_name, key.max_streams if key and call.limited else None,
-    )  # fmt: skip
-
-
-def prompt_of(text: Text) -> Prompt:
-    prompt = measure(text.pieces, text.messages, text.media, SECRET, text.batch)
-    if not text.tokens:
-        return prompt
-    return prompt._replace(fixed=prompt.fixed + sum(text.tokens), longest=max(text.tokens) / sum(text.tokens))
 
 
 class Life:
     def __init__(
-        self, scheduler: Scheduler, call: Call, adapter: Adapter, route: Route, outlet: Outlet, step: str | None = None
+        self, scheduler: Scheduler, call: Call, adapter: Adapter, route: Route, outlet: Outlet, part: str | None = None
     ) -> None:
-        """`step` names a part whose answer the client does not get directly."""
+        """`part` names a step or a question whose answer the client does not get directly."""
         self._scheduler = scheduler
         self._call = call
         self._adapter = adapter
         self._route = route
         self._outlet = outlet
-        self._step = step
-        self._demand = demand_of(call, adapter, route, final=step is None)
+        self._part = part
+        self._demand = demand_of(call, adapter, route, final=part is None)
         self._waiter = Waiter(self._demand, time.monotonic())
         self._faults: list[Fault] = []
-        if step is None:
+        if part is None:
             call.record.floor = self._demand.floor
 
     async def run(self) -> bytes:
@@ -81,7 +57,8 @@ class Life:
                 self._scheduler.outcomes.failed(admission.lane, self._demand, fault, admission.meter.tokens)
             else:
                 entry.outcome = record.OK
-                self._scheduler.outcomes.answered(admission.lane, whole=True)
+                if attempt.sent:
+                    self._scheduler.outcomes.answered(admission.lane, whole=True)
                 return last
             finally:
                 self._settle(admission, entry)
@@ -113,11 +90,11 @@ class Life:
         finally:
             waited = time.monotonic() - began
             log.note_wait(waited, self._waiter.cause, self._waiter.account())
-        lane, speed = admission.lane, admission.predicted_speed
+        lane, speed = admission.lane, admission.offer.speed
         entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, self._route.name, wait=waited)
         entry.step, entry.aside, entry.continues = (
-            self._step or self._call.last_step,
-            bool(self._step),
+            self._part or self._call.last_step,
+            bool(self._part),
             self._adapter.committed,
         )
         entry.floor, entry.below_floor, entry.predicted_speed = admission.lease.floor, admission.below_floor, speed
@@ -160,10 +137,10 @@ class Life:
             adapter.cut(Usage(admission.lease.prompt_tokens + entry.tokens, 0))
             return adapter.end()
         if demand.only is None:
-            model = _model_name(admission.lane)
+            model = admission.lane.model_name
             lanes = [lane for lane in self._live_lanes() if lane in self._current_route().members]
             lanes = [lane for lane in lanes if lane.may_continue]
-            demand.only = frozenset(lane.name for lane in lanes if policy == "any" or _model_name(lane) == model)
+            demand.only = frozenset(lane.name for lane in lanes if policy == "any" or lane.model_name == model)
         text = Text([*adapter.text.pieces], adapter.text.messages + 1, adapter.text.media)
         text.add([adapter.seam.message.get("reasoning"), adapter.seam.message["content"]])
         demand.prompt, demand.max_tokens, demand.counted = prompt_of(text), adapter.tokens_left, {}
@@ -201,16 +178,16 @@ class Life:
 
     def _explained(self, refusal: Refusal) -> Refusal:
         if self._adapter.committed:
-            return self._broken("no other lane could take it over", refusal.code == "queue_timeout")
+            return self._broken("no other lane could take it over")
         if refusal.code == "lane_failed" and all(fault.kind is Kind.TIMEOUT for fault in self._faults):
             return Refusal(504, "lane_timeout", refusal.message)
         if refusal.code in ("lane_failed", "invalid_request") and self._faults and (words := self._faults[-1].text):
             refusal.message += f" The last said: {words[:500]}"
         return refusal
 
-    def _broken(self, why: str, waited: bool = False) -> Refusal:
-        reasons: dict[str, Reason] = self._waiter.reasons if self._demand.only is not None or waited else {}
-        reasons = {name: r for name, r in reasons.items() if r.code is not Code.NOT_CHOSEN} | self._demand.failed
+    def _broken(self, why: str) -> Refusal:
+        reasons: dict[str, Reason] = self._waiter.reasons if self._demand.only is not None else {}
+        reasons = reasons | self._demand.failed
         message = f"The answer broke off and was not continued, as {why}. {describe(reasons.values())}"
         silent = next(f for f in reversed(self._faults) if f.kind is not Kind.UNSUPPORTED or f is self._faults[0])
         return (
@@ -218,15 +195,3 @@ class Life:
             if silent.kind is Kind.TIMEOUT
             else Refusal(502, "lane_failed", message)
         )
-
-
-class LaneRefusal(Refusal):
-    """A lane's own answer to a bad request. It may quote the prompt, so only the caller sees it."""
-
-    def __init__(self, fault: Fault) -> None:
-        super().__init__(fault.status, "invalid_request", fault.text or fault.summary)
-        self.body = fault.body
-
-
-def _model_name(lane: LiveLane) -> str:
-    return same_model(lane.settings.model or lane.model)

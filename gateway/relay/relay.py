@@ -11,8 +11,9 @@ from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
 from gateway.relay.call import PRIORITIES, Call, Outlet, split_suffix
 from gateway.relay.counting import count_tokens
+from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
-from gateway.relay.life import Life, demand_of
+from gateway.relay.life import Life
 from gateway.relay.steps import run_steps
 from gateway.scheduler.fleet import DEFAULT_ROUTE
 from gateway.scheduler.scheduler import Scheduler
@@ -51,7 +52,7 @@ class Relay:
         hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
         raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
 
-    async def answer(self, call: Call, adapter: Adapter, name: str, outlet: Outlet, step: str | None = None) -> bytes:
+    async def answer(self, call: Call, adapter: Adapter, name: str, outlet: Outlet, part: str | None = None) -> bytes:
         """Returns the last bytes for `outlet`: the end of a stream, or a whole reply."""
         if (route := self._fleet.routes.get(name)) is None:
             raise Refusal(404, "model_not_found", f"The route `{name}` has been removed.", param="model")
@@ -59,18 +60,18 @@ class Relay:
         if not (settings.dispatch or settings.steps):
             if adapter.api is Api.COUNT_TOKENS:
                 return await count_tokens(self._scheduler.desk, call, adapter, name, outlet)
-            return await Life(self._scheduler, call, adapter, route, outlet, step).run()
+            return await Life(self._scheduler, call, adapter, route, outlet, part).run()
         if not isinstance(adapter, Chat):
             raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
         if call.priority is None and "priority" in settings.model_fields_set:
             call = replace(call, priority=PRIORITIES[settings.priority])
         if settings.dispatch:
             ask = self._fleet.routes[settings.dispatch.ask]
-            return await self._dispatcher.run(call, adapter, name, settings.dispatch, ask, outlet, step)
+            return await self._dispatcher.run(call, adapter, name, settings.dispatch, ask, outlet, part)
         for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
-            if (part := self._fleet.routes[each.route]).lanes:
-                demand = demand_of(call, adapter, part, final=step is None and index == settings.author)
+            if (used := self._fleet.routes[each.route]).lanes:
+                demand = demand_of(call, adapter, used, final=part is None and index == settings.author)
                 demand.prompt, demand.needs = Prompt(), frozenset()
                 self._scheduler.desk.refuse_if_hopeless(demand)
         heartbeat = self._fleet.config.timeouts.heartbeat
-        return await run_steps(self.answer, call, adapter, settings, outlet, step, heartbeat)
+        return await run_steps(self.answer, call, adapter, settings, outlet, part, heartbeat)

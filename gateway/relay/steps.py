@@ -75,8 +75,8 @@ def _request(chat: Chat, step: models.Step, values: dict[str, str], final: bool)
         messages = field(body, "messages")
         while len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()
-        body["messages"] = [*messages[:-1], messages[-1] | {"role": "user"}] if len(messages) == 1 else messages
+        body["messages"] = [messages[0] | {"role": "user"}] if len(messages) == 1 else messages
     if step.max_tokens:
-        body.pop("max_completion_tokens", None)
+        body = {name: value for name, value in body.items() if name not in chat.limit_fields}
         body["max_tokens"] = min(step.max_tokens, chat.max_tokens or step.max_tokens) if final else step.max_tokens
     return body

@@ -78,11 +78,11 @@ def _result(lane: LiveLane) -> dict[str, Any]:
                 }
             )
     prefill = lane.profile.prefill_seconds(1024)
-    near, far = curve.predict(1, 0), curve.predict(1, curve.longest)
+    far = curve.predict(1, curve.longest)
     return {
         "lane": lane.name,
         "context": round(context),
         "rows": rows,
         "prefill": 1024 / prefill if prefill and any(lane.profile.prefills) else None,
-        "longest": {"context": round(curve.longest), "speed": 1 / far[0]} if near and far else None,
+        "longest": {"context": round(curve.longest), "speed": 1 / far[0]} if far else None,
     }

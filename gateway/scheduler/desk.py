@@ -12,14 +12,13 @@ from gateway.admission.lane import Lane
 from gateway.admission.queue import KEY, Queue, Waiter
 from gateway.admission.ranking import choose_tier, describe
 from gateway.admission.rules import Offer
-from gateway.domain import Code, Demand, Lease, Refusal, Usage
+from gateway.domain import NO_USAGE, Code, Demand, Lease, Refusal, Usage
 from gateway.ledger.local import Ledger
 from gateway.scheduler.fleet import Fleet
 from gateway.scheduler.lane import LiveLane
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
 PROBE_TIME = 3  # seconds that the gateway's own probe may add to a short `max_wait`
-NO_USAGE = Usage()
 
 
 @dataclass(slots=True, eq=False)
@@ -32,11 +31,6 @@ class Admission:
     offer: Offer
     meter: Meter
     released: bool = False
-
-    @property
-    def predicted_speed(self) -> float | None:
-        step = self.offer.steps[self.lane]
-        return 1 / step.likely if step and step.likely else None
 
     @property
     def below_floor(self) -> bool:
@@ -152,7 +146,7 @@ class Desk:
     async def _wait(self, waiter: Waiter, deadline: float, max_wait: float, again: bool) -> Admission:
         future: asyncio.Future[Admission] = self._loop.create_future()
         self._futures[waiter] = future
-        timer = self._loop.call_at(deadline, self._give_up, waiter, max_wait)
+        timer = self._loop.call_at(deadline, self._give_up, waiter, future, max_wait)
         self._ticker = self._ticker or self._loop.call_later(LOOK_AGAIN, self._tick)
         try:
             limit = self._fleet.config.limits.max_queue
@@ -182,11 +176,12 @@ class Desk:
         message = f"The queue is full, with {limit} waiting. {describe(waiter.reasons.values())}"
         return Refusal(429, "queue_full", message, retry_after=self._retry_after(waiter))
 
-    def _give_up(self, waiter: Waiter, max_wait: float, patient: bool = True) -> None:
-        future = self._futures.get(waiter)
+    def _give_up(
+        self, waiter: Waiter, future: asyncio.Future[Admission], max_wait: float, patient: bool = True
+    ) -> None:
         if patient and waiter.cause is Code.UNMEASURED and max_wait < PROBE_TIME:
-            self._loop.call_later(PROBE_TIME, self._give_up, waiter, max_wait, False)
-        elif future and not future.done():
+            self._loop.call_later(PROBE_TIME, self._give_up, waiter, future, max_wait, False)
+        elif not future.done():
             self.queue.decide(waiter, time.monotonic(), dry=True)  # for the reasons as they are now
             message = f"No lane had room within {max_wait:g} s. {describe(waiter.reasons.values())}"
             future.set_exception(Refusal(429, "queue_timeout", message, retry_after=self._retry_after(waiter)))

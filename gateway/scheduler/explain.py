@@ -49,8 +49,7 @@ def _verdict(lane: Lane, route: Route, waiter: Waiter, chosen: Offer | None, now
     result = result or unable(lane, demand, demand.floor, now) or consider(lane, demand, demand.floor, now)
     if isinstance(result, Reason):
         return {"lane": lane.name, "code": result.code, "message": result.message, "predicted_speed": None}
-    step = result.steps[lane]
-    speed = 1 / step.likely if step and step.likely else None
+    speed = result.speed
     message = (
         f"{speed:.1f} tok/s, done in about {finish(result, demand):.1f} s" if speed else "its speed is not known yet"
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gateway.admission.lane import Route
 from gateway.config import models
-from gateway.domain import Facts, State, same_model
+from gateway.domain import Facts, State
 from gateway.engines.server import Address, Server
 from gateway.ledger.local import Ledger
 from gateway.scheduler.hosts import Hosts
@@ -46,7 +46,6 @@ class Fleet:
         self._served: dict[Server, list[LiveLane]] = {}
         self._listed: dict[Server, list[str]] = {}  # the models that the lanes were built from
         self._rebuilding: asyncio.TimerHandle | None = None
-        self._metered: dict[str, float] = {}  # lane id -> tokens written at the last energy reading
 
     def configure(self, config: models.Config) -> None:
         self.config = config
@@ -134,6 +133,7 @@ class Fleet:
                 self.by_id.setdefault(lane.id, lane)
             elif lane.id not in self.by_id:
                 self.snapshot(lane)
+                self._ledger.forget(lane.id)
         self._served = defaultdict(list)
         for lane in self.by_id.values():
             self._served[lane.server].append(lane)
@@ -233,9 +233,9 @@ class Fleet:
         for lane in self.lanes.values():
             if lane.placement.host == host and lane.placement.gpus:
                 written = lane.gauge.written
-                if joules and (tokens := written - self._metered.get(lane.id, written)) > 0:
+                if joules and lane.metered is not None and (tokens := written - lane.metered) > 0:
                     wrote[lane] = tokens
-                self._metered[lane.id] = written
+                lane.metered = written
         for lane, tokens in wrote.items():
             gpus = lane.placement.gpus or frozenset()
             totals = {gpu: sum(n for each, n in wrote.items() if gpu in (each.placement.gpus or ())) for gpu in gpus}
@@ -248,7 +248,7 @@ def _routes_by_model(lanes: Iterable[LiveLane]) -> Iterator[Route]:
     groups: defaultdict[str, list[LiveLane]] = defaultdict(list)
     for lane in lanes:
         if lane.model:
-            groups[same_model(lane.settings.model or lane.model)].append(lane)
+            groups[lane.model_name].append(lane)
     for group in groups.values():
         names = [name for lane in group for name in (lane.settings.model or lane.model, lane.model)]
         aliases = dict.fromkeys([*names, *(name.removesuffix(":latest") for name in names)])

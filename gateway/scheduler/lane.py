@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gateway.admission.gauge import Gauge
 from gateway.admission.lane import OWN_ROUTE, Lane, Sparsity
 from gateway.config import models
-from gateway.domain import Api, Facts, State
+from gateway.domain import Api, Facts, State, same_model
 from gateway.engines.health import Breaker
 from gateway.engines.server import Server
 from gateway.topology.placement import Placement
@@ -19,7 +19,7 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False, kw_only=True, weakref_slot=True)
 class LiveLane(Lane):
     server: Server
     settings: models.Lane
@@ -32,6 +32,7 @@ class LiveLane(Lane):
     gauge: Gauge = field(init=False)
     probes_paused: bool = False
     starts: int = 0  # the server's, when last looked at
+    metered: float | None = None  # tokens written at the last energy reading
     overflowed: bool = False  # its slots have turned out to share one context
 
     def __post_init__(self) -> None:
@@ -41,6 +42,11 @@ class LiveLane(Lane):
     def model(self) -> str:
         """The name that the server knows it by."""
         return self.facts.model if self.facts else self.settings.model or ""
+
+    @property
+    def model_name(self) -> str:
+        """Equal for lanes that have the same model."""
+        return same_model(self.settings.model or self.model)
 
     @property
     def spellings(self) -> set[str]:

@@ -29,7 +29,7 @@ class Outcomes:
         self._fleet = fleet
         self._desk = desk
         self._spawn = spawn
-        self._suspects: set[LiveLane] = set()
+        self._checking: set[LiveLane] = set()
 
     def answered(self, lane: LiveLane, whole: bool) -> None:
         """A first token came, or a whole reply."""
@@ -57,8 +57,8 @@ class Outcomes:
         lane.server.report(fault)
         if fault.kind in (Kind.LOADING, Kind.UNREACHABLE) or not lane.breaker.failed(fault.summary):
             return
-        if lane not in self._suspects:
-            self._suspects.add(lane)
+        if lane not in self._checking:
+            self._checking.add(lane)
             self._spawn(self._try_canary(lane, demand.api, min(int(tokens) + CANARY_TOKENS, LONGEST_CANARY)))
 
     async def _try_canary(self, lane: LiveLane, api: Api, tokens: int) -> None:
@@ -79,11 +79,11 @@ class Outcomes:
             if fault.kind not in NOT_THE_LANES_FAULT:
                 self._rest(lane)
         except Refusal:
-            pass  # it is out already
+            pass  # it is out already, or too busy to ask
         else:
             self.answered(lane, whole=True)
         finally:
-            self._suspects.discard(lane)
+            self._checking.discard(lane)
 
     def _rest(self, lane: LiveLane) -> None:
         now = time.monotonic()

@@ -1,9 +1,10 @@
-"""When a lane gets a speed probe: only while it is idle and loaded, and only because a floor needs the answer."""
+"""When a lane gets a speed probe: only while it is idle and loaded, and a request has met a doubt about it."""
 
 import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from gateway.domain import Priority
 from gateway.engines.faults import Fault
@@ -34,13 +35,13 @@ class Prober:
         self._fleet = fleet
         self._desk = desk
         self._spawn = spawn
-        self._histories: dict[str, History] = {}  # by lane id
+        self._histories: WeakKeyDictionary[LiveLane, History] = WeakKeyDictionary()
 
     def ask(self, lane: LiveLane, awaited: bool) -> None:
         """`awaited`: a request waits for the result. Otherwise one was turned away, and there is no hurry."""
         if not (lane.probeable and lane.idle):
             return
-        history, now = self._histories.setdefault(lane.id, History()), time.monotonic()
+        history, now = self._histories.setdefault(lane, History()), time.monotonic()
         if history.running or not (awaited or now >= history.ended_at + history.pause):
             return
         if now > history.ended_at + 3 * LONGEST_PAUSE:

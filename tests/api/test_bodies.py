@@ -4,7 +4,7 @@ import asyncio
 import gzip
 import json
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -135,3 +135,15 @@ async def test_ten_times_the_prompt_costs_about_ten_times_as_much(engines, front
 
     # The same bytes in all. The constant covers the coarse tick of the process clock.
     assert await processor_seconds(4_000_000, 2) < 3 * await processor_seconds(400_000, 20) + 0.1
+
+
+async def test_a_client_that_keeps_asking_and_never_reads_is_dropped(engines, front):
+    gateway = await front(await engines())
+    reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+    writer.write(b"GET /ui HTTP/1.1\r\nhost: localhost\r\n\r\n" * 500)
+    answered = b""
+    with suppress(ConnectionError):
+        answered = await reader.read()
+    writer.close()
+    assert answered.count(b"HTTP/1.1 200") < 100
+    assert (await gateway.chat("chat")).whole

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from gateway.domain import Api, Refusal, Usage
+from gateway.domain import NO_USAGE, Api, Refusal
 from gateway.engines.chunks import Fields, read_object, read_usage
 from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import Body, Engine
@@ -12,7 +12,6 @@ from gateway.engines.sse import frame
 from gateway.relay.apis.fields import Text, read_body
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-NO_USAGE = Usage()
 encode = msgspec.json.Encoder().encode
 
 

@@ -108,7 +108,7 @@ class Chat(Completions):
         """The text of the answer that ended with `last`."""
         if self.stream:
             return "".join(self._transcript.content)
-        return str((msgspec.json.decode(last)["choices"][0].get("message") or {}).get("content"))
+        return str((msgspec.json.decode(last)["choices"][0].get("message") or {}).get("content") or "")
 
     def replay(self, reply: dict[str, Any]) -> bytes:
         """A whole reply that the gateway has made, in the form that the client asked for."""
