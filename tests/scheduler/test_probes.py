@@ -23,7 +23,7 @@ async def test_only_a_floor_causes_a_probe_and_only_the_first(engines, behind):
     replica.release(await replica.ask())
     assert engine.requests == []
     replica.release(admission := await replica.ask(floor=10))
-    assert admission.predicted_speed > 10
+    assert admission.offer.speed > 10
     probes = len(engine.requests)
     await replica.ask(floor=10)
     assert len(engine.requests) == probes > 0

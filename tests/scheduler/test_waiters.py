@@ -42,4 +42,4 @@ async def test_a_request_that_may_not_wait_outlasts_the_probe_for_its_floor(engi
     async with Replica.open(config_of(a={"url": engine})) as replica:
         admission = await replica.ask(floor=10, max_wait=0)
     assert engine.requests
-    assert admission.predicted_speed > 10
+    assert admission.offer.speed > 10
