@@ -125,9 +125,8 @@ def _listen(host: str, port: int) -> socket.socket:
 async def _announce(gateway: Gateway, url: str, on_ready: Callable[[str], None]) -> None:
     await gateway.scheduler.ready.wait()
     # What exists now lives for ever, and requests make few cycles, so the collector need not look often.
-    # When it does, it looks at older objects too, or the cycles of long requests would stay for many minutes.
     gc.freeze()
-    gc.set_threshold(20_000, 1, 1)
+    gc.set_threshold(20_000, 10, 10)
     for finding in gateway.findings():
         log.log(
             logging.WARNING if finding.warning else logging.INFO,
