@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 
 from gateway.admission.rules import needed_context
-from gateway.domain import Api, Feature, Refusal, Usage
+from gateway.domain import NO_USAGE, Api, Feature, Refusal, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import Body
@@ -41,9 +41,8 @@ class Attempt:
         if isinstance(adapter, Chat) and adapter.uncounted:
             with suppress(Fault):
                 adapter.recount(await lane.server.engine.count_text(lane.model, adapter.uncounted) or 0)
-            if adapter.tokens_left is not None and adapter.tokens_left <= 0:
-                adapter.cut(Usage(self._admission.lease.prompt_tokens, 0))
-                return adapter.end()
+            if end := adapter.end_if_spent(self._admission.lease.prompt_tokens):
+                return end
         body, self.sent = self._prepare(), True
         try:
             return await self._forward(body, headers)
@@ -94,7 +93,8 @@ class Attempt:
                 body |= {name: room for name in adapter.limit_fields if name in body}
         engine.adapt(body, adapter.api)
         buffered = engine.buffers_tools and Feature.TOOLS in adapter.text.needs
-        self._idle = lane.timeouts.first_token if buffered else lane.timeouts.idle
+        if buffered:
+            self._idle = lane.timeouts.first_token
         if buffered or not adapter.streamed:
             self._scheduler.desk.credit(self._admission)
         return body
@@ -160,5 +160,5 @@ class Attempt:
                 alarm.change(AFTER_FINISH)
             elif self._room and meter.tokens >= self._room and isinstance(adapter, Chat):
                 adapter.cut(Usage(admission.lease.prompt_tokens, round(meter.tokens)))
-                adapter.usage = Usage()  # an estimate is nothing to learn from
+                adapter.usage = NO_USAGE  # an estimate is nothing to learn from
                 return

@@ -41,9 +41,6 @@ class Call:
     last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
-    def may_use(self, route: str, names: Mapping[str, str]) -> bool:
-        return may_use(self.key, route, names)
-
     def read_terms(self, headers: Mapping[str, str], body: openai.Body, suffix: str | None) -> None:
         """Takes the floor out of the body. Each floor that is given must be valid, though only the first counts."""
         in_body = openai.field(body, "throughput_floor") if "throughput_floor" in body else None

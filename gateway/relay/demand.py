@@ -12,16 +12,20 @@ from gateway.relay.call import PRIORITIES, Call
 SECRET = secrets.token_bytes(16)  # keys the hashes of prompts, which never leave this process
 
 
-def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True) -> Demand:
-    """The request's and the key's floor are for the answer that the client gets, which is the `final` one."""
-    key, needs = call.key, frozenset(adapter.text.needs)
+def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, sized: bool = True) -> Demand:
+    """The request's and the key's floor are for the answer that the client gets, which is the `final` one.
+
+    Without `sized`, the prompt is left out, as for a step whose prompt is not written yet.
+    """
+    key = call.key
+    prompt, needs = (prompt_of(adapter.text), frozenset(adapter.text.needs)) if sized else (Prompt(), frozenset())
     if Feature.TOOLS in needs and all(Feature.TOOLS in lane.lacks for lane in route.all_lanes):
         needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
     floors = (call.floor, key.floor if key else None) if final else ()
     floor = next((floor for floor in floors if floor is not None), route.settings.floor)
     priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
     return Demand(
-        call.record.id, route.name, adapter.api, prompt_of(adapter.text), adapter.max_tokens, adapter.choices,
+        call.record.id, route.name, adapter.api, prompt, adapter.max_tokens, adapter.choices,
         adapter.text.batch, needs, 0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
         call.key_name, key.max_streams if key and call.limited else None,
     )  # fmt: skip

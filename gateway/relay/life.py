@@ -9,7 +9,7 @@ from gateway.admission.gauge import was_cut
 from gateway.admission.lane import Route
 from gateway.admission.queue import Waiter
 from gateway.admission.ranking import describe
-from gateway.domain import Code, Reason, Refusal, State, Usage
+from gateway.domain import Code, Reason, Refusal, State
 from gateway.engines.faults import Fault, Kind, LaneRefusal
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
@@ -133,9 +133,8 @@ class Life:
             raise self._broken(obstacle)
         adapter.break_off(entry.tokens, admission.meter.exact)
         assert adapter.seam
-        if adapter.tokens_left is not None and adapter.tokens_left <= 0:
-            adapter.cut(Usage(admission.lease.prompt_tokens + entry.tokens, 0))
-            return adapter.end()
+        if end := adapter.end_if_spent(admission.lease.prompt_tokens + entry.tokens):
+            return end
         if demand.only is None:
             model = admission.lane.model_name
             lanes = [lane for lane in self._live_lanes() if lane in self._current_route().members]
@@ -158,9 +157,7 @@ class Life:
                 most = lane.profile.tokenizer.at_most(prompt)
                 output = demand.max_tokens or 0 if lane.server.engine.limit_must_fit else 0
                 if most + output >= 0.8 * lane.context and most < HOPELESS * lane.context:
-                    alike[
-                        lane.identity and (lane.server.engine.name, lane.model, lane.facts and lane.facts.build)
-                    ].append(lane)
+                    alike[lane.server.engine.name, lane.model, lane.facts and lane.facts.build].append(lane)
 
         async def count(lanes: list[LiveLane]) -> None:
             with suppress(Fault):  # the lane will say so itself, if the prompt is too long

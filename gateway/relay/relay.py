@@ -6,10 +6,10 @@ import time
 from dataclasses import replace
 
 from gateway.admission.lane import Route
-from gateway.domain import Api, Prompt, Refusal, State, invalid
+from gateway.domain import Api, Refusal, State, invalid
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
-from gateway.relay.call import PRIORITIES, Call, Outlet, split_suffix
+from gateway.relay.call import PRIORITIES, Call, Outlet, may_use, split_suffix
 from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
@@ -35,7 +35,7 @@ class Relay:
             if name in fleet.names:
                 route = fleet.routes[fleet.names[name]]
                 call.record.route = route.name
-                if not call.may_use(route.name, fleet.names):
+                if not may_use(call.key, route.name, fleet.names):
                     raise Refusal(403, "route_forbidden", f"This key may not use `{name}`.", param="model")
                 return route, suffix
             silent = [lane for lane in fleet.undiscovered() if lane.server.state is not State.UP]
@@ -47,7 +47,7 @@ class Relay:
         if silent:
             why = "; ".join(f"{lane.name}: {lane.state} {lane.detail}".strip() for lane in silent[:20])
             raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
-        allowed = [name for name, route in fleet.names.items() if call.may_use(route, fleet.names)]
+        allowed = [name for name, route in fleet.names.items() if may_use(call.key, route, fleet.names)]
         nearest = ", ".join(difflib.get_close_matches(shown, allowed, n=5, cutoff=0))
         hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
         raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
@@ -70,8 +70,7 @@ class Relay:
             return await self._dispatcher.run(call, adapter, name, settings.dispatch, ask, outlet, part)
         for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
             if (used := self._fleet.routes[each.route]).lanes:
-                demand = demand_of(call, adapter, used, final=part is None and index == settings.author)
-                demand.prompt, demand.needs = Prompt(), frozenset()
-                self._scheduler.desk.refuse_if_hopeless(demand)
+                final = part is None and index == settings.author
+                self._scheduler.desk.refuse_if_hopeless(demand_of(call, adapter, used, final, sized=False))
         heartbeat = self._fleet.config.timeouts.heartbeat
         return await run_steps(self.answer, call, adapter, settings, outlet, part, heartbeat)

@@ -96,6 +96,13 @@ class Chat(Completions):
     def tokens_left(self) -> int | None:
         return None if self.max_tokens is None else self.max_tokens - self._spent
 
+    def end_if_spent(self, prompt_tokens: int) -> bytes | None:
+        """The stream's end, if the lanes that broke off have left no token to write."""
+        if self.tokens_left is None or self.tokens_left > 0:
+            return None
+        self.cut(Usage(prompt_tokens, 0))
+        return self.end()
+
     def cut(self, usage: Usage) -> None:
         """Finishes the answer here, as a lane does at a limit."""
         event = {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]}
