@@ -19,6 +19,7 @@ import uvicorn
 from gateway.api.app import create_app
 from gateway.api.connection import ClientConnection
 from gateway.api.gateway import Gateway
+from gateway.api.memory import return_large_blocks_when_freed
 from gateway.config.fields import is_loopback
 from gateway.config.reload import Source
 from gateway.ledger.local import Ledger
@@ -47,6 +48,7 @@ class CannotListen(Exception):
 
 
 async def serve(source: Source, options: Options, on_ready: Callable[[str], None] = lambda url: None) -> None:
+    return_large_blocks_when_freed()
     with _listen(options.host, options.port) as listener:
         host = f"[{options.host}]" if ":" in options.host else options.host
         url = f"http://{host}:{listener.getsockname()[1]}"

@@ -17,7 +17,10 @@ from tests.bench import load, report
 from tests.bench.report import MB
 from tests.harness import Rig, chat_config, until
 
-CLIENTS, SAMPLES = 24, 10
+CLIENTS, SAMPLES = 24, 20
+WARM_UP = 1 / 4  # of the run; by then the lists of recent records and samples have filled
+FULL_RUN = 20  # minutes
+MOST_GROWTH = 3 * MB  # after the warm-up of a full run
 LEAVING = 0.1  # the share of clients that do not wait for their answer
 MISHAP_SECONDS = 1.5
 HUNG = 120  # seconds; far beyond every timeout of the config
@@ -106,7 +109,7 @@ class Soak:
 
 
 async def main(options):
-    minutes = options.minutes or (0.25 if options.quick else 10)
+    minutes = options.minutes or (0.25 if options.quick else FULL_RUN)
     with tempfile.TemporaryDirectory() as directory:
         async with Rig.open(Path(directory)) as rig:
             dialects = ("llama.cpp", "llama.cpp", "ollama", "vllm", "vllm")
@@ -128,10 +131,12 @@ async def main(options):
             counters = {"failovers": "failovers", "continuations": "continuations", "reloads": "config_reloads"}
             counts = {word: await gateway.metric(f"pacelane_{name}_total") for word, name in counters.items()}
 
-    base = samples[SAMPLES // 5 - 1]  # by then the lists of recent records and samples have filled
+    base, *later = samples[round(SAMPLES * WARM_UP) - 1 :]
+    warm_at = f"{minutes * WARM_UP:.3g} min"
+    growth = max(sample.resident for sample in later) - base.resident
     during = {f"{minutes * number / SAMPLES:.3g} min": sample for number, sample in enumerate(samples, 1)}
     report.table(
-        ["When", "Requests", "Memory, MB", f"÷ at {minutes / 5:.3g} min", "Tasks", "Sockets"],
+        ["When", "Requests", "Memory, MB", f"÷ at {warm_at}", "Tasks", "Sockets"],
         [
             [when, f"{n:,}", f"{resident / MB:.1f}", f"{resident / base.resident:.3f}×", tasks, sockets]
             for when, (n, resident, tasks, sockets) in ({"Before": before} | during | {"After": after}).items()
@@ -140,6 +145,7 @@ async def main(options):
     report.method(
         f"{CLIENTS} clients and {len(engines)} simulated engines, with seed {options.seed}. One lane at a time is "
         "killed, hung, slowed or made to fail, or the config is reloaded. Memory is the gateway's resident size. "
+        f"After {warm_at} it grew by at most {growth / MB:.1f} MB. "
         f"Replies: {', '.join(f'{count:,} {outcome}' for outcome, count in soak.outcomes.most_common())}. "
         f"The gateway counted {', '.join(f'{count:,.0f} {word}' for word, count in counts.items())}.",
         options.quick,
@@ -148,10 +154,12 @@ async def main(options):
         raise SystemExit(f"A reply was neither whole nor an explicit error: {soak.broken}")
     if after.tasks > before.tasks or after.sockets > before.sockets:
         raise SystemExit("Tasks or sockets were left over.")
+    if minutes >= FULL_RUN and growth >= MOST_GROWTH:
+        raise SystemExit(f"Memory grew by {growth / MB:.1f} MB after {warm_at}.")
 
 
 if __name__ == "__main__":
     parser = report.options(__doc__)
-    parser.add_argument("--minutes", type=float, help="default: 10")
+    parser.add_argument("--minutes", type=float, help=f"default: {FULL_RUN}")
     parser.add_argument("--seed", type=int, default=1)
     report.run(main(parser.parse_args()))
