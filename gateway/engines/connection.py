@@ -21,6 +21,7 @@ STALE = 0.5  # seconds within which a dead pooled connection shows itself
 REFUSED = "connection refused"
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**20
+OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -148,6 +149,8 @@ class Connection:
 
 def _network_fault(error: Exception) -> Fault:
     cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
+    if isinstance(cause, OSError) and cause.errno in OWN_SHORTAGES:
+        return Fault(Kind.LOCAL, f"could not be called by the gateway: {os.strerror(cause.errno).lower()}")
     if isinstance(cause, aiohttp.ClientSSLError):
         return Fault(Kind.UNREACHABLE, "TLS failed; for a private CA, set `ca_file`")
     if isinstance(cause, aiohttp.ClientConnectorDNSError):

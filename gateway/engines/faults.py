@@ -14,6 +14,8 @@ class Kind(Enum):
     CONTEXT = auto()  # the prompt is too long for this lane
     UNSUPPORTED = auto()  # this lane does not serve the API or the media
     LOADING = auto()
+    BUSY = auto()  # the lane's own queue is full, which is no fault
+    LOCAL = auto()  # the gateway is out of descriptors, ports or memory, or stood still; it says nothing of the lane
     POOL = auto()  # the slots share one context, and it ran out
     UNREACHABLE = auto()
     BROKEN = auto()  # the connection died
@@ -46,6 +48,7 @@ TOO_LONG = re.compile(
     r"|longer than the (maximum model|context) length|larger than the max context size|too large to process"
 )
 NO_MEDIA = re.compile(r"(image|audio) input is not supported|is not a multimodal model")
+QUEUE_FULL = re.compile(r"server busy|.*queue is full", re.IGNORECASE)
 NO_MODEL = re.compile(r"\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
 
 
@@ -64,6 +67,8 @@ def classify(status: int | None, body: bytes, path: str = "this API") -> Fault:
         kind, summary = Kind.UNSUPPORTED, "does not serve this request's media"
     elif status == 503 and "loading" in clues.lower():
         kind, summary = Kind.LOADING, "is loading its model"
+    elif status == 429 or (status == 503 and QUEUE_FULL.match(text)):
+        kind, summary = Kind.BUSY, "is busy"
     elif status in (401, 403):
         kind, summary = Kind.ERROR, f"{summary}; check the lane's `api_key`"
     elif status in (400, 404) and NO_MODEL.search(clues):
@@ -71,7 +76,7 @@ def classify(status: int | None, body: bytes, path: str = "this API") -> Fault:
     elif status in (405, 501) or (status == 404 and re.fullmatch(r"(404 page |file )?not found\s*", text.lower())):
         kind, summary = Kind.UNSUPPORTED, f"does not serve {path}"
     else:
-        kind = Kind.REFUSED if 400 <= status < 500 and status not in (408, 429) else Kind.ERROR
+        kind = Kind.REFUSED if 400 <= status < 500 and status != 408 else Kind.ERROR
     return Fault(kind, summary, status, text, body)
 
 

@@ -22,6 +22,8 @@ class LlamaCpp(Engine):
     name = "llama.cpp"
     default_slots = 1
     counts = may_continue = True
+    counts_each_choice = True
+    reads_reasoning = frozenset({"reasoning_content"})
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:

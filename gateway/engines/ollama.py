@@ -25,6 +25,7 @@ class Ollama(Engine):
     buffers_tools = True
     unique_ids = False
     may_continue = True
+    reads_reasoning = frozenset({"reasoning"})
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)

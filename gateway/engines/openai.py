@@ -36,6 +36,8 @@ class Engine:
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true
     limit_must_fit = False  # it refuses a token limit that the context has no room for
+    counts_each_choice = False  # with `n` choices, its usage is that of one
+    reads_reasoning = frozenset({"reasoning_content", "reasoning"})  # the history's fields that reach its template
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
 
     def __init__(self, connection: Connection) -> None:
@@ -63,6 +65,8 @@ class Engine:
 
     def can_assemble(self, body: Body, prefilled: bool) -> bool:
         """Whether a streamed chat reply, put together, equals the reply that is not streamed."""
+        if field(body, "tools"):
+            return False  # streaming tool parsers are separate code, which can fail where the whole reply would not
         return not any(name in body and field(body, name) not in (None, False, 0) for name in NOT_ASSEMBLED)
 
     async def count(self, body: Body, api: Api) -> int | None:

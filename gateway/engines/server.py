@@ -94,7 +94,9 @@ class Server:
                 await self._identify()
             self._set(State.UP, "", await self.engine.survey())
         except Fault as fault:
-            if fault.kind is Kind.LOADING:
+            if fault.kind in (Kind.BUSY, Kind.LOCAL):
+                pass  # neither says whether the server is up
+            elif fault.kind is Kind.LOADING:
                 self._set(State.LOADING, "")
             elif fault.kind is Kind.UNSUPPORTED and self.engine.name == "openai":
                 self._set(State.UP, "", [])  # it has no model list, so only lanes that name their model work

@@ -72,10 +72,6 @@ class Vllm(Engine):
         if "stream_options" in body and not field(body, "stream"):
             del body["stream_options"]  # a 400 here, and ignored by the other engines
 
-    def can_assemble(self, body: Body, prefilled: bool) -> bool:
-        # Its streaming tool parsers are separate code, with other results.
-        return not field(body, "tools") and super().can_assemble(body, prefilled)
-
     async def count(self, body: Body, api: Api) -> int | None:
         if api is Api.MESSAGES:
             return positive((await self.connection.json("/v1/messages/count_tokens", body)).get("input_tokens"))

@@ -28,7 +28,7 @@ def fault_of(name):
         ("llamacpp/error_no_messages", Kind.REFUSED),
         ("llamacpp/error_unknown_path", Kind.UNSUPPORTED),
         ("llamacpp/router_unknown_model", Kind.ERROR),
-        ("ollama/error_queue_full", Kind.ERROR),
+        ("ollama/error_queue_full", Kind.BUSY),
         ("ollama/error_reasoning_effort_unsupported", Kind.REFUSED),
         ("ollama/error_unknown_model", Kind.ERROR),
         ("ollama/error_unknown_path", Kind.UNSUPPORTED),
@@ -37,7 +37,7 @@ def fault_of(name):
         ("vllm/error_bad_type", Kind.REFUSED),
         ("vllm/error_context_overflow_stream", Kind.CONTEXT),
         ("vllm/error_image_on_text_model", Kind.UNSUPPORTED),
-        ("vllm/error_queue_full_stream", Kind.ERROR),
+        ("vllm/error_queue_full_stream", Kind.BUSY),
         ("vllm/error_unknown_model", Kind.ERROR),
         ("vllm/health_engine_dead", Kind.ERROR),
         ("vllm/max_tokens_over_context", Kind.REFUSED),
@@ -80,7 +80,7 @@ def test_the_message_is_found_in_every_form(body):
 
 @pytest.mark.parametrize(
     ("status", "kind"),
-    [(400, Kind.REFUSED), (422, Kind.REFUSED), (302, Kind.ERROR), (429, Kind.ERROR), (502, Kind.ERROR)],
+    [(400, Kind.REFUSED), (422, Kind.REFUSED), (302, Kind.ERROR), (429, Kind.BUSY), (502, Kind.ERROR)],
 )
 def test_a_page_from_a_proxy_is_judged_by_its_status(status, kind):
     assert classify(status, b"<html>\xff</html>").kind is kind
