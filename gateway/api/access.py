@@ -12,7 +12,7 @@ from gateway.domain import Refusal
 
 EXPOSED = (
     "x-request-id, x-pacelane-lane, x-pacelane-route, x-pacelane-wait-ms, x-pacelane-predicted-speed, "
-    "x-pacelane-below-floor, retry-after, x-should-retry"
+    "x-pacelane-below-floor, retry-after, x-should-retry, request-id"
 )
 
 

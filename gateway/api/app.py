@@ -8,10 +8,11 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 
 from gateway.api import admin, inference, pages
-from gateway.api.body import Receive
-from gateway.api.client import Send, retry_headers
-from gateway.api.connection import Headers
+from gateway.api.asgi import Headers, Receive, Send
+from gateway.api.client import id_headers, retry_headers
+from gateway.api.connection import Exchange
 from gateway.api.gateway import Gateway
+from gateway.api.upload import Upload
 from gateway.domain import Refusal
 from gateway.relay.apis import ADAPTERS
 from gateway.relay.apis.adapter import Adapter
@@ -35,6 +36,15 @@ def create_app(gateway: Gateway) -> Callable[[Any, Receive, Send], Awaitable[Non
     async def app(scope: Any, receive: Receive, send: Send) -> None:
         headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
         exchange = scope["state"].pop("exchange")  # or it and the scope would form a cycle
+        if not exchange.chunked:
+            send = exchange.without_chunks(send)
+        if exchange.body_has_come:
+            return await route(scope, headers, exchange, receive, send)
+        upload = Upload(receive, send, expects_continue="expect" in headers)
+        await route(scope, headers, exchange, upload.receive, upload.send)
+        return await upload.finish()
+
+    async def route(scope: Any, headers: dict[str, str], exchange: Exchange, receive: Receive, send: Send) -> None:
         if "origin" in headers and (cors := gateway.access.cors(headers)):
             exchange.headers, send = cors, _adding(cors, send)
             if scope["method"] == "OPTIONS":
@@ -43,6 +53,8 @@ def create_app(gateway: Gateway) -> Callable[[Any, Receive, Send], Awaitable[Non
         if scope["method"] == "POST" and (api := INFERENCE.get(scope["path"])):
             return await inference.serve(gateway, api, headers, exchange, receive, send)
         scope["state"]["path"] = scope["path"]
+        if scope["method"] == "HEAD":
+            scope = scope | {"method": "GET"}  # the server, which keeps the original, leaves the body out
         return await rest(scope, receive, send)
 
     return app
@@ -58,8 +70,7 @@ def _adding(headers: Headers, send: Send) -> Send:
 
 
 def _refused(request: pages.AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
-    request_id = inference.new_request_id()
-    headers = {"x-request-id": request_id} | retry_headers(refusal)
+    headers = id_headers(inference.new_request_id(), request.state.path) | retry_headers(refusal)
     return Response(Adapter.error(refusal), status_code=refusal.status, headers=headers)
 
 

@@ -1,17 +1,16 @@
 """Reads a request's body in bounded memory and time."""
 
 import asyncio
+import codecs
 import zlib
 from array import array
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from itertools import accumulate
-from typing import Any
 
+from gateway.api.asgi import Receive
 from gateway.config.models import Config
 from gateway.domain import Refusal, invalid
-
-Receive = Callable[[], Awaitable[Any]]
 
 MAX_DEPTH = 128  # engines parse by recursion, and some crash before they refuse
 MAX_CONTAINERS = 1_000_000  # each costs memory far beyond its two bytes
@@ -54,13 +53,13 @@ class Bodies:
                     raise Refusal(429, "queue_full", message, retry_after=5)
             if inflater and not inflater.complete:
                 raise invalid("The gzip body is cut short.")
-            body = b"".join(pieces)
+            body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)  # Windows tools write one
             check_nesting(body)
-        except BaseException as error:
+        except TimeoutError:
+            raise Refusal(408, "upload_timeout", f"The body stalled after {received} bytes.") from None
+        finally:
             self.held -= size
-            if isinstance(error, TimeoutError):
-                raise Refusal(408, "upload_timeout", f"The body stalled after {received} bytes.") from None
-            raise
+        self.held += len(body)
         return body
 
     def forget(self, body: bytes) -> None:

@@ -3,19 +3,17 @@
 import math
 import string
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 from urllib.parse import quote
 
 import msgspec
 
-from gateway.api.connection import Exchange, Headers
+from gateway.api.asgi import Headers, Send
+from gateway.api.connection import Exchange
 from gateway.domain import Refusal
 from gateway.engines.faults import LaneRefusal
 from gateway.relay.alarm import Alarm
 from gateway.relay.apis.adapter import Adapter, encode
-
-Send = Callable[[Any], Awaitable[None]]
 
 JSON: Headers = [(b"content-type", b"application/json")]
 EVENTS: Headers = [
@@ -27,8 +25,8 @@ IN_HEADERS = string.punctuation + " "
 
 
 class Client:
-    def __init__(self, send: Send, exchange: Exchange, request_id: str, max_buffer: int) -> None:
-        self.headers = {"x-request-id": request_id}  # an empty value is left out
+    def __init__(self, send: Send, exchange: Exchange, ids: dict[str, str], max_buffer: int) -> None:
+        self.headers = ids  # an empty value is left out
         self.adapter: Adapter | None = None  # once the request has been read
         self._send = send
         self._exchange = exchange
@@ -83,6 +81,12 @@ class Client:
     def _beat(self) -> None:
         if self.adapter and not self._transport.get_write_buffer_size():
             self.write(self.adapter.heartbeat())
+
+
+def id_headers(request_id: str, path: str) -> dict[str, str]:
+    if path.startswith("/v1/messages"):  # Anthropic's clients look under their own name
+        return {"x-request-id": request_id, "request-id": request_id}
+    return {"x-request-id": request_id}
 
 
 def retry_headers(refusal: Refusal) -> dict[str, str]:

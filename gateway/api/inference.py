@@ -6,8 +6,8 @@ import secrets
 import traceback
 from collections.abc import Mapping
 
-from gateway.api.body import Receive
-from gateway.api.client import Client, Send
+from gateway.api.asgi import Receive, Send
+from gateway.api.client import Client, id_headers
 from gateway.api.connection import Exchange
 from gateway.api.gateway import Gateway
 from gateway.domain import Refusal
@@ -32,7 +32,7 @@ async def serve(
 ) -> None:
     record = Record(new_request_id(), api.api)
     call = Call(record, gateway.spans.begin(record, headers))
-    client = Client(send, exchange, record.id, gateway.config.limits.max_buffer_bytes)
+    client = Client(send, exchange, id_headers(record.id, f"/v1/{api.api}"), gateway.config.limits.max_buffer_bytes)
     connection = exchange.connection
     task, body, refusal = asyncio.current_task(), b"", None
     assert task
