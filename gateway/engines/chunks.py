@@ -10,7 +10,7 @@ from gateway.domain import Usage
 from gateway.engines.faults import Fault, Kind, classify
 
 Fields = dict[str, Any]  # an object whose values are msgspec.Raw until they are replaced
-NULL = Raw(b"null")
+NULL, ERROR = Raw(b"null"), Raw(b'"error"')
 
 
 class Delta(Struct, gc=False):
@@ -72,11 +72,24 @@ def read_object(data: bytes, name: bytes = b"") -> Fields:
         fields: Fields = _fields(data)
     except (ValueError, RecursionError):
         fields = _lenient(data, name)
-    if name == b"error" or ("error" in fields and fields["error"] != NULL):
-        raise classify(None, data)
-    if "message" in fields and "code" in fields:  # older vLLM does not wrap its errors
+    if name == b"error" or _is_error(fields):
         raise classify(None, data)
     return fields
+
+
+def holds_error(data: bytes) -> bool:
+    try:
+        return _is_error(_fields(data))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _is_error(fields: Fields) -> bool:
+    if "error" in fields and fields["error"] != NULL:
+        return True
+    if "message" in fields:  # older vLLM and SGLang do not wrap their errors
+        return "code" in fields or fields.get("object") == ERROR
+    return len(fields) == 1 and "detail" in fields  # FastAPI's form
 
 
 def read_choices(fields: Fields) -> list[Choice]:

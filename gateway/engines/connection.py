@@ -15,10 +15,13 @@ import msgspec
 from httpx_aiohttp import AiohttpTransport
 
 from gateway.engines.faults import Fault, Kind, classify
+from gateway.engines.stall import StallWatch
+from gateway.engines.wording import ANY_SERVER
 
 KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
 STALE = 0.5  # seconds within which a dead pooled connection shows itself
 REFUSED = "connection refused"
+STALLED = "was not heard, as the gateway itself stood still"
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**20
 OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
@@ -71,6 +74,8 @@ class Connection:
     def __init__(self, url: str, api_key: str | None = None, ca_file: str | None = None, timeout: float = 3) -> None:
         self.url = url
         self.in_use = 0  # requests between `open` and the `close` of their reply
+        self.wording = ANY_SERVER  # until the engine is known
+        self._connect_timeout = timeout
         self._headers = {"content-type": "application/json", "user-agent": "pacelane"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
@@ -102,7 +107,7 @@ class Connection:
         if reply.status == 200:
             return reply
         try:
-            raise classify(reply.status, await reply.read_all(MAX_ERROR_BYTES), path)
+            raise classify(reply.status, await reply.read_all(MAX_ERROR_BYTES), path, self.wording)
         finally:
             await reply.close()
 
@@ -118,6 +123,7 @@ class Connection:
     async def fetch(
         self, path: str, body: object = None, timeout: float = 5, headers: Mapping[str, str] | None = None
     ) -> bytes:
+        watch = StallWatch(timeout)
         try:
             async with asyncio.timeout(timeout):
                 reply = await self.open(path, None if body is None else msgspec.json.encode(body), headers)
@@ -126,7 +132,11 @@ class Connection:
                 finally:
                     await reply.close()
         except TimeoutError:
+            if watch.stalled:
+                raise Fault(Kind.LOCAL, STALLED) from None
             raise Fault(Kind.TIMEOUT, f"did not answer {path} in {timeout:g} s") from None
+        finally:
+            watch.stop()
 
     async def close(self) -> None:
         await self._pooled.aclose()
@@ -135,16 +145,23 @@ class Connection:
     async def _send(self, request: httpx.Request) -> httpx.Response:
         began = time.monotonic()
         try:
-            return await self._pooled.handle_async_request(request)
-        except NETWORK_ERRORS as error:
-            if (fault := _network_fault(error)).kind is not Kind.BROKEN or time.monotonic() > began + STALE:
-                raise fault from None
+            return await self._send_on(self._pooled, request)
+        except Fault as fault:
+            if fault.kind is not Kind.BROKEN or time.monotonic() > began + STALE:
+                raise
         # The server may have closed a pooled connection just as it was used, which is no fault of the lane's.
         request.headers["connection"] = "close"
+        return await self._send_on(self._fresh, request)
+
+    async def _send_on(self, transport: AiohttpTransport, request: httpx.Request) -> httpx.Response:
+        watch = StallWatch(self._connect_timeout)
         try:
-            return await self._fresh.handle_async_request(request)
+            return await transport.handle_async_request(request)
         except NETWORK_ERRORS as error:
-            raise _network_fault(error) from None
+            # In a stall, connecting times out, and servers hang up on a connection that stays silent.
+            raise (Fault(Kind.LOCAL, STALLED) if watch.stalled else _network_fault(error)) from None
+        finally:
+            watch.stop()
 
 
 def _network_fault(error: Exception) -> Fault:

@@ -7,12 +7,22 @@ from typing import Any
 import msgspec
 
 from gateway.domain import Refusal
+from gateway.engines.wording import (
+    ANY_SERVER,
+    CANNOT,
+    NO_MODEL,
+    NO_PATH,
+    TOO_LONG,
+    TOO_LONG_CODES,
+    Wording,
+    own_words,
+)
 
 
 class Kind(Enum):
     REFUSED = auto()  # the request is bad: the caller gets the lane's answer, and the lane is not blamed
     CONTEXT = auto()  # the prompt is too long for this lane
-    UNSUPPORTED = auto()  # this lane does not serve the API or the media
+    UNSUPPORTED = auto()  # this lane cannot do what is asked, and another may
     LOADING = auto()
     BUSY = auto()  # the lane's own queue is full, which is no fault
     LOCAL = auto()  # the gateway is out of descriptors, ports or memory, or stood still; it says nothing of the lane
@@ -43,41 +53,55 @@ class LaneRefusal(Refusal):
         self.body = fault.body
 
 
-TOO_LONG = re.compile(
-    r"exceed_context_size_error|exceeds the available context|maximum context length|exceeds the context length"
-    r"|longer than the (maximum model|context) length|larger than the max context size|too large to process"
-)
-NO_MEDIA = re.compile(r"(image|audio) input is not supported|is not a multimodal model")
-QUEUE_FULL = re.compile(r"server busy|.*queue is full", re.IGNORECASE)
-NO_MODEL = re.compile(r"\bmodel\b.*\b(not found|does not exist)", re.IGNORECASE)
+PROXY_ERROR = b"proxy error:"  # llama.cpp's router writes this into a stream whose model has died
+STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 429}
 
 
-def classify(status: int | None, body: bytes, path: str = "this API") -> Fault:
+def classify(status: int | None, body: bytes, path: str = "this API", wording: Wording = ANY_SERVER) -> Fault:
     """Reads an error reply, or with no status an error event, in any of the forms that engines have used."""
     error = _error_object(body)
-    text, code = str(error.get("message") or ""), error.get("code")
+    text = str(error.get("message") or error.get("msg") or "")
+    if status is None and body.startswith(PROXY_ERROR):
+        return Fault(Kind.BROKEN, "lost its model in mid-reply", 502, text, body)
     summary = f"answered HTTP {status}" if status else "sent an error event"
-    status = status or (code if isinstance(code, int) and 400 <= code < 600 else 500)
-    clues = f"{error.get('type')} {text[:300]}"
-    if "Context size has been exceeded" in clues:
-        kind, summary = Kind.POOL, "ran out of the context that its slots share"
-    elif TOO_LONG.search(clues):
-        kind, summary = Kind.CONTEXT, _too_long(error)
-    elif NO_MEDIA.search(clues):
-        kind, summary = Kind.UNSUPPORTED, "does not serve this request's media"
-    elif status == 503 and "loading" in clues.lower():
-        kind, summary = Kind.LOADING, "is loading its model"
-    elif status == 429 or (status == 503 and QUEUE_FULL.match(text)):
-        kind, summary = Kind.BUSY, "is busy"
-    elif status in (401, 403):
-        kind, summary = Kind.ERROR, f"{summary}; check the lane's `api_key`"
-    elif status in (400, 404) and NO_MODEL.search(clues):
-        kind, summary = Kind.ERROR, "does not have the model"
-    elif status in (405, 501) or (status == 404 and re.fullmatch(r"(404 page |file )?not found\s*", text.lower())):
-        kind, summary = Kind.UNSUPPORTED, f"does not serve {path}"
-    else:
-        kind = Kind.REFUSED if 400 <= status < 500 and status != 408 else Kind.ERROR
+    status = status or _status_in(error)
+    if status in (401, 403):
+        return Fault(Kind.ERROR, f"{summary}; check the lane's `api_key`", status, text, body)
+    by_status = Kind.REFUSED if 400 <= status < 500 and status != 408 else Kind.ERROR
+    kind, summary = (
+        _state_of_lane(status, text, wording) or _limit_of_lane(status, error, text, path) or (by_status, summary)
+    )
     return Fault(kind, summary, status, text, body)
+
+
+def _status_in(error: dict[str, Any]) -> int:
+    """For an error that came under a 200."""
+    code = str(error.get("code"))
+    return int(code) if re.fullmatch("[45][0-9][0-9]", code) else STATUS_OF_TYPE.get(str(error.get("type")), 500)
+
+
+def _state_of_lane(status: int, text: str, wording: Wording) -> tuple[Kind, str] | None:
+    if status == 429 or (status == 503 and wording.busy.match(text)):
+        return Kind.BUSY, f"is busy (HTTP {status})"
+    if status == 503 and wording.loading.match(text):
+        return Kind.LOADING, "is loading its model"
+    if status == 500 and wording.pool.match(text):
+        return Kind.POOL, "ran out of the context that its slots share"
+    return None
+
+
+def _limit_of_lane(status: int, error: dict[str, Any], text: str, path: str) -> tuple[Kind, str] | None:
+    words = own_words(text)
+    if error.get("type") in TOO_LONG_CODES or error.get("code") in TOO_LONG_CODES or TOO_LONG.search(words):
+        return Kind.CONTEXT, _too_long(error)
+    if status in (405, 501) or (status == 404 and NO_PATH.match(text)):
+        return Kind.UNSUPPORTED, f"does not serve {path}"
+    for summary, pattern in CANNOT.items():
+        if pattern.search(words):
+            return Kind.UNSUPPORTED, summary
+    if status in (400, 404) and (error.get("code") == "model_not_found" or NO_MODEL.match(words)):
+        return Kind.ERROR, "does not have the model"
+    return None
 
 
 def _error_object(body: bytes) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from gateway.domain import Api, Facts, Feature
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import Body, Engine, field, listed, positive
+from gateway.engines.wording import LLAMA_CPP
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
 QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
@@ -21,6 +22,7 @@ QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(
 class LlamaCpp(Engine):
     name = "llama.cpp"
     default_slots = 1
+    wording = LLAMA_CPP
     counts = may_continue = True
     counts_each_choice = True
     reads_reasoning = frozenset({"reasoning_content"})
@@ -47,7 +49,7 @@ class LlamaCpp(Engine):
                 path = f"/props?model={quote(model, safe='')}&autoload=false"  # or asking would load it
                 self._last_loaded[model] = await self.connection.json(path)
             except Fault as fault:
-                loaded = fault.kind is Kind.TIMEOUT
+                loaded = fault.kind in (Kind.TIMEOUT, Kind.BUSY, Kind.LOCAL)
         props = self._last_loaded.get(model) or _from_arguments(status.get("args") or [], router)
         return self._facts(card, props, loaded and not props.get("is_sleeping"))
 

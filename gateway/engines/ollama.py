@@ -6,9 +6,12 @@ from typing import Any
 
 from gateway.domain import GENERATING, Api, Facts, Feature
 from gateway.engines.connection import Connection
-from gateway.engines.faults import Fault
-from gateway.engines.openai import Body, Engine, field, listed, positive
+from gateway.engines.faults import Fault, Kind
+from gateway.engines.openai import Body, Engine, UnconfirmedFacts, field, listed, positive
+from gateway.engines.wording import OLLAMA
 
+OLD_DEFAULT_CONTEXT = 2048  # of the versions that are too old to tell theirs
+MOST_LOADS = 4  # to learn one context
 NEVER_SERVED: frozenset[Api | Feature] = frozenset({Api.RERANK, Api.COUNT_TOKENS, Feature.CHOICES})
 CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
     "completion": frozenset(GENERATING),
@@ -21,6 +24,7 @@ CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
 class Ollama(Engine):
     name = "ollama"
     default_slots = 1
+    wording = OLLAMA
     truncates = True
     buffers_tools = True
     unique_ids = False
@@ -29,23 +33,28 @@ class Ollama(Engine):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
+        self._tags: list[dict[str, Any]] = []  # as last surveyed
         self._shown: dict[str, dict[str, Any]] = {}  # by digest
-        self._contexts: dict[str, int] = {}  # by digest, as last seen loaded
+        self._contexts: dict[str, int] = {}  # by digest, as seen just after a load of our own
 
     async def survey(self) -> list[Facts]:
         version = (await self.connection.json("/api/version")).get("version")
         # A cloud model would send prompts off the user's hardware.
         tags = [tag for tag in (await self.connection.json("/api/tags"))["models"] or () if not tag.get("remote_host")]
-        loaded = {entry["name"]: entry for entry in (await self.connection.json("/api/ps"))["models"] or ()}
+        self._tags = tags
         for known in (self._shown, self._contexts):
             for gone in known.keys() - set(map(_identity, tags)):
                 del known[gone]
         await asyncio.gather(*(self._show(tag) for tag in tags if _identity(tag) not in self._shown))
+        running = await self._running(tags)
+        return [self._facts(tag, running[tag["name"]], str(version)) for tag in tags]
+
+    async def _running(self, tags: list[dict[str, Any]]) -> dict[str, dict[str, Any] | None]:
+        """Each model's entry in /api/ps."""
+        loaded = {entry["name"]: entry for entry in (await self.connection.json("/api/ps"))["models"] or ()}
         # Models with the same weights and context share a runner, which is listed under only one of their names.
         runners = {self._runner(tag): loaded[tag["name"]] for tag in tags if tag["name"] in loaded}
-        return [
-            self._facts(tag, loaded.get(tag["name"]) or runners.get(self._runner(tag)), str(version)) for tag in tags
-        ]
+        return {tag["name"]: loaded.get(tag["name"]) or runners.get(self._runner(tag)) for tag in tags}
 
     def _runner(self, tag: dict[str, Any]) -> object:
         shown = self._shown.get(_identity(tag), {})
@@ -75,26 +84,28 @@ class Ollama(Engine):
     def _facts(self, tag: dict[str, Any], running: dict[str, Any] | None, version: str) -> Facts:
         identity = _identity(tag)
         shown = self._shown.get(identity, {})
-        if running and (context := positive(running.get("context_length"))):
-            self._contexts[identity] = context
-        elif running:
-            self._contexts[identity] = shown.get("context") or 2048  # versions too old to say had this default
+        ours = self._contexts.get(identity) or shown.get("context")
+        in_force = self._context_in(running, tag) if running else None
         lacks: set[Api | Feature] = set(NEVER_SERVED)
         if capabilities := shown.get("capabilities"):
             lacks.update(*(needs for name, needs in CAPABILITIES.items() if name not in capabilities))
         total, active = shown.get("experts") or (None, None)
-        return Facts(
+        return (UnconfirmedFacts if running and not ours else Facts)(
             tag["name"],
             build=f"{version} {tag.get('digest')}",
             slots=self.default_slots,
-            context=self._contexts.get(identity) or shown.get("context"),
+            context=ours or in_force,
             quantization=(tag.get("details") or {}).get("quantization_level") or None,
             experts=(total, active) if total and active and active <= total else None,
             lacks=frozenset(lacks),
-            loaded=running is not None,
+            loaded=running is not None and ours in (None, in_force),  # under another's `num_ctx`, we would reload it
             size=positive((running or tag).get("size")),
             size_vram=running.get("size_vram") if running else None,
         )
+
+    def _context_in(self, running: dict[str, Any], tag: dict[str, Any]) -> int:
+        declared = self._shown.get(_identity(tag), {}).get("context")
+        return positive(running.get("context_length")) or declared or OLD_DEFAULT_CONTEXT
 
     def forget(self) -> None:
         self._contexts.clear()
@@ -124,10 +135,33 @@ class Ollama(Engine):
         return str((reply.get("_debug_info") or {}).get("rendered_template") or "").endswith(prefix)
 
     async def load(self, model: str, timeout: float) -> None:
+        """Loads it as /v1 would, with no `num_ctx`. Only the context seen straight afterwards is known to be ours."""
         embeds = any(facts.model == model and Api.CHAT in facts.lacks for facts in await self.survey())
-        await self.connection.json(
-            "/api/embed" if embeds else "/api/generate", {"model": model, "stream": False}, timeout
-        )
+        path, tags = "/api/embed" if embeds else "/api/generate", self._tags
+        tag = next((tag for tag in tags if tag["name"] == model), {"name": model})
+        seen = self._contexts.get(_identity(tag))
+        # Another client can load it again before we look, so a new figure must be seen twice.
+        for _ in range(MOST_LOADS):
+            try:
+                await self.connection.json(path, {"model": model, "stream": False}, timeout)
+            except Fault as fault:
+                # Behind a proxy that hides this path, what is loaded already is all that can be known.
+                if fault.status not in (403, 404, 405) or not (await self._running(tags)).get(model):
+                    raise
+            before, seen = seen, await self._context_once_listed(tag, tags)
+            if seen is None:
+                return
+            if seen == before:
+                self._contexts[_identity(tag)] = seen
+                return
+        raise Fault(Kind.BUSY, "is being loaded with other contexts by another client")
+
+    async def _context_once_listed(self, tag: dict[str, Any], tags: list[dict[str, Any]]) -> int | None:
+        for pause in (0, 0.05, 0.2, 1):  # it may list a model only a moment after saying that it has loaded it
+            await asyncio.sleep(pause)
+            if running := (await self._running(tags)).get(tag["name"]):
+                return self._context_in(running, tag)
+        return None
 
 
 def _identity(tag: dict[str, Any]) -> str:

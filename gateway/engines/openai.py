@@ -7,6 +7,8 @@ import msgspec
 
 from gateway.domain import Api, Facts, invalid, same_model
 from gateway.engines.connection import Connection
+from gateway.engines.on_demand import unloaded_models
+from gateway.engines.wording import ANY_SERVER
 
 Body = dict[str, Any]  # a request's fields; those that only pass through are msgspec.Raw
 
@@ -26,9 +28,14 @@ def positive(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 
 
+class UnconfirmedFacts(Facts):
+    """Of a model that another client may have loaded, so that a request of ours may get another context."""
+
+
 class Engine:
     name = "openai"
     default_slots = 4
+    wording = ANY_SERVER
     truncates = False  # it cuts a long prompt instead of refusing it
     buffers_tools = False  # it is silent while it writes a tool call
     shares_cache = False  # one request's cached prompt serves others at the same time
@@ -41,21 +48,27 @@ class Engine:
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
 
     def __init__(self, connection: Connection) -> None:
+        self.attach(connection)
+
+    def attach(self, connection: Connection) -> None:
         self.connection = connection
+        connection.wording = self.wording
 
     async def survey(self) -> list[Facts]:
         """Lists the models without loading or waking any. Raises a Fault if the server is not up."""
         cards = await self.cards()
-        # A server with a choice of models may load one for a request, as llama-swap does.
-        loaded = len(cards) == 1 and cards[0].get("owned_by") != "llama-swap"
-        return [Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=loaded) for card in cards]
+        cold = await unloaded_models(self.connection, cards)
+        return [
+            Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=card["id"] not in cold)
+            for card in cards
+        ]
 
     async def cards(self) -> list[dict[str, Any]]:
         return [card for card in (await self.connection.json("/v1/models"))["data"] if isinstance(card["id"], str)]
 
     def find(self, models: list[Facts], name: str) -> Facts | None:
         """The model that a lane's `model` key means. A plain server may serve more than it lists."""
-        return listed(models, name) or Facts(name, slots=self.default_slots, loaded=False)
+        return listed(models, name) or Facts(name, slots=self.default_slots)
 
     def adapt(self, body: Body, api: Api) -> None:
         """Changes a request, in place, to work around this engine's quirks."""
@@ -93,4 +106,6 @@ def listed(models: list[Facts], name: str) -> Facts | None:
 
 
 def context_of(card: Mapping[str, Any]) -> int | None:
-    return positive(card.get("max_model_len")) or positive(card.get("context_length"))
+    meta = card.get("meta")
+    in_meta = meta.get("n_ctx") if isinstance(meta, dict) else None  # TabbyAPI
+    return positive(card.get("max_model_len")) or positive(card.get("context_length")) or positive(in_meta)

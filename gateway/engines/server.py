@@ -21,7 +21,8 @@ from gateway.engines.vllm import Vllm
 log = logging.getLogger("pacelane")
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (LlamaCpp, Ollama, Vllm, Engine)}
-OWNERS = {"llamacpp": LlamaCpp, "vllm": Vllm, "llama-swap": Engine}
+# By `owned_by`. koboldcpp and TabbyAPI imitate the pages by which Ollama and llama.cpp are otherwise known.
+OWNERS = {"llamacpp": LlamaCpp, "vllm": Vllm, "llama-swap": Engine, "koboldcpp": Engine, "tabbyAPI": Engine}
 BLIP = 1.5  # seconds for which probes must get errors, since going down refuses the whole queue
 INTERVAL, INTERVAL_WHEN_OUT = 5, 0.5  # seconds between probes
 
@@ -59,7 +60,7 @@ class Server:
     def inherit(self, other: "Server") -> None:
         """Starts from what is known of the same process under other settings."""
         self.engine = copy.copy(other.engine)
-        self.engine.connection = self.connection
+        self.engine.attach(self.connection)
         self.state, self.detail, self.models, self.starts = other.state, other.detail, other.models, other.starts
         self.identified = other.identified
 
@@ -95,7 +96,8 @@ class Server:
             self._set(State.UP, "", await self.engine.survey())
         except Fault as fault:
             if fault.kind in (Kind.BUSY, Kind.LOCAL):
-                pass  # neither says whether the server is up
+                # Neither says whether the server is up.
+                self._set(self.state, "" if self.state is State.UP else fault.summary)
             elif fault.kind is Kind.LOADING:
                 self._set(State.LOADING, "")
             elif fault.kind is Kind.UNSUPPORTED and self.engine.name == "openai":
@@ -137,7 +139,7 @@ class Server:
         try:
             return key in await self.connection.json(path)
         except Fault as fault:
-            if not fault.status:
+            if not fault.status or fault.kind is Kind.BUSY:
                 raise  # no answer is not a no: taking Ollama for a plain server would let it cut prompts
             return False
 

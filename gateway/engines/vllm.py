@@ -3,14 +3,21 @@
 import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.domain import Api, Facts
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.openai import Body, Engine, context_of, field, listed, positive
+from gateway.engines.wording import VLLM
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
+LOAD_METRICS = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "iteration_tokens_total_count",
+    "generation_tokens_total",
+)
 PROMPT_FIELDS = (
     "model",
     "messages",
@@ -21,9 +28,25 @@ PROMPT_FIELDS = (
 )
 
 
+class Load(NamedTuple):
+    """One reading of its metrics. Steps and written tokens are counted from its start."""
+
+    running: int = 0
+    waiting: int = 0
+    steps: int = 0
+    written: int = 0
+
+    def full_since(self, before: "Load") -> bool:
+        """Requests also wait behind a long prefill. But then one of those that run writes nothing."""
+        steps, written = self.steps - before.steps, self.written - before.written
+        steady = self.waiting > 0 and before.waiting > 0 and self.running == before.running > 0
+        return steady and steps > 0 and written / steps > self.running - 0.5
+
+
 class Vllm(Engine):
     name = "vllm"
     default_slots = 256
+    wording = VLLM
     shares_cache = counts = may_continue = True
     limit_must_fit = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
@@ -32,7 +55,8 @@ class Vllm(Engine):
         super().__init__(connection)
         self._version: str | None = None
         self._pool: int | None = None
-        self._full_at: int | None = None  # requests running at the last probe, if others were waiting
+        self._load = Load()
+        self._most_running = 0  # it has at least so many slots
         self._slots, self._slots_until = self.default_slots, 0.0
 
     async def survey(self) -> list[Facts]:
@@ -56,11 +80,16 @@ class Vllm(Engine):
             labels = {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', config[1])}
             blocks = labels.get("block_size", 0) * labels.get("num_gpu_blocks", 0)
             self._pool = labels.get("kv_cache_size_tokens") or blocks or None
-        running, waiting = (_gauge(text, f"vllm:num_requests_{name}") for name in ("running", "waiting"))
-        full_at = running if waiting and running else None
-        if full_at and full_at == self._full_at:  # twice, as a request also waits for a moment behind a prefill
-            self._slots, self._slots_until = full_at, time.monotonic() + SLOTS_LIFE
-        self._full_at = full_at
+        load = Load(*(_gauge(text, f"vllm:{name}") for name in LOAD_METRICS))
+        self._most_running = max(self._most_running, load.running)
+        if load.running == self._most_running and load.full_since(self._load):
+            self._slots, self._slots_until = load.running, time.monotonic() + SLOTS_LIFE
+        elif load.running > self._slots:
+            self._slots = self.default_slots
+        self._load = load
+
+    def forget(self) -> None:
+        self._load, self._most_running, self._slots = Load(), 0, self.default_slots
 
     def find(self, models: list[Facts], name: str) -> Facts | None:
         return listed(models, name)

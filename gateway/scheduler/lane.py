@@ -9,6 +9,7 @@ from gateway.admission.lane import OWN_ROUTE, Lane, Sparsity
 from gateway.config import models
 from gateway.domain import Api, Facts, State, same_model
 from gateway.engines.health import Breaker
+from gateway.engines.openai import UnconfirmedFacts
 from gateway.engines.server import Server
 from gateway.topology.placement import Placement
 
@@ -91,6 +92,8 @@ class LiveLane(Lane):
         self.slots = settings.slots or facts.slots
         remembered = engine.truncates and not facts.loaded and settings.context  # the admin may know better
         self.context = min(filter(None, (settings.context, None if remembered else facts.context)), default=None)
+        if isinstance(facts, UnconfirmedFacts):
+            self.context = None  # so the first request loads the model, and sees the context that we get
         self.counts = engine.counts
         self.context_pool = settings.context_pool or (self.context if self.overflowed else facts.context_pool)
         self.lacks, self.truncates, self.spans_boards = facts.lacks, engine.truncates, self.placement.spans_boards

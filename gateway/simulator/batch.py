@@ -59,6 +59,8 @@ class Batch:
         self.running: list[Job] = []
         self.waiting: list[Job] = []
         self.peak = 0
+        self.steps = 0
+        self.written = 0
         self._settings = settings
         self._device = settings.device or Device()
         self._random = random.Random(settings.seed)
@@ -132,6 +134,8 @@ class Batch:
                 decoding.append(reader)
         for job in decoding:
             job.token_times.append(time.monotonic())
+        self.steps += 1
+        self.written += len(decoding)
         return end
 
     def _enforce_pool(self) -> None:

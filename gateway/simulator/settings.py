@@ -37,6 +37,8 @@ class Settings:
     load_seconds: float = 0.0
     slots: int = 8
     context: int = 32768
+    foreign_context: int | None = None
+    """On Ollama, the `num_ctx` that another client has loaded the models with. The next request undoes it."""
     pool: int | None = None
     """Context tokens that all slots share."""
     quantization: str = "Q8_0"

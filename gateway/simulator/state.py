@@ -67,6 +67,7 @@ class State(Settings):
     async def load(self, name: str) -> None:
         while self.loading:
             await asyncio.sleep(0.02)
+        self.foreign_context = None
         if name not in self.loaded:
             self.loads.append(name)
             await asyncio.sleep(self.load_seconds)

@@ -18,7 +18,7 @@ async def described(gateway, *names):
     ("dialect", "facts"),
     [
         ("llama.cpp", ["m", 3, 4096]),
-        ("ollama", ["m:latest", 1, 4096]),
+        ("ollama", ["m:latest", 1, None]),  # another client may have loaded it
         ("vllm", ["m", 256, 4096]),
         ("openai", ["m", 4, None]),
     ],
@@ -58,7 +58,9 @@ async def test_engine_model_slots_and_context_are_detected(engines, front, diale
 )
 async def test_recorded_pages_are_understood(engines, front, dialect, pages, facts):
     engine = await engines(dialect=dialect, model="smol", scripts={path: capture(name) for path, name in pages.items()})
-    assert await described(await front(engine), "engine", *facts) == [dialect, *facts.values()]
+    gateway = await front(engine)
+    assert (await gateway.chat("chat")).whole
+    assert await described(gateway, "engine", *facts) == [dialect, *facts.values()]
 
 
 async def test_the_file_wins_over_detection(engines, front):
@@ -147,6 +149,7 @@ async def test_a_lane_that_cannot_serve_is_down_and_says_why(engines, configure,
 async def test_ollamas_context_is_learned_again_after_a_restart(engines, front, before, after, code):
     engine = await engines(dialect="ollama", context=before)
     gateway = await front(engine)
+    assert (await gateway.chat("chat")).whole
     assert await described(gateway, "context") == [before]
     await engine.kill()
     assert not (await gateway.chat("chat")).whole

@@ -29,7 +29,7 @@ def fault_of(name):
         ("llamacpp/error_unknown_path", Kind.UNSUPPORTED),
         ("llamacpp/router_unknown_model", Kind.ERROR),
         ("ollama/error_queue_full", Kind.BUSY),
-        ("ollama/error_reasoning_effort_unsupported", Kind.REFUSED),
+        ("ollama/error_reasoning_effort_unsupported", Kind.UNSUPPORTED),
         ("ollama/error_unknown_model", Kind.ERROR),
         ("ollama/error_unknown_path", Kind.UNSUPPORTED),
         ("ollama/runner_killed_non_stream", Kind.ERROR),

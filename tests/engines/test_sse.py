@@ -13,7 +13,9 @@ from gateway.engines.sse import EventReader, frame
 
 DATA = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), min_size=1, max_size=12).map(str.encode)
 EVENTS = st.lists(st.tuples(st.sampled_from([b"", b"message_stop", b"response.created"]), DATA), max_size=5)
-JUNK = st.sampled_from([b"", b":\n", b": ping\n", b"id: 7\n", b"retry: 10\n", b"proxy error: no\n", b"\xff\xfe\n"])
+JUNK = st.sampled_from(
+    [b"", b":\n", b": ping\n", b"id: 7\n", b"retry: 10\n", b"stray: text\n", b'{"ok": 1}\n', b"\xff\xfe\n"]
+)
 ENDINGS = st.sampled_from([b"\n", b"\r\n", b"\r"])
 SCRAPS = [b"data: ", b"data:", b"event: e", b"error: ", b"\n", b"\n\n", b"\r", b"\r\n", b"x", b":", b"\xef\xbb\xbf"]
 

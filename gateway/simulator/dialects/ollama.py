@@ -46,7 +46,8 @@ class Ollama(Dialect):
 
     async def ps(self, request: Received) -> Json:
         state = self.state
-        placed = {"size_vram": _SIZE // 2 if state.offloaded else _SIZE, "context_length": state.context}
+        context = state.foreign_context or state.context
+        placed = {"size_vram": _SIZE // 2 if state.offloaded else _SIZE, "context_length": context}
         return {"models": [] if state.loading else [self._entry(name) | placed for name in sorted(state.loaded)]}
 
     async def show(self, request: Received) -> Json:

@@ -45,6 +45,8 @@ class Vllm(Dialect):
         gauges = {
             "num_requests_running": len(batch.running),
             "num_requests_waiting": len(batch.waiting),
+            "iteration_tokens_total_count": batch.steps,
+            "generation_tokens_total": batch.written,
             f"{'gpu' if self._old else 'kv'}_cache_usage_perc": sum(job.context_tokens for job in batch.running) / pool,
         }
         labels = f'engine="0",model_name="{state.names[0]}"'

@@ -1,0 +1,91 @@
+"""How each engine words its errors.
+
+An error can repeat what the client sent. So a wording that affects other requests (the lane is loading, busy, or out of
+its pool) counts only at the start of a message with a 5xx status. The rest are looked for in `own_words`.
+"""
+
+import re
+from dataclasses import dataclass
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+NEVER = _any_of("(?!)")
+LOADING_MODEL = _any_of("loading model")
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How an engine's messages about its own state begin."""
+
+    busy: re.Pattern[str]
+    loading: re.Pattern[str] = LOADING_MODEL
+    pool: re.Pattern[str] = NEVER
+
+
+LLAMA_CPP = Wording(busy=_any_of("no slot available"), pool=_any_of(r"context size has been exceeded\.?$"))
+OLLAMA = Wording(busy=_any_of("server busy"))
+VLLM = Wording(busy=_any_of("the engine is currently busy"))
+# A plain server may be a proxy in front of any of them.
+ANY_SERVER = Wording(
+    busy=_any_of(
+        *(engine.busy.pattern for engine in (LLAMA_CPP, OLLAMA, VLLM)),
+        "the request queue is full",  # SGLang
+        "(the )?(server|model) is (busy|overloaded)",  # koboldcpp, TGI
+    ),
+    loading=_any_of(r"([\w./-]+ ){0,5}loading\b"),
+    pool=LLAMA_CPP.pool,
+)
+
+# These concern only the request that met them, so they are accepted from any server: forks and proxies mix them.
+TOO_LONG_CODES = ("exceed_context_size_error", "context_length_exceeded")
+TOO_LONG = _any_of(
+    "maximum context length",  # vLLM, SGLang, OpenAI
+    r"(exceed(s|ed|ing)?|(longer|larger|greater) than) [\w' ]{0,30}"
+    r"(context|max_seq_len|maximum (model|allowed) length)",
+    r"(prompt|input) is too long|context (length|window|limit) (is |was )?exceeded",
+    r"loaded with (a )?context length of only|when context (the )?overflows|n_keep.*>= n_ctx",  # LM Studio
+    r"tokens \+ \S+ must be <=|must have less than \d+ tokens",  # TGI
+    r"requires \d+ pages \(only \d+ available",  # TabbyAPI
+)
+# What another lane may be able to do, each with the gateway's own words for it.
+CANNOT = {
+    "cannot take so long an input; increase the physical batch size (`-ub`)": _any_of(
+        "too large to process.*physical batch size"
+    ),
+    "does not serve this request's media": _any_of(
+        "(image|audio|video) input is not supported",
+        "is not a (multimodal|vision) model",
+        r"does not support (image|vision|audio|video|multimodal)",
+        r"at most \d+ \w+\(s\) may be provided",
+        "missing data required for image input",
+    ),
+    "does not serve tools": _any_of(
+        "requires --(enable-auto-tool-choice|tool-call-parser|jinja)", "does not support (tool|function)"
+    ),
+    "does not serve thinking": _any_of("does not support (thinking|reasoning)"),
+    "does not serve this API": _any_of(
+        r"(does not|doesn't) support (the )?(chat|completion|generate|insert|embedding|rerank|score|responses)",
+        "^unexpected endpoint or method",  # LM Studio
+    ),
+    "has too few slots for so many choices": _any_of("^n_cmpl cannot be greater than the number of slots"),
+    "does not have the model loaded": _any_of(
+        r"^model (\S+ )?(is not loaded|(is )?unloaded)", "^no models? (is |are )?(currently )?loaded"
+    ),
+}
+NO_MODEL = _any_of(r"(the )?model (\S+ )?(was )?(not found|does not exist)")
+NO_PATH = _any_of(r"(404 page |file )?not found\s*$")
+
+_QUOTED = re.compile(r"""(?<!\w)(["'`]).*?\1(?!\w)""")
+_ECHO_FOLLOWS = _any_of(
+    r"[{\[\n]", r"\(parameter=", r"\bgot\b", r"\b(invalid|unknown|unsupported|unexpected|unrecognized|parse)\b[^:]*:"
+)
+
+
+def own_words(message: str) -> str:
+    """A message without the parts in which engines repeat a request: quotations, dumps and rejected values."""
+    words = _QUOTED.sub("_", message[:500].strip())
+    echo = _ECHO_FOLLOWS.search(words)
+    return words[: echo.start()] if echo else words
