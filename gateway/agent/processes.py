@@ -9,8 +9,14 @@ from typing import NamedTuple
 
 PROC = Path("/proc")
 LISTENING = "0A"
-SETTINGS = re.compile(r"LLAMA_ARG_(N_)?CPU_MOE|OLLAMA_NUM_PARALLEL|HF_HOME|HF_HUB_CACHE|HOME")  # no others are kept
+# No other variables are kept, since they may hold secrets.
+SETTINGS = re.compile(r"LLAMA_ARG_((N_)?CPU_MOE|OVERRIDE_TENSOR)|OLLAMA_NUM_PARALLEL|HF_HOME|HF_HUB_CACHE|HOME")
 IDLE_CONTEXT = 512 * 2**20  # bytes; CUDA takes about this much on a card that a process sees and does not use
+MOST_LAYERS = 128
+EXPERT_TENSORS = [
+    f"blk.{layer}.ffn_{part}_exps.weight" for layer in range(MOST_LAYERS) for part in ("up", "down", "gate", "gate_up")
+]
+HOST_BUFFER = re.compile(r"CPU\w*|\w+_Host")  # llama.cpp's names for buffers in host RAM
 
 
 class Process(NamedTuple):
@@ -19,14 +25,19 @@ class Process(NamedTuple):
     folder: Path | None = None  # its working directory
     family: frozenset[int] = frozenset()  # its id and those of its descendants
 
-    def option(self, *names: str) -> str | None:
-        """The last value given under any of these names."""
-        value = None
+    def options(self, *names: str) -> list[str]:
+        """Every value given under any of these names."""
+        values = []
         for argument, following in zip(self.arguments, [*self.arguments[1:], ""], strict=False):
             name, equals, attached = argument.partition("=")
             if name.replace("_", "-") in names:
-                value = attached if equals else following
-        return value
+                values.append(attached if equals else following)
+        return values
+
+    def option(self, *names: str) -> str | None:
+        """The last of them."""
+        values = self.options(*names)
+        return values[-1] if values else None
 
     @property
     def offloads_experts(self) -> bool:
@@ -36,8 +47,21 @@ class Process(NamedTuple):
             layers != "0"
             or self.option("--cpu-moe", "-cmoe") is not None
             or self.environment.get("LLAMA_ARG_CPU_MOE") in ("1", "true", "on", "enabled")
-            or any(re.search(r"exps[^,=]*=CPU", argument) for argument in self.arguments)  # --override-tensor
+            or self._overrides_experts_to_host()
         )
+
+    def _overrides_experts_to_host(self) -> bool:
+        """Tries each PATTERN=BUFFER on the experts' tensor names. As in llama.cpp, the first that matches decides."""
+        given = [self.environment.get("LLAMA_ARG_OVERRIDE_TENSOR", ""), *self.options("--override-tensor", "-ot")]
+        unplaced = set(EXPERT_TENSORS)
+        for override in filter(None, ",".join(given).split(",")):
+            pattern, _, buffer = override.partition("=")
+            with suppress(re.error):
+                matched = set(filter(re.compile(pattern).search, unplaced))
+                if matched and HOST_BUFFER.fullmatch(buffer.strip()):
+                    return True
+                unplaced -= matched
+        return False
 
     def gpus(self, usage: Mapping[int, Mapping[int, int | None]]) -> list[int]:
         """Those that hold its model, given the bytes in use by GPU and process."""

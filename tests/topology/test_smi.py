@@ -20,6 +20,7 @@ NIC Legend:
 
   NIC0: mlx5_0
 """
+PEER_TO_PEER = "$ nvidia-smi topo -p2p r\n\tGPU0\tGPU1\n GPU0\tX\tOK\n GPU1\tOK\tX\n"
 CUBE_MESH = [[0, 1, 2, 3], [4, 5, 6, 7], [0, 4], [1, 5], [2, 6], [3, 7]]
 
 
@@ -43,6 +44,9 @@ def underlined(text, escape):
 PASTED = {
     "as saved": lambda text: text,
     "prompt and legend": lambda text: f"me@rig:~$ nvidia-smi topo -m\n{text}{LEGEND}me@rig:~$ ",
+    "another table after": lambda text: text + LEGEND + PEER_TO_PEER,
+    "another table before": lambda text: PEER_TO_PEER + text,
+    "notes after": lambda text: text + "GPU1 is the one that runs hot\nGPU0 is fine\nGPU 0: Tesla V100\n",
     "spaces": lambda text: text.expandtabs(),
     "no-break spaces": lambda text: text.expandtabs().replace(" ", "\xa0"),
     "trimmed": lambda text: " ".join(text.replace("\t", " ").split(" ")).strip(),
