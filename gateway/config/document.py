@@ -6,12 +6,14 @@ booleans where a field wants them.
 
 import re
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from gateway.config import slips
 from gateway.config.mistakes import Mistake, Path
 
 MAX_DEPTH = 20
@@ -21,6 +23,13 @@ NAMED_SECTIONS = ("hosts", "lanes", "routes", "keys")
 VERBATIM_KEYS = ("prompt", "require", "reply")  # templates and patterns, in which $ and braces mean something else
 TEXT_KEYS = ("key", "api_key", "agent_token", "model", "exclusive")
 UNSET_URL = "http://variable-not-set.invalid"
+NULL_TAG = "tag:yaml.org,2002:null"
+FOREIGN_TAG = re.compile(r"!.|tag:yaml.org,2002:(?!(str|int|float|bool|null|timestamp|merge|value|yaml)$)")
+CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+CURLY_ADVICE = 'these are curly (smart) quotes, which YAML takes as part of the text; retype them as " or remove them'
+COMMENTED_ENTRY = re.compile(r"""\s*#[#\s]*[^\s:]+\s*:\s*($|[{&#])|\s*#.*\b(key|lanes)["']?\s*:""")
+# The settings that restrict an API key, each with what its absence grants.
+RESTRICTIONS = {"routes": "every route", "priority": "any priority", "max_streams": "any number of streams"}
 
 
 class Unreadable(Exception):
@@ -50,6 +59,7 @@ class Document:
     def __init__(self, text: str, environment: Mapping[str, str], offline: bool = False) -> None:
         self.mistakes: list[Mistake] = []
         self.blank: list[Path] = []  # keys with no value, which count as absent
+        self._text = text.split("\n")
         self._lines: dict[Path, int] = {}
         self._environment = environment
         self._offline = offline
@@ -61,6 +71,11 @@ class Document:
             path = path[:-1]
         return self._lines.get(path, 1)
 
+    def has_commented_entries(self, section: str) -> bool:
+        """Whether the comments indented under a blank section look like its entries."""
+        below = takewhile(lambda line: line.lstrip()[:1] in ("", "#"), self._text[self.line_of((section,)) :])
+        return any(COMMENTED_ENTRY.match(line) for line in below if re.match(r"\s|#+\s\s", line))
+
     def _value(self, node: Node, path: Path) -> Any:
         self._nodes += 1
         if len(path) > MAX_DEPTH or self._nodes > MAX_NODES:
@@ -71,7 +86,45 @@ class Document:
             self._lines |= {(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)}
             items = [self._value(item, (*path, i)) for i, item in enumerate(node.value)]
             return [item for item in items if item is not None]
-        return node.value if path and path[-1] in VERBATIM_KEYS else self._expand(node.value, path)
+        return node.value if path and path[-1] in VERBATIM_KEYS else self._scalar(node, path)
+
+    def _scalar(self, node: Node, path: Path) -> str | None:
+        is_prose = path[-2:-1] == ("choices",)
+        text = node.value if is_prose else self._without_curly_quotes(node, path)
+        if FOREIGN_TAG.match(str(node.tag)) and not VARIABLE.search(text):
+            fix = "write ${NAME} to read a variable, or put text that starts with ! in quotes"
+            self.mistakes.append(Mistake(path, f"YAML tags such as !ENV and !secret are not supported; {fix}"))
+        elif slip := self._slip(text, path):
+            self.mistakes.append(Mistake(path, slip))
+        return self._expand(text, path)
+
+    def _without_curly_quotes(self, node: Node, path: Path) -> str:
+        """Reports them, and reads on without them so that one mistake does not look like several."""
+        text: str = node.value
+        is_quoted = isinstance(node, ScalarNode) and node.style
+        if is_quoted or not text or text[0] not in CURLY_QUOTES:
+            return text
+        self.mistakes.append(Mistake(path, CURLY_ADVICE, node.start_mark.line + 1))
+        return text.strip(CURLY_QUOTES)
+
+    def _slip(self, text: str, path: Path) -> str | None:
+        """Judges a secret as the file has it. What a variable holds is taken as it is, and offline is not known."""
+        written = VARIABLE.sub(lambda match: match[3] if match[3] and not match[1] else "0", text).strip()
+        match path:
+            case ("keys", _, "key"):
+                return self._empty_variables(text) or slips.in_client_key(written)
+            case ("lanes", _, "api_key") | ("hosts", _, "agent_token"):
+                return slips.in_server_key(written)
+            case ("keys", _, setting, *_) if setting in RESTRICTIONS:
+                return self._empty_variables(text)
+        return None
+
+    def _empty_variables(self, text: str) -> str | None:
+        """`sk-${KEY}` with an empty KEY would be the key `sk-`."""
+        variables = [match for match in VARIABLE.finditer(text) if not match[1]]
+        if variables and not any(self._replacement(match).strip() for match in variables):
+            return f"the variable {variables[0][2]} is empty; give it a value"
+        return None
 
     def _mapping(self, node: MappingNode, path: Path) -> dict[str, Any]:
         mapping = {}
@@ -79,7 +132,7 @@ class Document:
             if not path and name.startswith("x-"):
                 continue  # a home for anchors
             self._lines[*path, name] = key.start_mark.line + 1
-            if str(value.tag) != "tag:yaml.org,2002:null" or (name == "model" and value.value not in ("", "~")):
+            if str(value.tag) != NULL_TAG or (name == "model" and value.value not in ("", "~")):
                 if (item := self._value(value, (*path, name))) is not None:
                     mapping[name] = item
             elif len(path) == 1 and path[0] in NAMED_SECTIONS and ":" not in name:
@@ -87,6 +140,10 @@ class Document:
             elif ":" in name:  # what follows the colon may be a secret
                 line = self._lines[*path, name]
                 self.mistakes.append(Mistake((*path, name.partition(":")[0]), "put a space after the colon", line))
+            elif len(path) == 2 and path[0] == "keys" and _lifts_restriction(name, value):
+                cause = f"this has no value, which would give the key {RESTRICTIONS[name]}"
+                fix = "list its routes, write [] for none" if name == "routes" else "give it one"
+                self.mistakes.append(Mistake((*path, name), f"{cause}; {fix}, or remove the line if you mean that"))
             else:
                 self.blank.append((*path, name))
         return mapping
@@ -99,44 +156,48 @@ class Document:
             self._nodes += 1
             line = key.start_mark.line + 1
             if not isinstance(key, ScalarNode):
-                raise Unreadable("a key must be plain text; inside { } or [ ], put ${VARIABLE} in quotes", line)
+                raise Unreadable('a key must be plain text; write a variable as "${NAME}", in quotes', line)
+            name = self._without_curly_quotes(key, path)
             if key.value == "<<" and not key.style:
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
                     if not isinstance(source, MappingNode) or depth > MAX_DEPTH or self._nodes > MAX_NODES:
                         raise Unreadable("`<<` must name the anchor of another mapping", line)
                     merged = self._entries(source, path, depth + 1) | merged
-            elif key.value in own:
-                first = own[key.value][0].start_mark.line + 1
-                self.mistakes.append(
-                    Mistake((*path, key.value), f"duplicate key, first on line {first}; keep one", line)
-                )
+            elif name in own:
+                first = own[name][0].start_mark.line + 1
+                self.mistakes.append(Mistake((*path, name), f"duplicate key, first on line {first}; keep one", line))
             else:
-                own[key.value] = (key, value)
+                own[name] = (key, value)
         return merged | own
 
+    def _replacement(self, variable: re.Match[str]) -> str:
+        """One that is not set stays as it is written."""
+        escaped, name, default = variable.groups()
+        if escaped:
+            return variable[0][1:]
+        if default is not None:
+            return self._environment.get(name) or default
+        return self._environment.get(name, variable[0])
+
     def _expand(self, text: str, path: Path) -> str | None:
-        unset = []
-
-        def replace(match: re.Match[str]) -> str:
-            escaped, name, default = match.groups()
-            if escaped:
-                return match[0][1:]
-            if default is not None:
-                return self._environment.get(name) or default
-            if name not in self._environment:
-                unset.append(name)
-            return self._environment.get(name, match[0])
-
-        expanded = VARIABLE.sub(replace, text)
+        required = (match[2] for match in VARIABLE.finditer(text) if not match[1] and match[3] is None)
+        unset = [name for name in required if name not in self._environment]
         if not unset:
-            return expanded
+            return VARIABLE.sub(self._replacement, text)
         if not self._offline:
             fix = f"export it, or give a default: ${{{unset[0]}:-value}}"
             self.mistakes.append(Mistake(path, f"the variable {unset[0]} is not set; {fix}"))
         if path and path[-1] in ("url", "agent"):
             return UNSET_URL
         is_name = bool(path) and isinstance(path[-1], int) and not {"gpus", "nvlink"} & set(path)
-        return f"${{{unset[0]}}}" if not path or path[-1] in TEXT_KEYS or is_name else None
+        # No variable can hold a list or a mapping, so offline these must fail as they would when served.
+        is_structure = not path or path[-1] in ("routes", "keys") or path[:-1] == ("keys",)
+        return f"${{{unset[0]}}}" if is_structure or path[-1] in TEXT_KEYS or is_name else None
+
+
+def _lifts_restriction(name: str, null: Node) -> bool:
+    """A written `null` plainly says "no limit", except under `routes`, where it could as well mean "none"."""
+    return name == "routes" or (name in RESTRICTIONS and null.value == "")
 
 
 def _compose(text: str) -> Node:
@@ -159,6 +220,11 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
     index = min((error.problem_mark or error.context_mark).line, len(lines) - 1)
     if "\t" in lines[index] and ("\\t" in str(error.problem) or "\t" in lines[index][: -len(lines[index].lstrip())]):
         return Unreadable("YAML does not allow a tab here; use spaces", index + 1)
+    if re.search(rf"[:,\[{{]\s*[{CURLY_QUOTES}]", lines[index]):
+        return Unreadable(CURLY_ADVICE, index + 1)
+    if re.search(r":\s+([%@`]|\{\{|\{%)", lines[index]):
+        fix = "write ${NAME} to read a variable, or put the text in quotes"
+        return Unreadable(f"a value cannot start with %, @, ` or {{{{; {fix}", index + 1)
     if re.search(r"[{\[].*[^\"']\$\{", lines[index]):
         return Unreadable('inside { } or [ ], put the variable in quotes: "${NAME}"', index + 1)
     for index_of, line in enumerate(lines[: index + 1]):
@@ -168,5 +234,7 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
         return Unreadable("this is a Markdown code fence, not YAML; remove it", index + 1)
     if "undefined alias" in str(error.problem):
         return Unreadable("no anchor defines this alias; put a value that starts with * in quotes", index + 1)
+    if "tag" in f"{error.context} {error.problem}":  # YAML's own message would quote it
+        return Unreadable("this is read as a YAML tag; put a value that starts with ! in quotes", index + 1)
     opened = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return Unreadable(f"not valid YAML: {error.problem}{opened}; check indentation, quotes and brackets", index + 1)

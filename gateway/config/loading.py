@@ -1,6 +1,7 @@
 """Turns a file, or --lane flags, into a Config, or into a list of every mistake in it."""
 
 import os
+import re
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -45,7 +46,10 @@ def load(path: FilePath, *, offline: bool = False) -> Config:
     return parse(read_file(path), path, os.environ, offline=offline)
 
 
-def parse(raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline: bool = False) -> Config:
+def parse(
+    raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline: bool = False, had_keys: bool = False
+) -> Config:
+    """`had_keys` says that this file is to replace one with API keys."""
     try:
         document = Document(decode(raw), environment, offline)
     except Unreadable as error:
@@ -53,12 +57,14 @@ def parse(raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline
     mistakes = list(document.mistakes)
     mistakes += _misspelt(document.blank)
     if isinstance(document.data, dict):
+        mistakes += _emptied_sections(document, had_keys)
         mistakes += check_references(document.data)
         mistakes += _resolve_ca_files(document.data, path.parent, offline)
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
-        mistakes += map(_explain, error.errors(include_url=False))
+        causes = {mistake.path for mistake in document.mistakes}  # the models would only report their effects
+        mistakes += (each for each in map(_explain, error.errors(include_url=False)) if each.path not in causes)
     if mistakes:
         raise ConfigError(str(path), [m._replace(line=m.line or document.line_of(m.path)) for m in mistakes])
     return config
@@ -86,10 +92,24 @@ def _resolve_ca_files(data: dict[str, Any], folder: FilePath, offline: bool) -> 
                 yield Mistake(("lanes", name, "ca_file"), f"{error.strerror}; give the path of a PEM certificate")
 
 
+def _emptied_sections(document: Document, had_keys: bool) -> Iterator[Mistake]:
+    """Taking away the last entry of these would grant more, not less."""
+    if ("keys",) in document.blank and (had_keys or document.has_commented_entries("keys")):
+        cause = "every key is commented out or gone, which would let anyone in as an admin"
+        yield Mistake(("keys",), f"{cause}; add one, or write `keys: {{}}` if you mean that")
+    if ("routes",) in document.blank and document.data.get("keys") and document.has_commented_entries("routes"):
+        cause = "every route is commented out, which would offer the keys every model"
+        yield Mistake(("routes",), f"{cause}; add one, or write `routes: {{}}` if you mean that")
+
+
 def _misspelt(blank: list[Path]) -> Iterator[Mistake]:
     for path in blank:
         with suppress(LookupError, AttributeError):  # its parent holds names, or is a mistake itself
-            if path[-1] not in (valid := _valid_keys(path[:-1])):
+            valid = _valid_keys(path[:-1])
+            if re.match(r"[0-9][0-9-]*$|[0-9]{3}\b", str(path[-1])):
+                fix = "write a list as [0, 1], and a number with no comma"
+                yield Mistake(path[:-1], f"inside {{ }} a comma ends the value; {fix}")
+            elif path[-1] not in valid:
                 yield Mistake(path, f"unknown key; {suggest(str(path[-1]), valid)}")
 
 

@@ -1,19 +1,39 @@
 """The shape of routes.yaml. The docstrings under fields become the JSON Schema's descriptions."""
 
 import hashlib
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from gateway.config.fields import Count, Gpus, Name, NotNegative, Pattern, Positive, Secret, Url, gpu_range, host_of
+from gateway.config import slips
+from gateway.config.fields import (
+    Bytes,
+    CardGib,
+    Count,
+    CountOrZero,
+    EngineName,
+    Floor,
+    Gpus,
+    LinkGroup,
+    Name,
+    Pattern,
+    Positive,
+    PriorityName,
+    Rate,
+    Seconds,
+    SecondsOrZero,
+    Secret,
+    Tokens,
+    Url,
+    gpu_indices,
+    host_of,
+)
 from gateway.config.templates import PLACEHOLDER_NAME, placeholders
 
 FORMAT_VERSION = 1
-HASH_PREFIX = "sha256:"
-
-EngineName = Literal["llama.cpp", "ollama", "vllm", "openai"]
-PriorityName = Literal["high", "normal", "low"]
+HASH_PREFIX = slips.HASH_PREFIX
+# What `echo -n "$UNSET" | sha256sum` prints, and the same without -n.
+HASHES_OF_NOTHING = [HASH_PREFIX + hashlib.sha256(nothing).hexdigest() for nothing in (b"", b"\n")]
 
 
 class Section(BaseModel):
@@ -25,7 +45,7 @@ class Gpu(Section):
     """The card's name, such as V100-SXM2-32GB."""
     uuid: str | None = None
     """Identifies the card when indices change."""
-    memory_gib: Positive | None = None
+    memory_gib: CardGib | None = None
     """For a card that is not known by name."""
     compute_capability: Positive | None = None
     """For a card that is not known by name."""
@@ -40,7 +60,7 @@ def _gpu_entry(value: Any) -> Any:
 class Host(Section):
     gpus: dict[str, Annotated[Gpu, BeforeValidator(_gpu_entry, json_schema_input_type=str | Gpu)]] = {}
     """The inventory, by index or range."""
-    nvlink: list[Gpus] = []
+    nvlink: list[LinkGroup] = []
     """Groups of GPUs in which every pair has a direct link."""
     agent: Url | None = None
     """The address of this host's `pacelane agent`."""
@@ -50,14 +70,14 @@ class Host(Section):
     @field_validator("gpus")
     @classmethod
     def _each_index_once(cls, gpus: dict[str, Gpu]) -> dict[str, Gpu]:
-        indices = [index for span in gpus for index in gpu_range(span)]
+        indices = [index for span in gpus for index in gpu_indices(span)]
         if len(indices) != len(set(indices)):
             raise ValueError("the ranges overlap; list each GPU once")
         return gpus
 
     @property
     def inventory(self) -> dict[int, Gpu]:
-        return {index: gpu for span, gpu in self.gpus.items() for index in gpu_range(span)}
+        return {index: gpu for span, gpu in self.gpus.items() for index in gpu_indices(span)}
 
 
 class Experts(Section):
@@ -80,33 +100,33 @@ class Experts(Section):
 
 
 class Speed(Section):
-    decode: Positive | None = None
+    decode: Rate | None = None
     """Tokens/s written, for one stream."""
-    prefill: Positive | None = None
+    prefill: Rate | None = None
     """Prompt tokens/s read."""
 
 
 class LaneTimeouts(Section):
-    connect: Positive = 3
+    connect: Seconds = 3
     """Seconds to open a connection."""
-    first_token: Positive = 600
+    first_token: Seconds = 600
     """Seconds from sending a request to its first token."""
-    idle: Positive = 120
+    idle: Seconds = 120
     """Seconds of silence after the first token."""
 
 
 class Timeouts(LaneTimeouts):
-    heartbeat: Positive = 30
+    heartbeat: Seconds = 30
     """Seconds of silence before an admitted stream is sent a comment."""
-    shutdown: NotNegative = 600
+    shutdown: SecondsOrZero = 600
     """Seconds that streams get to finish after SIGTERM."""
-    upload: Positive = 10
+    upload: Seconds = 10
     """Seconds that a client may stall while sending its request."""
 
 
 class Lane(Section):
     url: Url
-    """The server's address, with or without /v1."""
+    """The server's address, with or without /v1 or an endpoint's path."""
     engine: EngineName | None = None
     """Detected if absent."""
     model: Name | None = None
@@ -125,9 +145,9 @@ class Lane(Section):
     """Detected where the engine tells."""
     slots: Count | None = None
     """Requests at once. Detected on llama.cpp; otherwise Ollama 1, vLLM 256, others 4."""
-    context: Count | None = None
+    context: Tokens | None = None
     """Tokens per request. Detected."""
-    context_pool: Count | None = None
+    context_pool: Tokens | None = None
     """Tokens shared by all slots."""
     experts: Experts | None = None
     """The model's mixture of experts."""
@@ -150,7 +170,7 @@ class Dispatch(Section):
     """Route names, each with what it is good for."""
     default: Name
     """The route for any other answer, or none."""
-    timeout: Positive = 5
+    timeout: Seconds = 5
     """Seconds that the choice may take, waiting included."""
 
 
@@ -163,7 +183,7 @@ class Step(Section):
     """Its one message, with {input} and earlier {names}. Absent: the client's own messages."""
     require: Pattern | None = None
     """A regular expression that its answer must match."""
-    max_tokens: Count | None = None
+    max_tokens: Tokens | None = None
     """The longest answer."""
 
 
@@ -174,13 +194,13 @@ class Route(Section):
     """Used only when none of `lanes` is able; never because they are busy."""
     aliases: list[Name] = []
     """Other model names for this route."""
-    floor: NotNegative = 0
+    floor: Floor = 0
     """The least decode speed, in tokens/s."""
     below_floor: Literal["serve", "refuse"] = "serve"
     """What happens when no lane can reach the floor."""
     priority: PriorityName = "normal"
     """The default priority of its requests."""
-    max_wait: NotNegative = 240
+    max_wait: SecondsOrZero = 240
     """Seconds that a request may wait in the queue."""
     continuation: Literal["same-model", "any", "never"] = "same-model"
     """Which of `lanes` may finish a broken stream."""
@@ -209,13 +229,13 @@ class Route(Section):
 
 
 class Limits(Section):
-    max_body_bytes: Count = 32 * 2**20
+    max_body_bytes: Bytes = 32 * 2**20
     """The largest request, before and after decompression."""
-    max_queue: Annotated[int, Field(ge=0)] = 1000
+    max_queue: CountOrZero = 1000
     """Requests that may wait, per replica."""
-    max_held_bytes: Count = 2**30
+    max_held_bytes: Bytes = 128 * 2**20
     """The bodies of all unfinished requests together."""
-    max_buffer_bytes: Count = 4 * 2**20
+    max_buffer_bytes: Bytes = 4 * 2**20
     """How much of a stream may wait for a slow client."""
 
 
@@ -226,7 +246,7 @@ class Key(Section):
     """The routes that it may use. Default: all."""
     priority: PriorityName | None = None
     """Both its default priority and its ceiling."""
-    floor: NotNegative | None = None
+    floor: Floor | None = None
     """Replaces the route's floor."""
     max_streams: Count | None = None
     """Requests that it may have running; more wait."""
@@ -239,8 +259,10 @@ class Key(Section):
         text = key.get_secret_value()
         if not text:
             raise ValueError("the key is empty; give it a secret")
-        if text.startswith(HASH_PREFIX) and not re.fullmatch(r"[0-9a-fA-F]{64}", text.removeprefix(HASH_PREFIX)):
-            raise ValueError(f"write 64 hex digits after {HASH_PREFIX}")
+        if slip := slips.in_hash(text):
+            raise ValueError(slip)
+        if text.lower() in HASHES_OF_NOTHING:
+            raise ValueError("this is the digest of an empty secret; make a key with `pacelane key`")
         return key
 
     @property
@@ -272,7 +294,7 @@ class Config(Section):
     routes: dict[Name, Route] = {}
     """Model names that clients ask for. Absent: every model under its own name."""
     timeouts: Timeouts = Timeouts()
-    """In seconds."""
+    """In seconds, or with a unit, such as 2m."""
     limits: Limits = Limits()
     """Bounds on memory."""
     keys: dict[Name, Key] = {}

@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gateway.config.fields import gpu_range, host_of
+from gateway.config.document import VARIABLE
+from gateway.config.fields import gpu_indices, host_of
 from gateway.config.mistakes import Mistake, Path, suggest
 from gateway.config.models import Key
 from gateway.config.templates import placeholders
@@ -60,8 +61,8 @@ def _check_placement(name: str, lane: dict[str, Any], hosts: Entries) -> Iterato
 
 def _unlisted_gpus(path: Path, gpus: Any, name: str, host: dict[str, Any]) -> Iterator[Mistake]:
     with suppress(ValueError):  # a malformed range is the models' to report
-        known = {index for span in _entries(host.get("gpus")) for index in gpu_range(span)}
-        missing = {index for span in _items(gpus) for index in gpu_range(span)} - known
+        known = {index for span in _entries(host.get("gpus")) for index in gpu_indices(span)}
+        missing = set(gpu_indices(gpus or [])) - known
         if known and missing:
             yield Mistake(path, f"host `{name}` has no GPU {min(missing)}; its inventory is {', '.join(host['gpus'])}")
 
@@ -159,7 +160,7 @@ def _check_keys(keys: Entries, routes: Entries) -> Iterator[Mistake]:
     owners: dict[bytes, str] = {}
     for name, key in keys.items():
         for i, route in _names(key.get("routes")):
-            if routes and route not in routes:
+            if routes and route not in routes and not VARIABLE.fullmatch(route):  # offline, it may be unset
                 yield Mistake(("keys", name, "routes", i), f"there is no route `{route}`; {suggest(route, routes)}")
         with suppress(ValidationError):
             owner = owners.setdefault(Key.model_validate({"key": key.get("key")}).digest, name)
