@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from ruamel.yaml import YAML
 
 from gateway.config.loading import parse
 from gateway.config.models import Limits, Route, Timeouts
+from gateway.config.units import BYTES, SECONDS
 from tests.deploy.containers import Container, secret
 from tests.deploy.helm import FULL, LEAST
 from tests.deploy.processes import CHART, ROOT
@@ -95,6 +97,20 @@ def test_a_hung_nvml_does_not_restart_the_agent(helm):
     assert agent["livenessProbe"]["tcpSocket"] == {"port": agent["ports"][0]["name"]}
 
 
+@pytest.mark.parametrize("size", ["64 MiB", "50MB", "1.5g"])
+def test_the_ingress_takes_the_size_that_the_gateway_does(helm, size):
+    objects = helm.render(with_config(limits={"max_body_bytes": size}) | {"ingress": INGRESS})
+    annotations = objects.one("Ingress")["metadata"]["annotations"]
+    assert int(annotations[f"{NGINX}/proxy-body-size"]) == config_of(objects).limits.max_body_bytes
+
+
+def test_the_chart_knows_the_units_that_the_gateway_does():
+    template = (CHART / "templates" / "_units.tpl").read_text()
+    tables = [re.findall(r'"([a-z ]+)" ([0-9.]+)', line) for line in re.findall(r"\$units := dict (.*)", template)]
+    known = [{unit: Decimal(factor) for units, factor in table for unit in units.split()} for table in tables]
+    assert known == [SECONDS.factors, BYTES.factors]
+
+
 def test_large_numbers_stay_whole(helm):
     objects = helm.render(with_config(limits={"max_body_bytes": 2**27}) | {"ingress": INGRESS})
     assert config_of(objects).limits.max_body_bytes == 2**27
@@ -119,7 +135,7 @@ def test_redis_is_bundled_only_when_needed(helm, values, url, replicas):
     assert bool(objects.of("PodDisruptionBudget")) == (int(replicas or 1) > 1)
 
 
-@pytest.mark.parametrize("shutdown", [None, 0, 1799.5, "${SHUTDOWN:-600}"])
+@pytest.mark.parametrize("shutdown", [None, 0, 1799.5, "${SHUTDOWN:-600}", "${SHUTDOWN:-1h}", "1h 30 Min", "1500ms"])
 def test_the_grace_period_outlasts_the_drain(helm, shutdown):
     objects = helm.render(with_config(timeouts={"shutdown": shutdown}))
     pod = objects.pod()["spec"]
@@ -233,6 +249,11 @@ MISTAKES = {
     "httpRoute.timeoutSeconds (3600) would cut queued requests": (
         with_config(routes={"batch": {"lanes": ["ollama"], "max_wait": 7200}}) | {"httpRoute": HTTP_ROUTE}
     ),
+    "heartbeat (7230)": with_config(routes={"batch": {"lanes": ["ollama"], "max_wait": "2h"}}) | {"ingress": INGRESS},
+    "shutdown in config (soon) must be a number of seconds": with_config(timeouts={"shutdown": "soon"}),
+    "apiKey looks like a variable": LEAST | {"apiKey": "${OPS_KEY}"},
+    "config.keys.app.routes has no value": with_config(keys={"app": {"key": "${PACELANE_API_KEY}", "routes": None}}),
+    "config.keys.app.priority has no": with_config(keys={"app": {"key": "${PACELANE_API_KEY}", "priority": None}}),
     "ingress.hosts is empty": LEAST | {"ingress": {"enabled": True}},
     "httpRoute.parentRefs is empty": LEAST | {"httpRoute": {"enabled": True}},
     # From values.schema.json

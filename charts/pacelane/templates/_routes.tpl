@@ -33,16 +33,10 @@ keys:
 {{- end -}}
 {{- end -}}
 
-{{/* (list SECTION KEY DEFAULT): a whole number, rounded up. A ${VARIABLE} counts as the default. */}}
-{{- define "pacelane.number" -}}
-{{- $value := get (kindIs "map" (first .) | ternary (first .) dict) (index . 1) | toString -}}
-{{- regexMatch `^[0-9.]+(e\+?[0-9]+)?$` $value | ternary $value (last .) | ceil | int64 -}}
-{{- end -}}
-
 {{/* Seconds from the start of a pod's deletion to the end of its last stream. */}}
 {{- define "pacelane.drainSeconds" -}}
 {{- $timeouts := (include "pacelane.routes" . | fromYaml).timeouts -}}
-{{- add .Values.preStopSeconds (include "pacelane.number" (list $timeouts "shutdown" 600)) -}}
+{{- add .Values.preStopSeconds (include "pacelane.seconds" (list $timeouts "shutdown" 600)) -}}
 {{- end -}}
 
 {{/* Seconds for which a streaming client may be sent nothing: the longest wait in the queue, then one heartbeat. */}}
@@ -50,7 +44,7 @@ keys:
 {{- $config := include "pacelane.routes" . | fromYaml -}}
 {{- $wait := 0 -}}
 {{- range kindIs "map" $config.routes | ternary $config.routes dict | default (dict "implicit" dict) -}}
-{{- $wait = max $wait (include "pacelane.number" (list . "max_wait" 240)) -}}
+{{- $wait = max $wait (include "pacelane.seconds" (list . "max_wait" 240)) -}}
 {{- end -}}
-{{- add $wait (include "pacelane.number" (list $config.timeouts "heartbeat" 30)) -}}
+{{- add $wait (include "pacelane.seconds" (list $config.timeouts "heartbeat" 30)) -}}
 {{- end -}}

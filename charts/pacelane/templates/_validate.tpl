@@ -97,6 +97,14 @@
   {{- else if not (or $config.keys .Values.allowAnonymous) }}
     there is no key; set apiKey, existingSecret or config.keys, or set allowAnonymous to serve without one
   {{- end }}
+  {{- range $name, $key := kindIs "map" $config.keys | ternary $config.keys dict }}
+    {{- range $setting, $value := pick (kindIs "map" $key | ternary $key dict) "routes" "priority" "max_streams" }}
+      {{- /* In a mapping, Helm writes a blank out as null, so the gateway could not tell that it was one. */}}
+      {{- if and (kindIs "invalid" $value) (or (eq $setting "routes") (kindIs "map" $.Values.config)) }}
+        config.keys.{{ $name }}.{{ $setting }} has no value, which would lift that limit; give it one, or remove the line
+      {{- end }}
+    {{- end }}
+  {{- end }}
   {{- if and .Values.apiKey $config.keys (not (contains "${PACELANE_API_KEY" (toJson $config.keys))) }}
     apiKey would be ignored, since config has its own keys; give one of them key: ${PACELANE_API_KEY}
   {{- end }}
@@ -109,6 +117,9 @@
       {{- end }}
     {{- end }}
   {{- end }}
+{{- end }}
+{{- if regexMatch `^(\$[A-Za-z_][\w:]*|\$[{(].*|%\w+%|\{\{.*|<.*>|(os\.environ/|env:|vault:|ref\+\w+:|ENC\[).*)$` .Values.apiKey }}
+  apiKey looks like a variable or a placeholder, which Helm does not fill in, so it would itself be the admin key; give the secret, or use existingSecret
 {{- end }}
 {{- if and .Values.agent.token .Values.agent.tokenSecret.name }}
   agent.token and agent.tokenSecret are both set; keep one

@@ -2,7 +2,7 @@
 {{- $limits := (include "pacelane.routes" . | fromYaml).limits -}}
 nginx.ingress.kubernetes.io/proxy-read-timeout: "{{ int .Values.ingress.timeoutSeconds }}"
 nginx.ingress.kubernetes.io/proxy-send-timeout: "{{ int .Values.ingress.timeoutSeconds }}"
-nginx.ingress.kubernetes.io/proxy-body-size: "{{ include "pacelane.number" (list $limits "max_body_bytes" 33554432) }}"
+nginx.ingress.kubernetes.io/proxy-body-size: "{{ include "pacelane.bytes" (list $limits "max_body_bytes" 33554432) }}"
 nginx.ingress.kubernetes.io/proxy-buffering: "off"
 {{- end -}}
 
