@@ -34,7 +34,7 @@ PLACEHOLDER = _any_of(
     r"^(?:[A-Z]+_)+(?:KEY|TOKEN|SECRET|PASSWORD)$",  # a variable's bare name
     r"(?i:^(?:\w{2,4}-)?(?:your|insert|paste|put|enter)[-_ ][a-z_ -]*(?:key|token|secret|password|here)$)",
     r"(?i:^(?:(?:change|replace)[-_ ]?(?:me|this)|todo|tbd|fixme|placeholder|redacted)$)",
-    r"(?i:^(?:null|none|nil|undefined|true|false|disabled)$)",  # what a template prints for a missing value
+    r"^(?:null|NULL|None|nil|undefined|[Tt]rue|[Ff]alse)$",  # what a template prints for a missing value
 )
 OTHER_HASH = _any_of(
     r"(?i:sha[-_ ]?256\s*[:=])",
