@@ -89,6 +89,13 @@ class Gauge:
                     meter.clean = False
                 gauge._reading.clear()
 
+    def discard(self, until: float) -> None:
+        """Drops all that is being timed, and times nothing new until then."""
+        self._mark, self._blind_until = None, until
+        self._reading.clear()
+        for meter in self._meters:
+            meter.clean = meter.loaded = False
+
     def advance(self, meter: Meter, events: int, count: int | None, now: float) -> bool:
         """Records token events, with the engine's running count if any. True if admission has news."""
         first = not meter.events
@@ -100,7 +107,7 @@ class Gauge:
             meter.tokens = 1 + (meter.events - 1) * meter.rate
         lease = meter.lease
         if lease.watched:
-            lease.tokens, lease.counted_at = meter.tokens, now
+            lease.tokens, lease.counted_at = meter.tokens / lease.slots, now
         if first:
             self._first_token(meter, now)
         mark = self._mark
@@ -120,7 +127,7 @@ class Gauge:
     def finish(self, meter: Meter, usage: Usage, now: float) -> None:
         """Called as the lease ends, however it ends. Events are not tokens, so `usage` corrects the samples."""
         profile, scale = self.lane.profile, 1.0
-        if usage.completion and meter.events > 1 and not meter.exact:
+        if usage.completion and meter.events > 1 and not meter.exact and meter.lease.slots == 1:
             written = usage.completion - 1  # the first token ends the prefill
             hidden = 1 if written == meter.events else 0  # an end-of-text token, which has no event
             scale = max(written - hidden, 1) / (meter.tokens - 1)

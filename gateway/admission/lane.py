@@ -12,6 +12,7 @@ from gateway.config import models
 from gateway.domain import POOL_OUTPUT, Api, Demand, Feature, Hold, Lease, State
 
 OWN_ROUTE = "\0"  # starts the name of a lane's route for probes; no configured name can
+BUSY_ALONE, BUSY_BESIDE_OURS = 0.5, 30  # seconds for which a lane's word that it is busy stands
 
 
 class Sparsity(NamedTuple):
@@ -63,7 +64,10 @@ class Lane:
     probeable: bool = False  # a speed probe would be sent, if the lane were idle
     # One stream says nothing about two, so under a floor of over half its speed, only a probe can find out.
     next_pair: int = 0  # the profile's count of samples from which one may be sent
-    pair_wanted: bool = False
+    batch_wanted: int = 0  # the streams of its next probe, if more than one
+    down_at: float = -math.inf  # when it last went down
+    busy_with: int = 0  # the streams that it had of ours when it last said that it was busy
+    busy_until: float = -math.inf
     spans_boards: bool = False
     profile: Profile = field(default_factory=Profile)
     cache: PromptCache = field(default_factory=PromptCache)
@@ -77,6 +81,11 @@ class Lane:
     def idle(self) -> bool:
         """Whether its hardware is: neighbours count."""
         return not self.leases and not any(lane.leases for lane in self.neighbours)
+
+    def note_busy(self, now: float) -> None:
+        """It has turned one of its leases away. The others show its real limit; with none, someone else has it."""
+        self.busy_with = len(self.leases) - 1
+        self.busy_until = now + (BUSY_BESIDE_OURS if self.busy_with else BUSY_ALONE)
 
     def prompt_tokens(self, demand: Demand) -> int:
         return demand.counted.get(self.name) or self.profile.tokenizer.estimate(demand.prompt)

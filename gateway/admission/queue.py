@@ -181,7 +181,7 @@ class Queue:
         demand = waiter.demand
         if (route := self._routes.get(demand.route)) is None:
             return Refusal(404, "model_not_found", f"The route `{demand.route}` has been removed.", param="model")
-        tier = choose_tier(route, demand, now)
+        tier = choose_tier(route, demand, now, queued_since=waiter.arrived if waiter.cause else now)
         if isinstance(tier, Refusal) or tier.lanes is not route.lanes:
             scope = None
             self._note_unable(waiter, route, now, dry)
@@ -267,7 +267,10 @@ class Queue:
         if reason.retry_in:
             self.retries[lane] = min(self.retries.get(lane, reason.retry_in), reason.retry_in)
         if reason.code is Code.SPEED and len(lane.leases) == 1 and lane.profile.count >= lane.next_pair:
-            lane.pair_wanted = lane.profile.curve.evidence(2) < KNOWN and not any(n.leases for n in lane.neighbours)
+            unknown = lane.profile.curve.evidence(2) < KNOWN and not any(n.leases for n in lane.neighbours)
+            lane.batch_wanted = 2 if unknown else 0
+        if reason.code is Code.UNMEASURED and waiter.demand.choices > 1 and lane.idle and lane.profile.solos:
+            lane.batch_wanted = min(waiter.demand.choices, lane.slots)
         if reason.code in (Code.TOO_SLOW, Code.UNMEASURED):
             self.to_probe[lane] = reason.code is Code.UNMEASURED or self.to_probe.get(lane, False)
 

@@ -1,5 +1,6 @@
 """Which of a route's lanes are in the running, and which of those that pass the rules is best."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
 LARGE_ROUTE, ENOUGH_OFFERS = 32, 16  # past so many lanes, the best of so many offers will do
 HOMES_PER_LANE = 16
+RESTART = 12  # seconds for which waiters stay when their lane goes down: 10, and the time to notice its return
 EQUALLY_FAST = 0.9
 WORTH_WAITING = 0.1  # seconds of prefill that a cache must save
 
@@ -22,8 +24,8 @@ class Tier(NamedTuple):
     floor: float
 
 
-def choose_tier(route: Route, demand: Demand, now: float) -> Tier | Refusal:
-    """An empty tier means that a lane is loading, and is worth waiting for."""
+def choose_tier(route: Route, demand: Demand, now: float, queued_since: float = math.inf) -> Tier | Refusal:
+    """An empty tier means that a lane is loading, busy with others or perhaps restarting, and is worth waiting for."""
     reasons, after_trial = [], None
     for lanes in (route.lanes, route.fallback):
         for lane in lanes:
@@ -45,7 +47,8 @@ def choose_tier(route: Route, demand: Demand, now: float) -> Tier | Refusal:
         if speeds:
             return Tier(tuple(lane for lane in speeds if speeds[lane] >= EQUALLY_FAST * max(speeds.values())), 0)
         reasons = [reason for reason in relaxed.values() if reason]
-    if any(reason.code is Code.LOADING for reason in reasons):
+    restarting = {lane.name for lane in route.all_lanes if queued_since < lane.down_at > now - RESTART}
+    if any(r.code in (Code.LOADING, Code.SLOTS) or (r.code is Code.DOWN and r.lane in restarting) for r in reasons):
         return Tier((), demand.floor)
     return _refusal(demand, reasons)
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gateway.admission.curve import KNOWN
 from gateway.admission.lane import Lane, Load, pool_need
 from gateway.domain import FLOOR_TOKENS, Code, Demand, Lease, Reason, State
 
@@ -57,7 +58,27 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
         return Reason(Code(lane.state), name, f"{lane.state} ({lane.detail})" if lane.detail else lane.state)
     if demand.choices > lane.slots and not demand.batch:
         return Reason(Code.UNSUPPORTED, name, f"has {lane.slots} slots for {demand.choices} choices")
+    if now < lane.busy_until and not lane.busy_with:
+        return Reason(Code.SLOTS, name, "says that it is busy", lane.busy_until - now)
+    return _unable_for_choices(lane, demand, floor) if demand.choices > 1 else None
+
+
+def _unable_for_choices(lane: Lane, demand: Demand, floor: float) -> Reason | None:
+    """Several choices are a batch even on an idle lane, and no wait would make it smaller."""
+    batch = min(demand.choices, lane.slots)
+    if reason := _sparsity(lane, 1, batch - 1):
+        return reason
+    settled = lane.profile.curve.evidence(batch) >= KNOWN or not lane.probeable
+    if settled and (speed := _speed_of_choices(lane, demand)) and speed < floor:
+        message = f"reaches {speed:.1f} tok/s with {batch} choices, under the floor of {floor:g}"
+        return Reason(Code.TOO_SLOW, lane.name, message)
     return None
+
+
+def _speed_of_choices(lane: Lane, demand: Demand) -> float | None:
+    batch = min(demand.choices, lane.slots)
+    step = lane.profile.curve.predict(batch, batch * lane.prompt_tokens(demand))
+    return 1 / step[0] if step else None
 
 
 def needed_context(lane: Lane, demand: Demand) -> int:
@@ -73,7 +94,7 @@ def needed_context(lane: Lane, demand: Demand) -> int:
 def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Reason:
     """Rules 2 to 5, for a lane that is able."""
     load, prompt = lane.load(now), lane.prompt_tokens(demand)
-    if reason := _room(lane, load, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
+    if reason := _room(lane, load, demand, prompt, now) or _sparsity(lane, load.batch, demand.choices):
         return reason
     if floor and lane.probeable and _in_doubt(lane, prompt, floor, now):
         return Reason(
@@ -81,6 +102,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
             lane.name,
             "its speed is being measured" if lane.idle else "its speed is in doubt, and is measured once it is idle",
         )
+    if demand.choices > 1 and lane.idle and (_speed_of_choices(lane, demand) or floor) < floor:
+        return Reason(Code.UNMEASURED, lane.name, f"its speed with {demand.choices} choices is being measured")
     batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
     writing = load.writing or demand.max_tokens != 0
     loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}
@@ -97,9 +120,11 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     return _speed(offer, loads) or _stall(offer, demand, loads, now) or offer
 
 
-def _room(lane: Lane, load: Load, demand: Demand, prompt: int) -> Reason | None:
+def _room(lane: Lane, load: Load, demand: Demand, prompt: int, now: float) -> Reason | None:
     if load.batch and load.batch + demand.choices > (slots := lane.allowed or lane.slots):
         return Reason(Code.SLOTS, lane.name, f"{load.batch} of {slots} slots are taken")
+    if now < lane.busy_until and load.batch >= lane.busy_with:
+        return Reason(Code.SLOTS, lane.name, f"says that it is busy with {lane.busy_with} streams")
     for partner in lane.partners:
         if partner.leases:
             return Reason(Code.EXCLUSIVE, lane.name, f"its exclusive partner {partner.name} is running")
@@ -121,7 +146,7 @@ def _sparsity(lane: Lane, running: int, joining: int) -> Reason | None:
 
 def _in_doubt(lane: Lane, prompt: int, floor: float, now: float) -> bool:
     """A probe is cheaper than a broken floor. Where none can be sent, the request is the trial."""
-    if lane.profile.suspect or (lane.pair_wanted and lane.idle):
+    if lane.profile.suspect or (lane.batch_wanted and lane.idle):
         return True
     speed = lane.profile.solo_speed(prompt, now)[0]
     return lane.idle if speed is None else speed < floor

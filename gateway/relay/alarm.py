@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+LATE = 0.1  # seconds by which a timer must be late to show that this process has stalled
+
 
 class Alarm:
     """Rings whenever `seconds` pass after `since`. Moving `since` on is cheap enough for every token."""
@@ -26,7 +28,11 @@ class Alarm:
         self._ring = bool  # or its owner, and the request's body, would wait for the cycle collector
 
     def _check(self) -> None:
-        if (now := time.monotonic()) >= self.since + self.seconds - 0.001:
+        now = time.monotonic()
+        if now > self._timer.when() + LATE:  # what came during the stall has not been read yet
+            self._timer = self._loop.call_at(now + LATE, self._check)
+            return
+        if now >= self.since + self.seconds - 0.001:
             self.since = now
             self._ring()
         self._timer = self._loop.call_at(self.since + self.seconds, self._check)

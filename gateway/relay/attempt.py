@@ -16,7 +16,9 @@ from gateway.relay.alarm import Alarm
 from gateway.relay.apis.adapter import Adapter, encode
 from gateway.relay.apis.chat import Chat
 from gateway.relay.call import Outlet
+from gateway.relay.offload import off_loop_if_large
 from gateway.scheduler.desk import Admission
+from gateway.scheduler.outcomes import Unreadable
 from gateway.scheduler.scheduler import Scheduler
 
 log = logging.getLogger("pacelane")
@@ -54,7 +56,7 @@ class Attempt:
             log.warning(
                 "%s: %s at %s:%s, reading its reply", lane.name, type(error).__name__, place.filename, place.lineno
             )
-            raise Fault(Kind.ERROR, "sent a malformed reply") from None
+            raise Unreadable(Kind.ERROR, "sent a reply that the gateway could not read") from None
 
     async def _forward(self, body: Body, headers: dict[str, str]) -> bytes:
         adapter, lane = self._adapter, self._lane
@@ -63,21 +65,24 @@ class Attempt:
                 alarm = Alarm(lane.timeouts.first_token, lambda: None if limit.expired() else limit.reschedule(0))
                 try:
                     await self._check_fit(body)
+                    adapter.context = lane.context
                     reply = await lane.server.connection.open(f"/v1/{adapter.api}", encode(body), headers)
                     try:
                         if not adapter.streamed or (not adapter.stream and reply.is_json):
-                            return adapter.whole(await reply.read_all())
+                            data = await reply.read_all()
+                            return await off_loop_if_large(len(data), lambda: adapter.whole(data))
                         await self._relay(reply, alarm)
                     finally:
                         await reply.close()
                 finally:
                     alarm.stop()
         except TimeoutError:
-            if not adapter.finished:
+            if not adapter.finished or adapter.may_go_on:
                 what = "was silent" if self._admission.meter.events else "sent no token"
                 raise Fault(Kind.TIMEOUT, f"{what} for {alarm.seconds:g} s") from None
         except Fault as fault:
-            if not (adapter.finished and fault.kind is Kind.BROKEN):  # a finished answer needs no tidy end
+            # A finished answer needs no tidy end.
+            if fault.kind is not Kind.BROKEN or not adapter.finished or adapter.may_go_on:
                 raise
         if not adapter.finished:
             raise Fault(Kind.ERROR, "ended its stream before the answer had finished")
@@ -92,10 +97,10 @@ class Attempt:
             if 0 < room < demand.max_tokens:
                 body |= {name: room for name in adapter.limit_fields if name in body}
         engine.adapt(body, adapter.api)
-        buffered = engine.buffers_tools and Feature.TOOLS in adapter.text.needs
-        if buffered:
-            self._idle = lane.timeouts.first_token
-        if buffered or not adapter.streamed:
+        has_tools = Feature.TOOLS in adapter.text.needs
+        if has_tools:  # any engine's parser may hold an argument back until it is complete
+            self._idle = max(self._idle, lane.timeouts.first_token)
+        if (has_tools and engine.buffers_tools) or not adapter.streamed:
             self._scheduler.desk.credit(self._admission)
         return body
 
@@ -155,10 +160,12 @@ class Attempt:
                     outlet.write(out)
             if not chunk:
                 return
-            if adapter.finished:
+            if adapter.loading:
+                self._lane.gauge.disturb(time.monotonic(), prefill=True)
+            if adapter.finished and adapter.closed:
                 alarm.since = time.monotonic() if alarm.seconds != AFTER_FINISH else alarm.since
                 alarm.change(AFTER_FINISH)
-            elif self._room and meter.tokens >= self._room and isinstance(adapter, Chat):
+            elif not adapter.finished and self._room and meter.tokens >= self._room and isinstance(adapter, Chat):
                 adapter.cut(Usage(admission.lease.prompt_tokens, round(meter.tokens)))
                 adapter.usage = NO_USAGE  # an estimate is nothing to learn from
                 return

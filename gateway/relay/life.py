@@ -9,14 +9,14 @@ from gateway.admission.gauge import was_cut
 from gateway.admission.lane import Route
 from gateway.admission.queue import Waiter
 from gateway.admission.ranking import describe
-from gateway.domain import Code, Reason, Refusal, State
+from gateway.domain import Code, Demand, Reason, Refusal, State
 from gateway.engines.faults import Fault, Kind, LaneRefusal
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.chat import Chat
 from gateway.relay.apis.fields import Text
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call, Outlet
-from gateway.relay.demand import demand_of, prompt_of
+from gateway.relay.demand import prompt_of
 from gateway.scheduler.desk import Admission
 from gateway.scheduler.lane import LiveLane
 from gateway.scheduler.scheduler import Scheduler
@@ -27,7 +27,14 @@ HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact c
 
 class Life:
     def __init__(
-        self, scheduler: Scheduler, call: Call, adapter: Adapter, route: Route, outlet: Outlet, part: str | None = None
+        self,
+        scheduler: Scheduler,
+        call: Call,
+        adapter: Adapter,
+        demand: Demand,
+        route: Route,
+        outlet: Outlet,
+        part: str | None,
     ) -> None:
         """`part` names a step or a question whose answer the client does not get directly."""
         self._scheduler = scheduler
@@ -36,9 +43,10 @@ class Life:
         self._route = route
         self._outlet = outlet
         self._part = part
-        self._demand = demand_of(call, adapter, route, final=part is None)
+        self._demand = demand
         self._waiter = Waiter(self._demand, time.monotonic())
         self._faults: list[Fault] = []
+        self._max_wait = route.settings.max_wait
         if part is None:
             call.record.floor = self._demand.floor
 
@@ -54,7 +62,7 @@ class Life:
                 entry.outcome = fault.summary
                 self._faults.append(fault)
                 # Before the release, so that no waiter is handed the lane that has just failed.
-                self._scheduler.outcomes.failed(admission.lane, self._demand, fault, admission.meter.tokens)
+                self._scheduler.outcomes.failed(admission.lane, self._waiter, fault, admission.meter.tokens)
             else:
                 entry.outcome = record.OK
                 if attempt.sent:
@@ -71,6 +79,9 @@ class Life:
 
     async def _back_off(self, lane: LiveLane) -> None:
         """A lane that is loading is tried again. Behind a proxy, its health probes may not show that it is."""
+        if self._faults[-1].kind in (Kind.BUSY, Kind.LOCAL, Kind.UNREACHABLE) and lane.name not in self._demand.failed:
+            await self._wait_to_retry(lane)
+            return
         loading = sum(fault.kind is Kind.LOADING for fault in self._faults)
         if self._faults[-1].kind is not Kind.LOADING or loading < 2:
             return
@@ -81,10 +92,20 @@ class Life:
         else:
             await asyncio.sleep(min(0.1 * 2 ** min(loading, 6), left))
 
+    async def _wait_to_retry(self, lane: LiveLane) -> None:
+        """Such tries share one `max_wait`, or they could go on for ever."""
+        fault, limit = self._faults[-1], self._route.settings.max_wait
+        self._max_wait = self._waiter.arrived + limit - time.monotonic()
+        if self._max_wait <= 0:
+            message = f"No lane had room within {limit:g} s. {lane.name}: {fault.summary}."
+            raise self._explained(Refusal(429, "queue_timeout", message, retry_after=limit / 4))
+        if fault.kind is Kind.LOCAL:
+            await asyncio.sleep(min(0.05 * 2 ** min(len(self._faults), 6), self._max_wait))
+
     async def _admit(self) -> tuple[Admission, record.Attempt]:
         began, log = time.monotonic(), self._call.record
         try:
-            admission = await self._scheduler.desk.admit(self._waiter, self._route.settings.max_wait)
+            admission = await self._scheduler.desk.admit(self._waiter, self._max_wait)
         except Refusal as refusal:
             raise self._explained(refusal) from None
         finally:
@@ -110,6 +131,8 @@ class Life:
         usage, meter, lease = self._adapter.usage, admission.meter, admission.lease
         if entry.outcome != record.OK:
             usage = usage._replace(completion=None)  # a running count may be ahead of the events
+        elif usage.completion and lease.slots > 1 and admission.lane.server.engine.counts_each_choice:
+            usage = usage._replace(completion=meter.events or usage.completion * lease.slots)
         self._scheduler.desk.release(admission, usage, again=entry.outcome not in (record.OK, record.CANCELLED))
         entry.seconds = time.monotonic() - lease.admitted_at
         entry.prompt_tokens, entry.tokens = usage.prompt, usage.completion or max(round(meter.tokens), meter.events)
@@ -178,14 +201,18 @@ class Life:
             return self._broken("no other lane could take it over")
         if refusal.code == "lane_failed" and all(fault.kind is Kind.TIMEOUT for fault in self._faults):
             return Refusal(504, "lane_timeout", refusal.message)
-        if refusal.code in ("lane_failed", "invalid_request") and self._faults and (words := self._faults[-1].text):
-            refusal.message += f" The last said: {words[:500]}"
+        refusal.message += self._remedy()
         return refusal
+
+    def _remedy(self) -> str:
+        """An engine's own words often say how to mend it."""
+        words = next((fault.text for fault in reversed(self._faults) if fault.text), None)
+        return f" The last said: {words[:500]}" if words else ""
 
     def _broken(self, why: str) -> Refusal:
         reasons: dict[str, Reason] = self._waiter.reasons if self._demand.only is not None else {}
         reasons = reasons | self._demand.failed
-        message = f"The answer broke off and was not continued, as {why}. {describe(reasons.values())}"
+        message = f"The answer broke off and was not continued, as {why}. {describe(reasons.values())}{self._remedy()}"
         silent = next(f for f in reversed(self._faults) if f.kind is not Kind.UNSUPPORTED or f is self._faults[0])
         return (
             Refusal(504, "lane_timeout", message)

@@ -14,6 +14,7 @@ from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
 from gateway.relay.life import Life
+from gateway.relay.offload import off_loop_if_large
 from gateway.relay.steps import run_steps
 from gateway.scheduler.fleet import DEFAULT_ROUTE
 from gateway.scheduler.scheduler import Scheduler
@@ -60,7 +61,9 @@ class Relay:
         if not (settings.dispatch or settings.steps):
             if adapter.api is Api.COUNT_TOKENS:
                 return await count_tokens(self._scheduler.desk, call, adapter, name, outlet)
-            return await Life(self._scheduler, call, adapter, route, outlet, part).run()
+            size = sum(map(len, adapter.text.pieces))
+            demand = await off_loop_if_large(size, lambda: demand_of(call, adapter, route, final=part is None))
+            return await Life(self._scheduler, call, adapter, demand, route, outlet, part).run()
         if not isinstance(adapter, Chat):
             raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
         if call.priority is None and "priority" in settings.model_fields_set:

@@ -1,7 +1,9 @@
 """A route whose steps answer in order. No step holds a lease while another runs, so steps cannot deadlock."""
 
-import re
+import asyncio
 from functools import partial
+
+import regex
 
 from gateway.config import models
 from gateway.config.templates import around, fill
@@ -14,6 +16,7 @@ from gateway.relay.call import Call, Outlet
 
 # These shape the client's answer. On an earlier step they would replace the text that the next one needs.
 FOR_THE_LAST = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs")
+MATCH_SECONDS = 2  # a pattern can backtrack for ever on a model's answer
 
 
 async def run_steps(
@@ -36,7 +39,7 @@ async def run_steps(
         call.last_step = label if final and not part else call.last_step
         aside = Aside(partial(outlet.admitted, heartbeat))
         said = await aside.ask(answer, call, step.route, _request(chat, step, values, final), part if final else label)
-        if step.require and not re.search(step.require, said.text.strip()):
+        if step.require and not await asyncio.to_thread(_passes, step.require, said.text.strip()):
             raise Refusal(422, "step_rejected", f"The answer of {label} (route `{step.route}`) did not pass its check.")
         values[step.name or ""] = said.text
         cut_short = cut_short or (said.cut_short and not (step.max_tokens or step.require))
@@ -57,6 +60,14 @@ async def run_steps(
     choice["message"] = choice.get("message", {}) | {"content": outer.before + content + outer.after}
     usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
     return chat.replay(reply | {"choices": [choice], "usage": usage})
+
+
+def _passes(pattern: str, text: str) -> bool:
+    """Unlike `re`, `regex` can give up, and lets other threads run meanwhile."""
+    try:
+        return regex.search(pattern, text, timeout=MATCH_SECONDS, concurrent=True) is not None
+    except TimeoutError:
+        return False
 
 
 def _request(chat: Chat, step: models.Step, values: dict[str, str], final: bool) -> Body:

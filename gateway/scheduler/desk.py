@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from gateway.scheduler.fleet import Fleet
 from gateway.scheduler.lane import LiveLane
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
+PULSE = 0.1  # seconds between signs of life while streams run; one that is as late again shows a stall
 PROBE_TIME = 3  # seconds that the gateway's own probe may add to a short `max_wait`
 
 
@@ -49,6 +51,8 @@ class Desk:
         self._ticker: asyncio.TimerHandle | None = None
         self._numbers = itertools.count()
         self._driving = False
+        self._running = 0  # this replica's leases
+        self._stalled_after = math.inf
 
     async def admit(self, waiter: Waiter, max_wait: float) -> Admission:
         """Returns with a lease that the caller must release, or raises a Refusal with none."""
@@ -110,6 +114,8 @@ class Desk:
 
     def progress(self, admission: Admission, events: int, count: int | None, now: float) -> None:
         lane = admission.lane
+        if now > self._stalled_after:
+            self._note_stall(now)
         if lane.gauge.advance(admission.meter, events, count, now):
             self._ledger.progressed()
             if self._futures:
@@ -120,9 +126,12 @@ class Desk:
         if admission.released:
             return
         admission.released = True
+        self._running -= 1
+        if (now := time.monotonic()) > self._stalled_after:
+            self._note_stall(now)
         lane, lease, demand = admission.lane, admission.lease, admission.demand
         try:
-            lane.gauge.finish(admission.meter, usage, time.monotonic())
+            lane.gauge.finish(admission.meter, usage, now)
             if admission.meter.events or usage.prompt or (not sent and lease.uncached < lease.prompt_tokens):
                 tokens = (usage.prompt or lease.prompt_tokens) + (usage.completion or 0)
                 lane.cache.put(demand.prompt, tokens, lane.context_pool)
@@ -197,8 +206,24 @@ class Desk:
         lease = rules.grant(offer, demand, str(next(self._numbers)), now)
         self._ledger.claim(lease, (*lane.scopes, KEY + demand.key) if demand.max_streams else lane.scopes)
         rules.charge(lane, lease, now)
+        self._running += 1
+        if self._stalled_after == math.inf:
+            self._pulse()
         lane.cache.take(demand.prompt, lane.slots - len(lane.leases))
         return Admission(lane, lease, demand, offer, lane.gauge.start(lease, demand.prompt, now))
+
+    def _pulse(self) -> None:
+        if (now := time.monotonic()) > self._stalled_after:
+            self._note_stall(now)
+        self._stalled_after = now + 2 * PULSE if self._running else math.inf
+        if self._running:
+            self._loop.call_later(PULSE, self._pulse)
+
+    def _note_stall(self, now: float) -> None:
+        """This process stood still, so the times at which it reads tokens say nothing of any lane."""
+        self._stalled_after = now + 2 * PULSE
+        for lane in self._fleet.by_id.values():
+            lane.gauge.discard(until=now + PULSE)
 
     def _drive(self, everyone: bool = False) -> None:
         if self._driving:

@@ -97,10 +97,12 @@ class Fleet:
     def refresh(self, *lanes: LiveLane) -> None:
         now = time.monotonic()
         for lane in lanes:
-            share = self._ledger.share(lane.most_streams)
+            share, was_down = self._ledger.share(lane.most_streams), lane.state is State.DOWN
             lane.take_state(
                 now, not self._ledger.drained.isdisjoint(lane.spellings), self.hosts.fault(lane.placement), share
             )
+            if lane.state is State.DOWN and not was_down:
+                lane.down_at = now
         self.on_change(lanes)
 
     def refresh_all(self) -> None:

@@ -5,7 +5,7 @@ import logging
 import time
 
 from gateway.admission.queue import Waiter
-from gateway.domain import POOL_OUTPUT, Api, Code, Demand, Priority, Reason, Refusal
+from gateway.domain import POOL_OUTPUT, Api, Code, Priority, Reason, Refusal
 from gateway.engines.faults import Fault, Kind
 from gateway.scheduler.desk import Desk
 from gateway.scheduler.fleet import Fleet, Spawn
@@ -22,6 +22,10 @@ CANARIES: dict[Api, dict[str, object]] = {
     Api.RERANK: {"query": "river", "documents": ["stone"]},
 }
 NOT_THE_LANES_FAULT = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED, Kind.REFUSED: Code.FAILED}
+
+
+class Unreadable(Fault):
+    """Reading a reply raised an exception. The bug may be the gateway's, so it does not count against the lane."""
 
 
 class Outcomes:
@@ -42,17 +46,23 @@ class Outcomes:
         if not lane.loaded and not whole:
             lane.server.probe_soon()
 
-    def failed(self, lane: LiveLane, demand: Demand, fault: Fault, tokens: float) -> None:
-        """It came after so many tokens. Also marks the lane in `demand`, unless it is worth trying again."""
+    def failed(self, lane: LiveLane, waiter: Waiter, fault: Fault, tokens: float) -> None:
+        """It came after so many tokens. Also marks the lane in the demand, unless it is worth trying again."""
+        demand = waiter.demand
+        if fault.kind is Kind.BUSY:
+            lane.note_busy(time.monotonic())
+        if fault.kind in (Kind.BUSY, Kind.LOCAL):
+            return
         if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
             lane.overflowed, demand.set_aside = True, max(lane.context, POOL_OUTPUT + 1)
             lane.take_facts()
             return
-        if fault.kind is not Kind.LOADING:
+        restarting = fault.kind is Kind.UNREACHABLE and waiter.cause is not None  # it has queued, so it waits on
+        if fault.kind is not Kind.LOADING and not restarting:
             demand.failed[lane.name] = Reason(
                 NOT_THE_LANES_FAULT.get(fault.kind, Code.FAILED), lane.name, fault.summary
             )
-        if fault.kind in NOT_THE_LANES_FAULT or fault.kind is Kind.POOL:
+        if fault.kind in NOT_THE_LANES_FAULT or fault.kind is Kind.POOL or isinstance(fault, Unreadable):
             return
         lane.server.report(fault)
         if fault.kind in (Kind.LOADING, Kind.UNREACHABLE) or not lane.breaker.failed(fault.summary):
@@ -76,7 +86,7 @@ class Outcomes:
             else:
                 await canary.run(self._desk, admission, timeout)
         except Fault as fault:
-            if fault.kind not in NOT_THE_LANES_FAULT:
+            if fault.kind not in (*NOT_THE_LANES_FAULT, Kind.BUSY, Kind.LOCAL):
                 self._rest(lane)
         except Refusal:
             pass  # it is out already, or too busy to ask

@@ -48,11 +48,11 @@ class Prober:
             history.pause = 0
         history.in_a_row = history.in_a_row + 1 if awaited and now < history.ended_at + 1 else 1
         history.pause = FIRST_PAUSE if awaited else min(max(history.pause * 1.5, FIRST_PAUSE), LONGEST_PAUSE)
-        streams = 2 if lane.pair_wanted else 1
-        if lane.pair_wanted:
-            lane.pair_wanted, lane.next_pair = False, lane.profile.count + BETWEEN_PAIRS
+        streams = lane.batch_wanted or 1
+        if lane.batch_wanted:
+            lane.batch_wanted, lane.next_pair = 0, lane.profile.count + BETWEEN_PAIRS
         prompt = min(PROMPT_TOKENS, (lane.context or PROMPT_TOKENS * 4) // 4) // streams**2
-        probes = [Synthetic(lane, prompt, REPLY_TOKENS + 8 * (streams - 1), Priority.LOW) for _ in range(streams)]
+        probes = [Synthetic(lane, prompt, REPLY_TOKENS + 8 * (streams > 1), Priority.LOW) for _ in range(streams)]
         if admitted := {probe: admission for probe in probes if (admission := self._desk.seize(lane, probe.demand))}:
             history.running = True
             self._spawn(self._run(lane, admitted, history))

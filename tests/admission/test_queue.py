@@ -155,10 +155,13 @@ def test_another_replicas_hold_binds_the_requests_that_come_after_it(priority, a
     assert {name for name in "ab" if world.ask(name).cause is Code.HELD} == held
 
 
-def test_every_waiter_is_refused_when_its_last_lane_goes_down(busy):
+def test_every_waiter_is_refused_when_its_last_lane_stays_down(busy):
     waiters = [busy.ask("a") for _ in range(50)]
     busy.lanes["a"].state = State.DOWN
-    busy.changed(busy.lanes["a"])
+    busy.lanes["a"].down_at = busy.now + 0.001
+    busy.wait(11)
+    assert not any(request.error for request in waiters)
+    busy.wait(2)
     assert {request.error for request in waiters} == {(503, "no_lane_available")}
 
 

@@ -103,7 +103,8 @@ async def test_heartbeats_come_before_a_slow_first_token(engines, front, api):
     gateway = await front(engine, timeouts={"heartbeat": 0.05})
     async with gateway.open("POST", f"/v1/{api}", {"model": "chat", "stream": True, **BODIES[api]}) as reply:
         reading = asyncio.create_task(reply.read())
-        await until(lambda: reply.comments + kinds(reply).count("ping") > 1)
+        beat = {"messages": "ping", "responses": "response.in_progress"}.get(api)
+        await until(lambda: (kinds(reply).count(beat) if beat else reply.comments) > 1)
         engine.fault.release()
         assert finished(await reading)
 

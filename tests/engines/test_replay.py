@@ -100,17 +100,22 @@ async def test_half_an_answer_is_never_passed_off_as_whole(replay, name):
     [
         ("llamacpp/error_context_overflow_stream", 400, "maximum context length is 2048"),
         ("llamacpp/error_api_key", 502, "api_key"),
-        ("ollama/error_queue_full", 502, "503"),
         ("ollama/error_unknown_model", 502, "model"),
         ("vllm/error_bad_type", 400, "valid number"),
         ("vllm/error_context_overflow_stream", 400, "maximum context length is 2048"),
-        ("vllm/error_queue_full_stream", 502, "503"),
     ],
 )
 async def test_recorded_errors(replay, name, status, phrase):
     _, gateway = await replay(name)
     reply = await gateway.chat("chat", stream=True)
     assert (reply.status, phrase in reply.error["message"]) == (status, True), reply
+
+
+@pytest.mark.parametrize("name", ["ollama/error_queue_full", "vllm/error_queue_full_stream"])
+async def test_an_engines_full_queue_means_busy(engines, front, name):
+    engine = await engines(dialect=name.partition("/")[0], scripts={CHAT: capture(name)})
+    reply = await (await front(engine, max_wait=0.2)).chat("chat", stream=True)
+    assert (reply.status, reply.code) == (429, "queue_timeout"), reply
 
 
 async def test_ollamas_whole_reply_with_no_finish_reason_is_a_failure(replay):

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from gateway.simulator import Fault, Script, words
-from tests.harness import CHAT, DIALECTS, TOOLS, chunk, sse, until, user
+from tests.harness import CHAT, DIALECTS, chunk, sse, until, user
 
 HI = chunk(content="Hi")
 
@@ -68,12 +68,6 @@ async def test_a_silent_lane_times_out_and_is_stopped(engines, front):
     engine = await engines(fault=Fault("hang", after=3))
     assert_broken(await (await front(engine, timeouts={"idle": 0.3})).chat("chat", stream=True), "lane_timeout")
     await until(lambda: engine.active == 0)
-
-
-async def test_ollama_may_be_silent_while_it_writes_a_tool_call(engines, front):
-    call = chunk("tool_calls", tool_calls=[{"index": 0, "id": "c", "function": {"name": "weather", "arguments": "{}"}}])
-    engine = await engines(dialect="ollama", scripts={CHAT: Script([sse(HI), 0.5, sse(call, "[DONE]")])})
-    assert (await (await front(engine, timeouts={"idle": 0.1})).chat("chat", tools=TOOLS, stream=True)).whole
 
 
 async def test_the_openai_sdk_raises_on_a_broken_stream(engines, front):

@@ -112,7 +112,7 @@ async def test_a_retry_waits_for_room_like_any_request(engines, front):
     assert busy.peak == 1
 
 
-async def test_waiters_are_told_at_once_when_their_last_lane_dies(engines, front):
+async def test_waiters_are_told_when_their_last_lane_stays_dead(engines, front):
     engine = await engines(slots=1, fault=Fault("hang", after=1))
     gateway = await front(engine)
     async with gateway.running("chat"), asyncio.timeout(30):

@@ -7,9 +7,9 @@ import msgspec
 from gateway.domain import NO_USAGE, Api, Refusal
 from gateway.engines.chunks import Fields, read_object, read_usage
 from gateway.engines.faults import Fault, Kind
-from gateway.engines.openai import Body, Engine
+from gateway.engines.openai import Body, Engine, field
 from gateway.engines.sse import frame
-from gateway.relay.apis.fields import Text, read_body
+from gateway.relay.apis.fields import Text, read_body, without_lone_surrogates
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 encode = msgspec.json.Encoder().encode
@@ -25,12 +25,18 @@ class Adapter:
     max_tokens: int | None = 0  # 0 for an API that writes nothing
     choices = 1
 
+    context: int | None = None  # of the lane that has the request
+
     def __init__(self, data: bytes) -> None:
         """Raises a Refusal for a request that no lane should see."""
+        data = without_lone_surrogates(data)
         self.body: Body = read_body(data)
         self.text = Text()
         self.committed = False  # the client has been sent a token
         self._read(data)
+        for name in (*self.limit_fields, "n", "seed"):
+            if isinstance(number := field(self.body, name), float) and number.is_integer():
+                self.body[name] = int(number)  # Ollama refuses 64.0
         self.begin(streamed=False)
 
     def _read(self, data: bytes) -> None:
@@ -47,11 +53,18 @@ class Adapter:
         self.count: int | None = None  # the lane's running count of tokens, if it gives one
         self.usage = NO_USAGE
         self.finished = False  # the lane has given this API's sign of a whole answer
+        self.closed = False  # and has said that nothing more will come
+        self.loading = False  # the last event was a proxy's news of a load
         self._held = b""
 
     def take(self, name: bytes, data: bytes) -> bytes:
         """Reads an event of the lane's, and returns what the client gets now. Raises a Fault for an error."""
         raise NotImplementedError
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether more of the answer could follow its sign of an end."""
+        return False
 
     def end(self) -> bytes:
         """The rest of a stream that has finished."""

@@ -24,7 +24,7 @@ CONSTRAINTS = ("grammar", "json_schema", "structured_outputs", "guided_json", "g
 class _Request(Sampling):
     messages: Conversation
     tools: list[Raw] | None = None
-    response_format: dict[str, Any] | None = None
+    response_format: Any = None
 
 
 class Surround(NamedTuple):
@@ -54,6 +54,7 @@ class Chat(Completions):
         self._spent = 0  # tokens written by lanes that broke off
         self._first_prompt: int | None = None
         self._role_sent = False
+        self._progress_sent = False  # so the client has the stamp, though no token yet
 
     def prepare(self, engine: Engine, model: str) -> Body:
         body = super().prepare(engine, model)
@@ -63,14 +64,15 @@ class Chat(Completions):
         if self.streamed and self.choices == 1:
             engine.ask_running_count(body)
         if not self.committed:
-            self._stamp = {} if engine.unique_ids else {"id": f"chatcmpl-{secrets.token_hex(12)}"}
+            if not self._progress_sent:
+                self._stamp = {} if engine.unique_ids else {"id": f"chatcmpl-{secrets.token_hex(12)}"}
             self._transcript, self._assembly, self._role_sent = Transcript(), Assembly(), False
         else:
             self._ask_to_continue(body)
         return body
 
     def why_not_continued(self) -> str | None:
-        response_format = (self._request.response_format or {}).get("type")
+        response_format = asked.get("type") if isinstance(asked := self._request.response_format, dict) else asked
         if self.choices > 1:
             return "it has several choices"
         if not self._transcript.plain or field(self.body, "tool_choice") not in (None, "auto", "none"):
@@ -151,6 +153,9 @@ class Chat(Completions):
         if not self.stream:
             self._assembly.add(event)
             return b""
+        if "prompt_progress" in event and not (token or self.committed):
+            self._progress_sent = True
+            return frame(encode(event))
         if self.seam:
             if not token:
                 return b""

@@ -1,7 +1,5 @@
 """/v1/completions, and the stream of choices that chat shares with it."""
 
-from typing import Any
-
 from msgspec import Raw, Struct
 
 from gateway.domain import Api, Feature, Usage
@@ -10,9 +8,10 @@ from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import Body, Engine, field
 from gateway.engines.sse import DONE, frame
 from gateway.relay.apis.adapter import Adapter, encode
-from gateway.relay.apis.fields import Choices, Limit, read
+from gateway.relay.apis.fields import Choices, Inputs, Limit, read, token_limit
 
 FAILED = ("error", "abort")  # finish reasons of vLLM's that are no success
+BANNER_RULE = "━━━━━"  # llama-swap writes its news of a load between two of these
 
 
 class StreamOptions(Struct):
@@ -21,7 +20,7 @@ class StreamOptions(Struct):
 
 
 class Sampling(Struct, kw_only=True):
-    """Types are checked here since llama.cpp quietly ignores a wrong one, and the other engines refuse it."""
+    """What admission needs of a request. The rest is the engine's to judge."""
 
     model: str
     stream: bool | None = None
@@ -31,16 +30,10 @@ class Sampling(Struct, kw_only=True):
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n_predict: Limit | None = None  # llama.cpp's own name
-    temperature: float | None = None
-    top_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
 
 
 class _Request(Sampling):
-    prompt: str | list[Any]
+    prompt: Inputs
     suffix: str | None = None
 
 
@@ -61,8 +54,8 @@ class Completions(Adapter):
         options = request.stream_options or StreamOptions()
         limit = request.max_completion_tokens or request.max_tokens or request.n_predict
         self.model, self.stream = request.model, bool(request.stream)
-        self.choices = self._expected = request.n or 1
-        self.max_tokens = limit if limit and limit > 0 else None
+        self.choices = self._expected = int(request.n or 1)
+        self.max_tokens = token_limit(limit)
         if self.choices > 1:
             self.text.needs.add(Feature.CHOICES)
         self._wants_usage = bool(options.include_usage) or not self.stream
@@ -82,17 +75,26 @@ class Completions(Adapter):
 
     def begin(self, streamed: bool) -> None:
         super().begin(streamed)
-        self._ended: set[int | None] = set()
+        self._ended: dict[int | None, str] = {}  # choice -> finish reason
+        self._banner_rules = 0
+        self._written = False
         self._tail: list[tuple[Fields, list[Choice]]] = []  # finish and usage events, held until success is known
 
     def take(self, name: bytes, data: bytes) -> bytes:
         if data == DONE:
+            self.closed = True
             return b""
         event = read_object(data, name)
         choices = read_choices(event)
+        if not self._written and self._is_banner(event, choices):
+            return b""
         token = ending = False
+        earlier = b""
         for choice in choices:
-            token = token or choice.has_token
+            if choice.has_token:
+                token = self._written = True
+                if choice.index in self._ended:
+                    earlier += self._reopen(choice.index)
             if choice.finish_reason:
                 ending = self._note_finish(choice)
         self.events += token
@@ -103,21 +105,50 @@ class Completions(Adapter):
                 self.count = usage.completion
         if ending or self.finished or (counted and not choices):
             self._tail.append((event, choices))
-            return b""
+            return earlier
         if counted:
             for key in self._unasked:
                 event.pop(key, None)
-        return self._forward(event, choices, token)
+        return earlier + self._forward(event, choices, token)
+
+    def _is_banner(self, event: Fields, choices: list[Choice]) -> bool:
+        """The banner is made-up reasoning, in events that have no id."""
+        text = choices[0].delta.reasoning_content if choices and choices[0].delta and "id" not in event else None
+        if text is None:
+            self.loading = False
+        elif text.startswith(BANNER_RULE):
+            self.loading, self._banner_rules = True, self._banner_rules + 1
+        else:
+            self.loading = self._banner_rules == 1 or (self._banner_rules == 2 and text.isspace())
+        return self.loading
+
+    def _reopen(self, index: int | None) -> bytes:
+        """Some proxies send a finish reason after each tool call. Its event goes on without it."""
+        del self._ended[index]
+        self.finished, tail, self._tail, out = False, self._tail, [], b""
+        for event, choices in tail:
+            if choices and choices[0].index == index:
+                event["choices"] = Raw(encode([each | {"finish_reason": None} for each in field(event, "choices")]))
+                out += self._forward(event, read_choices(event), any(choice.has_token for choice in choices))
+            else:
+                self._tail.append((event, choices))
+        return out
+
+    @property
+    def may_go_on(self) -> bool:
+        return not self.closed and "tool_calls" in self._ended.values()
 
     def _note_finish(self, choice: Choice) -> bool:
         if choice.finish_reason in FAILED:
             raise Fault(Kind.ERROR, f"ended the answer with `{choice.finish_reason}`")
-        self._ended.add(choice.index)
+        self._ended[choice.index] = str(choice.finish_reason)
         self.finished = len(self._ended) >= self._expected
         return True
 
     def _forward(self, event: Fields, choices: list[Choice], token: bool) -> bytes:
         event["model"] = self.model
+        if "prompt_progress" in event:
+            return frame(encode(event))
         return self._pass(frame(encode(event)), token)
 
     def end(self) -> bytes:

@@ -1,5 +1,6 @@
 """Reads a request's fields. Error messages name the field and never repeat its value, which may be a prompt."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
@@ -10,9 +11,12 @@ from gateway.domain import Feature, invalid
 from gateway.engines.openai import Body
 
 T = TypeVar("T")
-Limit = Annotated[int, Meta(ge=-1, le=2**31)]  # llama.cpp takes -1 for none
-Choices = Annotated[int, Meta(ge=1, le=128)]
+Limit = Annotated[float, Meta(multiple_of=1)]  # a float, since 64.0 is a whole number too; negative for none
+Inputs = str | list[Any] | dict[str, Any]
+Choices = Annotated[float, Meta(multiple_of=1, ge=1, le=128)]
 RAW_FIELDS = dict[str, Raw]
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 
 MEDIA = {
     "image_url": Feature.IMAGES, "image": Feature.IMAGES, "input_image": Feature.IMAGES,
@@ -23,9 +27,8 @@ NOT_TEXT = frozenset({"type", "id", "role", "status", "cache_control", "signatur
 
 class Message(Struct, gc=False):
     role: str
-    content: str | list[Any] | None = None
+    content: str | list[Any] | dict[str, Any] | None = None
     tool_calls: Raw = Raw()
-    reasoning_content: str | None = None
     reasoning: Any = None
 
 
@@ -41,6 +44,18 @@ def read(data: bytes, kind: type[T]) -> T:
         raise invalid(f"{problem}{f' at `{name}`' if path else ''}.", name) from None
     except (ValueError, RecursionError) as error:
         raise invalid(f"The body cannot be read: {error}.") from None
+
+
+def token_limit(limit: float | None) -> int | None:
+    return int(min(limit, 2**31)) if limit and limit > 0 else None
+
+
+def without_lone_surrogates(data: bytes) -> bytes:
+    """JavaScript can cut a string between the halves of a pair. Ollama reads U+FFFD there, and so will every lane."""
+    if b"\\ud" not in data and b"\\uD" not in data:
+        return data
+    mended, count = LONE_SURROGATE.subn(rb"\\ufffd", data.replace(b"\\\\", b"\\u005c"))
+    return mended if count else data
 
 
 def read_body(data: bytes) -> Body:
@@ -69,10 +84,10 @@ class Text:
             self.pieces.append(b"".join(tools).decode(errors="replace"))
 
     def add_messages(self, messages: list[Message]) -> None:
+        """`reasoning_content` is left out: Ollama never reads it, and other engines refuse what is too long."""
         self.messages += len(messages)
         for message in messages:
-            if thought := message.reasoning_content or message.reasoning:
-                self.add(thought)
+            self.add(message.reasoning)
             self.add(message.content)
             if len(message.tool_calls) > len("null"):
                 self.pieces.append(bytes(message.tool_calls).decode(errors="replace"))
@@ -96,7 +111,7 @@ class Text:
                 self.add([value for name, value in content.items() if name not in NOT_TEXT])
         return None
 
-    def add_inputs(self, inputs: str | list[Any]) -> None:
+    def add_inputs(self, inputs: Inputs) -> None:
         """A string, token ids, or a list of either."""
         self.batch = True
         for item in inputs if isinstance(inputs, list) and inputs and not isinstance(inputs[0], int) else [inputs]:

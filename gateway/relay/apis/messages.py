@@ -11,7 +11,7 @@ from gateway.engines.faults import Fault, Kind
 from gateway.engines.openai import field
 from gateway.engines.sse import DONE, frame
 from gateway.relay.apis.adapter import ERROR_TYPES, Adapter, encode
-from gateway.relay.apis.fields import Conversation, Limit, read
+from gateway.relay.apis.fields import Conversation, Limit, read, token_limit
 
 TYPES = ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}
 
@@ -32,7 +32,7 @@ class Messages(Adapter):
     def _read(self, data: bytes) -> None:
         request = read(data, _Request)
         self.model, self.stream = request.model, bool(request.stream) and self.api is Api.MESSAGES
-        self.max_tokens = max(request.max_tokens or 0, 0) or None
+        self.max_tokens = token_limit(request.max_tokens)
         self.text.add_tools(request.tools)
         self.text.add(request.system)
         self.text.add_messages(request.messages)
@@ -58,10 +58,12 @@ class Messages(Adapter):
         elif kind == "message_stop":
             if not self._stop:
                 raise Fault(Kind.ERROR, "stopped with no stop reason")
-            self.finished = True
+            self.finished = self.closed = True
             return self._pass(self._stop + frame(data, name), False)
         token = kind == "content_block_delta"
         self.events += token
+        if "prompt_progress" in event and not token:
+            return frame(data, name)
         return self._pass(frame(data, name), token)
 
     def _count(self, fields: Fields) -> None:
@@ -75,7 +77,9 @@ class Messages(Adapter):
     @classmethod
     def error(cls, refusal: Refusal) -> dict[str, Any]:
         kind = TYPES.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": refusal.message, "code": refusal.code}}
+        # Agents shorten their history and try again only on Anthropic's own words.
+        lead = "prompt is too long. " if refusal.code == "context_length_exceeded" else ""
+        return {"type": "error", "error": {"type": kind, "message": lead + refusal.message, "code": refusal.code}}
 
     def error_event(self, refusal: Refusal) -> bytes:
         return frame(encode(self.error(refusal)), b"error")

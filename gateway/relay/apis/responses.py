@@ -1,5 +1,7 @@
 """/v1/responses, without the state that a server may keep between requests."""
 
+import secrets
+import time
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -10,7 +12,7 @@ from gateway.engines.faults import classify
 from gateway.engines.openai import field
 from gateway.engines.sse import DONE, frame
 from gateway.relay.apis.adapter import Adapter, encode
-from gateway.relay.apis.fields import Limit, read
+from gateway.relay.apis.fields import Limit, read, token_limit
 
 FINISHED = ("completed", "incomplete")  # the second means a token limit, and says so
 STATEFUL = ("previous_response_id", "conversation", "background")
@@ -35,15 +37,18 @@ class Responses(Adapter):
             if field(self.body, name):  # Ollama would ignore it, and answer without the conversation
                 raise invalid(f"`{name}` is not supported: lanes share no state. Send the whole conversation.", name)
         self.model, self.stream = request.model, bool(request.stream)
-        self.max_tokens = max(request.max_output_tokens or 0, 0) or None
+        self.max_tokens = token_limit(request.max_output_tokens)
         self.text.add_tools(request.tools)
         self.text.add([request.instructions, request.input])
+        self._sent = 0  # events
+        self._announced: Fields | None = None  # the response of the first event that the client got
         self.text.messages = 1 + (len(request.input) if isinstance(request.input, list) else 1)
 
     def begin(self, streamed: bool) -> None:
         super().begin(streamed)
-        self._sequence = -1
         self._items: dict[object, int] = {}  # id -> place in the output
+        self._waiting: list[tuple[str, Fields]] = []  # held until the first token, or until success is known
+        self._deltas = 0
 
     def take(self, name: bytes, data: bytes) -> bytes:
         if data == DONE:
@@ -53,19 +58,55 @@ class Responses(Adapter):
         if kind in ("error", "response.failed"):
             raise classify(None, data)
         if bytes(event.get("response", b"")).startswith(b"{"):
-            response = event["response"] = self._renamed(read_object(bytes(event["response"])))
+            response = event["response"] = read_object(bytes(event["response"]))
             response.setdefault("output", [])
             self.usage = read_usage(response.get("usage")) or self.usage
-            self.finished = self.finished or kind.removeprefix("response.") in FINISHED
-        self._number(event, kind)
+            if kind.removeprefix("response.") in FINISHED:
+                self.finished = self.closed = True
+                kind = event["type"] = "response.incomplete" if self._was_cut() else kind
+            self._renamed(response)
+        self._place(event, kind)
         token = kind.endswith(".delta") and field(event, "delta") != ""
         self.events += token
-        return self._pass(frame(encode(event), name), token)
+        self._deltas += token
+        self._waiting.append((kind, event))
+        if self.finished or not (token or self.committed or "prompt_progress" in event):
+            return b""
+        self.committed = self.committed or token
+        return self.end()
 
-    def _number(self, event: Fields, kind: str) -> None:
+    def end(self) -> bytes:
+        events, self._waiting = self._waiting, []
+        return b"".join(self._write(kind, event) for kind, event in events)
+
+    def _write(self, kind: str, event: Fields) -> bytes:
+        """The client sees one response and one sequence, whatever lanes and heartbeats they came from."""
+        if isinstance(response := event.get("response"), dict):
+            if self._announced is None:
+                self._announced = response
+            elif kind == "response.created":
+                return b""
+            response["id"] = self._announced.get("id")
+        event["sequence_number"] = self._sent
+        self._sent += 1
+        return frame(encode(event), kind.encode())
+
+    def _was_cut(self) -> bool:
+        """llama.cpp and Ollama say `completed` whatever ended the answer, so only the counts tell."""
+        written = self.usage.completion or self._deltas
+        if self.max_tokens and written >= self.max_tokens:
+            return True
+        return bool(self.context and (self.usage.prompt or 0) + written >= self.context)
+
+    def _renamed(self, fields: Fields) -> Fields:
+        if field(fields, "status") == "completed" and self._was_cut():
+            fields |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+            if output := field(fields, "output"):
+                fields["output"] = [*output[:-1], output[-1] | {"status": "incomplete"}]
+        return super()._renamed(fields)
+
+    def _place(self, event: Fields, kind: str) -> None:
         """llama.cpp leaves out the indices, without which the SDKs' stream helpers fail."""
-        sequence = field(event, "sequence_number")
-        event["sequence_number"] = self._sequence = sequence if isinstance(sequence, int) else self._sequence + 1
         if "output_index" in event or not ("item" in event or "item_id" in event):
             return
         item = field(event, "item")
@@ -80,7 +121,18 @@ class Responses(Adapter):
         return field(fields, "status") in FINISHED
 
     def error_event(self, refusal: Refusal) -> bytes:
-        # The API's own form, and the `error` object on which the SDKs raise.
+        """The SDKs raise on an `error` object. Codex skips that event, and reads `response.failed`."""
         error = self.error(refusal)
-        event = error["error"] | error | {"type": "error", "sequence_number": self._sequence + 1}
-        return frame(encode(event), b"error")
+        failure = {"status": "failed", "error": {"code": refusal.code, "message": refusal.message}}
+        events = self._write("error", error["error"] | error | {"type": "error"})
+        failed = {"type": "response.failed", "response": self._response() | failure}
+        return events + self._write("response.failed", failed | error)
+
+    def heartbeat(self) -> bytes:
+        """A real event, since a comment does not reset Codex's idle timer."""
+        kind = "response.in_progress" if self._announced else "response.created"
+        return self._write(kind, {"type": kind, "response": self._response()})
+
+    def _response(self) -> Fields:
+        made = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
+        return (self._announced or made) | {"model": self.model, "status": "in_progress", "output": []}
