@@ -79,12 +79,12 @@ class Oracle:
             sizes = [(demand, 0), *((request.demand, request.lease.tokens) for request in here)]
             needs = [(d.prompt.fixed + max(min(d.max_tokens or 1024, 1024), n)) * d.choices for d, n in sizes]
             assert sum(needs) <= spec["pool"]
-        if spec["experts"] and here:
+        if spec["experts"] and batches[name] > 1:
             total, active, limit = spec["experts"]
             assert 1 - (1 - active / total) ** batches[name] <= limit
         steps = {each: sum(self.step(n, batches[n]) for n in (each, *self.neighbours(each))) for each in self.specs}
-        if demand.choices == 1 or not world.lanes[name].idle:
-            assert floor * steps[name] <= 1 + ROUNDING
+
+        assert floor * steps[name] <= 1 + ROUNDING
         for request in world.running:
             if request.lease.floor and request.lane in (name, *self.neighbours(name)):
                 assert request.lease.floor * steps[request.lane] <= 1 + ROUNDING
