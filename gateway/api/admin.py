@@ -64,8 +64,11 @@ async def dry_run(request: AnyRequest) -> Response[bytes]:
     if size is not None and not (size.isascii() and size.isdigit() and len(size) < 10):
         raise invalid("`prompt_tokens` must be a whole number.", "prompt_tokens")
     body = await gateway.bodies.read(request.receive, request.headers, gateway.config)
-    gateway.bodies.forget(body)
-    chat, unwritten = Chat(body), Record("explain", Chat.api)
+    try:
+        chat = await gateway.bodies.parse(body, Chat)
+    finally:
+        gateway.bodies.forget(body)
+    unwritten = Record("explain", Chat.api)
     call = Call(unwritten, Trace(unwritten, {}))
     route, suffix = await gateway.relay.resolve(call, chat.model, wait=False)
     call.read_terms(request.headers, chat.body, suffix)

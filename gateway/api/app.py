@@ -16,6 +16,7 @@ from gateway.api.upload import Upload
 from gateway.domain import Refusal
 from gateway.relay.apis import ADAPTERS
 from gateway.relay.apis.adapter import Adapter
+from gateway.relay.errors import without_frames
 
 INFERENCE = {f"/v1/{api}{slash}": adapter for api, adapter in ADAPTERS.items() for slash in ("", "/")}
 HANDLERS = (
@@ -70,6 +71,7 @@ def _adding(headers: Headers, send: Send) -> Send:
 
 
 def _refused(request: pages.AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
+    without_frames(refusal)
     headers = id_headers(inference.new_request_id(), request.state.path) | retry_headers(refusal)
     return Response(Adapter.error(refusal), status_code=refusal.status, headers=headers)
 

@@ -2,28 +2,32 @@
 
 import asyncio
 import codecs
+import io
 import zlib
-from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from itertools import accumulate
+from typing import TypeVar
 
 from gateway.api.asgi import Receive
+from gateway.api.shape import check_shape
 from gateway.config.models import Config
 from gateway.domain import Refusal, invalid
 
-MAX_DEPTH = 128  # engines parse by recursion, and some crash before they refuse
-MAX_CONTAINERS = 1_000_000  # each costs memory far beyond its two bytes
+T = TypeVar("T")
+
 SLOWEST_UPLOAD = 30  # times `timeouts.upload`, for a body that trickles in
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_OTHER = bytes(set(range(256)) - set(b'[{]}"'))
+LARGE_BODY = 128 * 1024  # bytes; a smaller one is parsed on the loop
+GZIP_SLICE = 4096  # bytes, which unpack to 4 MiB at most
 
 
 class Bodies:
-    """Counts the bytes that unfinished requests hold."""
+    """Counts the bytes that unfinished requests hold, and keeps long work on them off the loop."""
 
     def __init__(self) -> None:
         self.held = 0
+        # One thread: a parse takes several times its body's memory, and more would only compete with the loop.
+        self._worker = ThreadPoolExecutor(1, "bodies")
 
     async def read(self, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False) -> bytes:
         """The caller must `forget` what is returned."""
@@ -34,7 +38,8 @@ class Bodies:
         if encoding not in ("identity", "gzip", "x-gzip"):
             raise Refusal(415, "invalid_request", "The body's content-encoding must be gzip, or absent.")
         inflater = None if encoding == "identity" else Inflater()
-        pieces, received, size, more = [], 0, 0, True
+        buffer = io.BytesIO()  # one growing block, since many small ones would fragment the heap
+        received, size, more = 0, 0, True
         clock = asyncio.get_running_loop().time
         deadline = clock() + SLOWEST_UPLOAD * seconds
         try:
@@ -43,7 +48,9 @@ class Bodies:
                     message = await receive()
                 piece, more = message.get("body", b""), message.get("more_body", False)
                 received += len(piece)
-                pieces.append(piece := inflater.feed(piece, limit - size) if inflater else piece)
+                if inflater:
+                    piece = await self._in_thread(inflater.feed, piece, limit - size)
+                buffer.write(piece)
                 size += len(piece)
                 self.held += len(piece)
                 if max(received, size) > limit:
@@ -53,8 +60,7 @@ class Bodies:
                     raise Refusal(429, "queue_full", message, retry_after=5)
             if inflater and not inflater.complete:
                 raise invalid("The gzip body is cut short.")
-            body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)  # Windows tools write one
-            check_nesting(body)
+            body = buffer.getvalue().removeprefix(codecs.BOM_UTF8)  # Windows tools write one
         except TimeoutError:
             raise Refusal(408, "upload_timeout", f"The body stalled after {received} bytes.") from None
         finally:
@@ -62,8 +68,17 @@ class Bodies:
         self.held += len(body)
         return body
 
+    async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
+        """`parser` must be safe to run in a thread."""
+        if len(body) < LARGE_BODY:
+            return _checked(body, parser)
+        return await self._in_thread(_checked, body, parser)
+
     def forget(self, body: bytes) -> None:
         self.held -= len(body)
+
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)
 
 
 class Inflater:
@@ -76,29 +91,24 @@ class Inflater:
 
     def feed(self, data: bytes, room: int) -> bytes:
         """Stops one byte past `room`."""
-        out = bytearray()
-        while data and len(out) <= room:
-            if self._member.eof:  # a gzip file may be several, end to end
-                self._member = zlib.decompressobj(wbits=31)
-            try:
-                out += self._member.decompress(data, room + 1 - len(out))
-            except zlib.error:
-                raise invalid("The body is not valid gzip.") from None
-            data = self._member.unused_data
-        return bytes(out)
+        pieces = []
+        for start in range(0, len(data), GZIP_SLICE):
+            packed = data[start : start + GZIP_SLICE]
+            while packed and room >= 0:
+                if self._member.eof:  # a gzip file may be several, end to end
+                    self._member = zlib.decompressobj(wbits=31)
+                try:
+                    pieces.append(self._member.decompress(packed, room + 1))
+                except zlib.error:
+                    raise invalid("The body is not valid gzip.") from None
+                room -= len(pieces[-1])
+                packed = self._member.unused_data
+        return b"".join(pieces)
 
 
-def check_nesting(body: bytes) -> None:
-    marks = body.translate(None, _OTHER)
-    if len(marks) - marks.count(b'"') <= MAX_DEPTH:
-        return
-    if b'\\"' in body:
-        marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _OTHER)
-    marks = marks.replace(b'""', b"")  # what is left of a string is now a bracket or more between two quotes
-    if marks.count(b'"') > 2 * MAX_CONTAINERS or len(steps := b"".join(marks.split(b'"')[::2])) > 2 * MAX_CONTAINERS:
-        raise invalid(f"The body has over {MAX_CONTAINERS} objects and arrays.")
-    if max(accumulate(array("b", steps.translate(_STEPS))), default=0) > MAX_DEPTH:
-        raise invalid(f"The body nests deeper than {MAX_DEPTH} levels.")
+def _checked(body: bytes, parser: Callable[[bytes], T]) -> T:
+    check_shape(body)
+    return parser(body)
 
 
 def _too_large(limit: int) -> Refusal:

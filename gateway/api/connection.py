@@ -107,6 +107,11 @@ class ClientConnection(HttpToolsProtocol):
         self._head_bytes = 0
         super().on_message_complete()
 
+    def give_way(self) -> None:
+        """Other clients wait for a descriptor, so this closes once it has had an answer."""
+        if self.cycle:
+            self.shutdown()
+
     def close_if_stuck(self, now: float) -> None:
         """To be called every few seconds."""
         unsent, answering = self.transport.get_write_buffer_size(), self.cycle and not self.cycle.response_complete

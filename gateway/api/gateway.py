@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, TextIO
+from typing import Any
 
 from gateway.api.access import Access
 from gateway.api.body import Bodies
@@ -16,6 +16,7 @@ from gateway.scheduler import status
 from gateway.scheduler.scheduler import Scheduler
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.output import Output
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Spans
 from gateway.topology.findings import Finding
@@ -25,7 +26,7 @@ FINDINGS_LIFE = 2  # seconds for each 100 lanes, since a large fleet's take long
 
 class Gateway:
     def __init__(
-        self, source: Source, scheduler: Scheduler, on_loopback: bool, label: str | None, records: TextIO | None
+        self, source: Source, scheduler: Scheduler, on_loopback: bool, label: str | None, records: Output | None
     ) -> None:
         self.source = source
         self.scheduler = scheduler
@@ -71,7 +72,12 @@ class Gateway:
             "state": self.state,
             "label": self._label,
             "config": {"path": path, "loaded_at": source.loaded_at, "reloads": source.reloads, "error": source.error},
-            "process": {"tasks": len(asyncio.all_tasks()), "requests": len(self.running), "held": self.bodies.held},
+            "process": {
+                "tasks": len(asyncio.all_tasks()),
+                "requests": len(self.running),
+                "held": self.bodies.held,
+                "records_dropped": self.journal.dropped,
+            },
             **status.status(self.scheduler),
         }
 

@@ -13,6 +13,7 @@ from gateway.api.gateway import Gateway
 from gateway.domain import Refusal
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.call import Call
+from gateway.relay.errors import without_frames
 from gateway.telemetry.record import CLIENT_LEFT, Record
 
 log = logging.getLogger("pacelane")
@@ -44,13 +45,13 @@ async def serve(
             raise _shutting_down()
         body = await gateway.bodies.read(receive, headers, gateway.config, exchange.body_has_come)
         connection.flow.resume_reading()  # or a client that leaves would go unnoticed
-        client.adapter = adapter = api(body)
+        client.adapter = adapter = await gateway.bodies.parse(body, api)
         record.stream = adapter.stream
         route, suffix = await gateway.relay.resolve(call, adapter.model)
         call.read_terms(headers, adapter.body, suffix)
         await client.finish(await gateway.relay.answer(call, adapter, route.name, client))
     except Refusal as error:
-        refusal = error
+        refusal = without_frames(error)
     except asyncio.CancelledError:
         task.uncancel()
         refusal = _shutting_down()

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
 import sys
@@ -12,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -19,16 +19,20 @@ import uvicorn
 from gateway.api.app import create_app
 from gateway.api.connection import ClientConnection
 from gateway.api.gateway import Gateway
+from gateway.api.listener import Acceptor, listen
 from gateway.api.memory import return_large_blocks_when_freed
 from gateway.config.fields import is_loopback
 from gateway.config.reload import Source
 from gateway.ledger.local import Ledger
 from gateway.scheduler.scheduler import Scheduler
 from gateway.scheduler.store import Store
+from gateway.telemetry.output import STDOUT, Output
 
 log = logging.getLogger("pacelane")
 
 KEEP_ALIVE = 75  # seconds; longer than the 60 for which proxies reuse a connection
+# Seconds for which a busy thread keeps the loop waiting, after each of the loop's system calls. The default is 0.005.
+THREAD_TURN = 0.0002
 SWEEP = 5  # seconds between looks for stuck connections
 LAST_WORDS = 2  # seconds for last bytes to reach clients, and again for telemetry to reach its collector
 
@@ -43,35 +47,33 @@ class Options:
     records: bool = True  # whether request records go to standard output
 
 
-class CannotListen(Exception):
-    pass
-
-
 async def serve(source: Source, options: Options, on_ready: Callable[[str], None] = lambda url: None) -> None:
     return_large_blocks_when_freed()
-    with _listen(options.host, options.port) as listener:
+    sys.setswitchinterval(THREAD_TURN)
+    with listen(options.host, options.port) as listener:
         host = f"[{options.host}]" if ":" in options.host else options.host
         url = f"http://{host}:{listener.getsockname()[1]}"
         async with Scheduler(source.config, options.ledger(), Store(options.state_dir)) as scheduler:
-            records = sys.stdout if options.records else None
+            records = Output(STDOUT) if options.records else None
             gateway = Gateway(source, scheduler, is_loopback(options.host), options.label, records)
             scheduler.spawn(source.watch(gateway.configure))
             scheduler.spawn(_announce(gateway, url, on_ready))
             try:
-                await Server(gateway).serve([listener])
+                await Server(gateway, listener).serve(sockets=[])  # it accepts clients by itself
             finally:
                 await _close_telemetry(gateway)
 
 
 class Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
         config = uvicorn.Config(
             create_app(gateway), http=ClientConnection, ws="none", lifespan="off", interface="asgi3", log_config=None,
-            access_log=False, proxy_headers=False, server_header=False, date_header=False, backlog=4096,
+            access_log=False, proxy_headers=False, server_header=False, date_header=False,
             timeout_keep_alive=KEEP_ALIVE, timeout_graceful_shutdown=LAST_WORDS,
         )  # fmt: skip
         super().__init__(config)
         self._gateway = gateway
+        self._listener = listener
         self._signals = 0
         self._signalled = asyncio.Event()
 
@@ -84,6 +86,14 @@ class Server(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
+        new_connection = partial(ClientConnection, self.config, self.server_state, {})
+        async with asyncio.TaskGroup() as group:
+            accepting = group.create_task(Acceptor(new_connection, self.server_state.connections).run(self._listener))
+            await self._serve_until_stopped()
+            accepting.cancel()
+        self._listener.close()
+
+    async def _serve_until_stopped(self) -> None:
         gateway = self._gateway
         while not self._signals:
             with suppress(TimeoutError):
@@ -108,20 +118,6 @@ class Server(uvicorn.Server):
         self._gateway.stopping = True
         self._signals += 1
         self._signalled.set()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # a stream takes two sockets, and the usual limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        plain = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise CannotListen(f"Cannot listen on {host} port {port}: {cause}. Choose another --host or --port.") from None
-    # asyncio sets TCP_NODELAY only if the socket names its protocol. Without it, tokens would wait 40 ms for an ACK.
-    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, plain.detach())
 
 
 async def _announce(gateway: Gateway, url: str, on_ready: Callable[[str], None]) -> None:

@@ -7,7 +7,8 @@ import time
 
 import click
 
-from gateway.api.server import CannotListen, Options, serve
+from gateway.api.listener import CannotListen
+from gateway.api.server import Options, serve
 from gateway.config.reload import Source
 from gateway.simulator import traffic, volta
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import click
 
-from gateway.api.server import CannotListen, Options, serve
+from gateway.api.listener import CannotListen
+from gateway.api.server import Options, serve
 from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
 from gateway.config.fields import is_loopback
 from gateway.config.reload import Source
 from gateway.ledger.local import Ledger
 from gateway.scheduler.store import default_state_dir
+from gateway.telemetry.output import LogHandler
 
 option = partial(click.option, show_default=True, show_envvar=True)
 LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
@@ -41,7 +43,8 @@ def command(
 ) -> None:  # fmt: skip
     """Run the gateway."""
     # The level is Pacelane's alone: at theirs, libraries could log what a request holds.
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING, handlers=[LogHandler()])
+    logging.captureWarnings(True)
     logging.getLogger("pacelane").setLevel(log_level.upper())
     source = Source(file_or_lanes(path, urls), need_keys=not (allow_anonymous or is_loopback(host)))
     ledger = _redis_ledger(redis, expected_replicas, redis_outage == "refuse") if redis else Ledger

@@ -63,6 +63,8 @@ class Metrics:
             meter.create_observable_counter(f"pacelane.{name}", [partial(self._counted, name)], "", description)
         reloads = partial(self._read, lambda status: [(status["config"]["reloads"], {})])
         meter.create_observable_counter("pacelane.config.reloads", [reloads], "", "Changes of config that were applied")
+        dropped = partial(self._read, lambda status: [(status["process"]["records_dropped"], {})])
+        meter.create_observable_counter("pacelane.records.dropped", [dropped], "", "Records that the output lost")
         for name, (description, read) in GAUGES.items():
             meter.create_observable_gauge(f"pacelane.{name}", [partial(self._read, read)], "", description)
 

@@ -18,6 +18,7 @@ def logging_as_it_was():
     yield
     logging.root.handlers[:] = handlers
     logger.setLevel(logging.NOTSET)
+    logging.captureWarnings(False)
 
 
 @pytest.fixture
