@@ -95,6 +95,17 @@ class Prompt(NamedTuple):
     longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
 
 
+@dataclass(frozen=True, slots=True)
+class CacheChange:
+    """A request has taken a slot on a lane or, with `tokens`, has left its prompt there."""
+
+    lane: str  # the lane's id
+    prefixes: tuple[tuple[int, bytes], ...]  # these two as in Prompt
+    length: int
+    idle_slots: int = 0
+    tokens: int | None = None
+
+
 class Usage(NamedTuple):
     """The engine's own counts."""
 

@@ -1,5 +1,6 @@
 """Where leases, holds and drains live: in this process, or in Redis for several replicas.
 
 `local` is the interface. `redis` joins what a replica has to say (`outbox`) and what it has heard (`mirror`) to the
-connection (`link`). `wire` and `exchange.lua` are what releases must agree on.
+connection (`link`). `outage` keeps a lane's slots while Redis stands still, and `secret` lets replicas know each
+other's prompts. `wire` and `exchange.lua` are what releases must agree on.
 """

@@ -3,9 +3,19 @@
 local meta, state, log, alive, scopes = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local ask = cjson.decode(ARGV[1])
 local LOG_LENGTH, KEPT, TURN_MS, IDLE_LIFE = 256, 5000, 100, 30 * 86400
+local ANY_OTHER = '*'  -- stands in for a scope that has no entry
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- Redis may evict any one key. Every living replica is in the state, so if one is not, the state was lost. A new epoch
+-- then makes all of them register again, as it does when `meta` is lost.
+for _, replica in ipairs(redis.call('ZRANGE', alive, 0, -1)) do
+  if redis.call('HEXISTS', state, replica .. ' here') == 0 then
+    redis.call('ZREM', alive, replica)
+    redis.call('DEL', meta)
+  end
+end
 redis.call('HSETNX', meta, 'epoch', clock[1] .. '.' .. clock[2])
 local epoch, seq, last = unpack(redis.call('HMGET', meta, 'epoch', 'seq', ask.replica))
 seq, last = tonumber(seq) or 0, tonumber(last)
@@ -28,12 +38,38 @@ local function forget(replica)
   redis.call('HDEL', meta, replica)
 end
 
+-- If `alive` was lost, what a dead replica left would never expire.
+local function give_every_replica_a_life()
+  for _, field in ipairs(redis.call('HKEYS', state)) do
+    local replica = field:match('^(%S+) here$')
+    if replica then redis.call('ZADD', alive, 'NX', now + ask.life, replica) end
+  end
+end
+
+-- A new epoch counts from 0, so no claim could ever have seen an admission of the old one.
+local function drop_old_scopes()
+  local entries = redis.call('HGETALL', scopes)
+  for i = 1, #entries, 2 do
+    if cjson.decode(entries[i + 1]).seq > seq then redis.call('HDEL', scopes, entries[i]) end
+  end
+end
+
+-- `order` lists the names in `values`, oldest first. If either was lost, it is made again.
+local function keep(values, order, name, value)
+  if redis.call('HLEN', values) ~= redis.call('LLEN', order) then
+    redis.call('DEL', order)
+    for _, each in ipairs(redis.call('HKEYS', values)) do redis.call('RPUSH', order, each) end
+  end
+  if redis.call('HSET', values, name, value) == 1 then redis.call('RPUSH', order, name) end
+  while redis.call('LLEN', order) > KEPT do redis.call('HDEL', values, redis.call('LPOP', order)) end
+end
+
 -- A scope remembers its last admission, who made it, and the last that anyone else made: a replica's own
 -- admissions are always in its mirror. A replica that keeps losing may ask for the next turn.
 local function admit(claim)
   local found = {}
   for i, name in ipairs(claim.scopes) do
-    local scope = cjson.decode(redis.call('HGET', scopes, name) or '{"seq":0,"other":0}')
+    local scope = cjson.decode(redis.call('HGET', scopes, name) or redis.call('HGET', scopes, ANY_OTHER))
     local theirs = scope.by == ask.replica and scope.other or scope.seq
     local promised = scope.turn and scope.turn ~= ask.replica and scope.turn_until > now
     if theirs > claim.seen or promised then
@@ -59,18 +95,19 @@ for _, replica in ipairs(redis.call('ZRANGEBYSCORE', alive, '-inf', now)) do for
 local known = ask.register or (last == ask.number - 1 and ask.epoch == epoch)
 local granted = {}
 if known then
-  if ask.register then forget(ask.replica) end
+  if ask.register then
+    forget(ask.replica)
+    drop_old_scopes()
+  end
+  -- If `scopes` was lost, any of them may have had an admission as late as the last change.
+  redis.call('HSETNX', scopes, ANY_OTHER, cjson.encode({seq = seq, other = seq}))
   redis.call('ZADD', alive, now + ask.life, ask.replica)
   redis.call('HSET', meta, ask.replica, ask.number)
   for field, value in pairs(ask.changes) do set(field, value) end
   for i, claim in ipairs(ask.claims) do granted[i] = admit(claim) end
-  for _, item in ipairs(ask.keep) do
-    local values, order = KEYS[6 + 2 * item[1]], KEYS[7 + 2 * item[1]]
-    if redis.call('HSET', values, item[2], item[3]) == 1 and redis.call('RPUSH', order, item[2]) > KEPT then
-      redis.call('HDEL', values, redis.call('LPOP', order))
-    end
-  end
+  for _, item in ipairs(ask.keep) do keep(KEYS[6 + 2 * item[1]], KEYS[7 + 2 * item[1]], item[2], item[3]) end
   if ask.renew then
+    give_every_replica_a_life()
     for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, IDLE_LIFE) end
   end
 end

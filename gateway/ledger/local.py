@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
-from gateway.domain import Hold, Lease
+from gateway.domain import CacheChange, Hold, Lease
 
 
 class Kept(IntEnum):
@@ -31,6 +31,8 @@ class Ledger:
         # Both come before `on_leases`: another replica has admitted this lease, or ended streams of these keys.
         self.on_admission: Callable[[Lease], object] = lambda lease: None
         self.on_keys: Callable[[set[str]], object] = lambda keys: None
+        self.on_cache: Callable[[CacheChange], None] = lambda change: None  # another replica's, also before `on_leases`
+        self.capacities: Callable[[], dict[str, int]] = dict  # the most streams of each lane, by its id
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
         """Records a lease at once, so that the next decision sees it. `scopes` name what its admission depended on."""
@@ -43,6 +45,12 @@ class Ledger:
     def release(self, lease: Lease) -> None:
         """Never waits, so that no cancellation can come between a request's end and its release."""
         self.remove(lease)
+
+    async def flush(self) -> None:
+        """Waits until the other replicas have been told of every release so far, or cannot be.
+
+        A reply should end only after it. Were Redis to stop in between, they would count a stream that is over.
+        """
 
     async def drain(self, lanes: set[str], drained: bool) -> None:
         (self.drained.update if drained else self.drained.difference_update)(lanes)
@@ -73,6 +81,9 @@ class Ledger:
 
     def progressed(self) -> None:
         """A stream has news that other replicas could use."""
+
+    def cache_changed(self, change: CacheChange) -> None:
+        """A request of this replica has changed what a lane has cached."""
 
     @property
     def shared(self) -> bool:

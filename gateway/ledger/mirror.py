@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from gateway.domain import Hold, Lease
 from gateway.ledger import wire
 from gateway.ledger.local import Ledger
+from gateway.ledger.secret import Keyring
 
 log = logging.getLogger("pacelane")
 
 
 class Mirror:
-    def __init__(self, ledger: Ledger, replica: str) -> None:
+    def __init__(self, ledger: Ledger, replica: str, keyring: Keyring) -> None:
         self.epoch = ""  # changes when Redis loses its data
         self.seen = 0  # the sequence number of the last change applied
         self.offset = 0.0  # Redis's clock less this process's
@@ -20,6 +21,7 @@ class Mirror:
         self.holds: dict[str, list[Hold]] = {}  # by field
         self._ledger = ledger
         self._replica = replica
+        self._keyring = keyring
         self._lanes: set[str] = set()  # changed since the ledger's listeners were last told
         self._batches: set[str] = set()  # of those, where a stream began, ended or had its first token
         self._keys: set[str] = set()  # those that have had a stream end
@@ -40,6 +42,7 @@ class Mirror:
             for lease in filter(None, map(self.leases.get, fresh)):
                 if lease.first_at is None:  # else it is an old one, registered again
                     self._ledger.on_admission(lease)
+            self._replay_caches(zip(pairs[::2], pairs[1::2], strict=False))
         return True
 
     def replace(self, epoch: str, number: int, state: dict[str, str], keep_absent: bool) -> None:
@@ -77,11 +80,26 @@ class Mirror:
                     self._set_holds(field, value)
                 elif kind == "here":
                     (self.replicas.add if value else self.replicas.discard)(owner)
+                    if not value:
+                        self._keyring.hear(owner, "")
+                elif kind == "secret":
+                    self._keyring.hear(owner, value)
                 elif kind == "drain" and bool(value) != (name in self._ledger.drained):
                     self._ledger.drained ^= {name}
                     self._drains = True
             except ValueError:
                 log.warning("ignoring a value in Redis that cannot be read: %s", field)
+
+    def _replay_caches(self, changes: Iterable[tuple[str, str]]) -> None:
+        """These are events, and not state: each counts once, when it is announced."""
+        for field, value in changes:
+            owner, _, kind = field.partition(" ")
+            if kind == "caches" and value and owner != self._replica:
+                try:
+                    for change in self._keyring.open(value):
+                        self._ledger.on_cache(change)
+                except ValueError:
+                    log.warning("ignoring a value in Redis that cannot be read: %s", field)
 
     def _set_lease(self, field: str, value: str) -> None:
         old, new = self.leases.get(field), wire.read_lease(value, self.offset) if value else None

@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gateway.domain import Hold, Lease
+from gateway.domain import CacheChange, Hold, Lease
 from gateway.ledger import wire
 from gateway.ledger.local import Kept
+from gateway.ledger.secret import Keyring
 
 BACKLOG, PER_EXCHANGE = 2000, 500  # records and profiles; the second keeps an exchange quick
 
@@ -25,8 +26,9 @@ class Outbox:
         self.changes: dict[str, str] = {}  # field -> value, or "" to delete it
         self.own: dict[Lease, Progress | None] = {}  # the leases that stand -> their progress as Redis has it
         self.claims: dict[Lease, Claim] = {}  # until `confirm` has its answer
+        self.cache_changes: deque[CacheChange] = deque(maxlen=PER_EXCHANGE)
         self._replica = replica
-        self._holds = ""  # as Redis has them
+        self._holds = self._offer = ""  # as Redis has them
         self._unheard: dict[str, str] = {}  # drains and resumes made during an outage
         self._kept: deque[tuple[int, str, str]] = deque(maxlen=BACKLOG)
 
@@ -38,9 +40,13 @@ class Outbox:
     def full(self) -> bool:
         return len(self._kept) >= PER_EXCHANGE
 
+    def leases(self) -> list[Lease]:
+        """Those that stand, and those that still may."""
+        return [*self.own, *(lease for lease, claim in self.claims.items() if not claim.granted.done())]
+
     def start_again(self) -> None:
         """Redis is about to forget what it has of this replica."""
-        self.own, self._holds = dict.fromkeys(self.own), ""
+        self.own, self._holds, self._offer = dict.fromkeys(self.own), "", ""
         self.changes = self.drains | {f"{self._replica} here": "1"}
 
     def drain(self, lanes: set[str], drained: bool, heard: bool) -> None:
@@ -64,6 +70,16 @@ class Outbox:
     def note_holds(self, holds: list[Hold], offset: float) -> None:
         if (value := wire.write_holds(holds, offset)) != self._holds:
             self.changes[f"{self._replica} holds"] = self._holds = value
+
+    def note_caches(self, keyring: Keyring) -> None:
+        if (offer := keyring.offer()) != self._offer:
+            self.changes[f"{self._replica} secret"] = self._offer = offer
+        if self.cache_changes:
+            self.changes[f"{self._replica} caches"] = keyring.seal(list(self.cache_changes))
+            self.cache_changes.clear()
+
+    def owes_offer(self, keyring: Keyring) -> bool:
+        return keyring.offer() != self._offer
 
     def note_progress(self, offset: float, *, reserves: bool = False, everything: bool = False) -> None:
         """First tokens are always noted. `reserves` adds the later tokens of streams that have a floor."""

@@ -14,12 +14,14 @@ from contextlib import suppress
 from redis.asyncio import Redis
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
-from gateway.domain import Hold, Lease
+from gateway.domain import CacheChange, Hold, Lease
 from gateway.ledger import wire
-from gateway.ledger.link import TROUBLE, Answer, Link, connect
+from gateway.ledger.link import PATIENCE, TROUBLE, Answer, Link, connect
 from gateway.ledger.local import Kept, Ledger
 from gateway.ledger.mirror import Mirror
+from gateway.ledger.outage import Outage
 from gateway.ledger.outbox import Claim, Outbox
+from gateway.ledger.secret import PROMPT_SECRET, Keyring
 
 __all__ = ["RedisLedger", "connect"]
 
@@ -28,7 +30,9 @@ log = logging.getLogger("pacelane")
 LEASE_LIFE = 5  # seconds after a replica's last exchange
 RENEW, NEWS, HOLDS = 1, 0.05, 0.01  # seconds: between renewals; between reports of progress; for holds to find a ride
 EARLY = 0.002  # seconds by which a timer may ring before its time
-SETTLING = 1.5  # seconds that the others get to register again, since they retry every second
+RETRY = 0.25  # seconds between attempts to connect
+NOTICED_IN = RENEW + PATIENCE  # seconds by which every replica has found that Redis does not answer
+SETTLING = 1.5  # seconds that the others get to register again, since they renew or retry within a second
 INSIST_AFTER = 3  # claims lost in a row
 
 
@@ -41,7 +45,10 @@ class RedisLedger(Ledger):
         self._expected = expected_replicas
         self._refuse = refuse
         self._replica = secrets.token_hex(6)
-        self._link, self._mirror, self._outbox = Link(client), Mirror(self, self._replica), Outbox(self._replica)
+        self._keyring = Keyring(self._replica, PROMPT_SECRET)
+        self._link, self._outbox = Link(client), Outbox(self._replica)
+        self._mirror = Mirror(self, self._replica, self._keyring)
+        self._outage = Outage(self, self._replica, self._outbox.leases)
         self._holds: Callable[[float], list[Hold]] = lambda now: []
         self._number = 0  # of its latest exchange
         self._lost = 0  # claims in a row
@@ -53,19 +60,26 @@ class RedisLedger(Ledger):
         self._settled = 0.0  # when all that live will have registered; 0 once that has been seen
         self._news = False  # a stream has progressed since the last report
         self._behind = self._reread = False  # the mirror needs the changes that it missed, or everything
+        self._next_told = asyncio.Event()  # set when the next exchange has ended, or never will
+        self._told: asyncio.Event | None = None  # that of the exchange with the latest release
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
         self.add(lease)
+        if self._outage.defer_if_over(lease):
+            return
         if self._claiming:
             self._outbox.claims[lease] = Claim(scopes, self._mirror.seen, self._loop.create_future())
             self._due.set()
         else:
             self._outbox.own[lease] = None
+        self._outage.recount(lease.lane)
 
     async def confirm(self, lease: Lease) -> bool:
+        if await self._outage.wait(lease):
+            return False
         if claim := self._outbox.claims.get(lease):
             if not await claim.granted:
                 return False
@@ -75,7 +89,13 @@ class RedisLedger(Ledger):
     def release(self, lease: Lease) -> None:
         self.remove(lease)
         if self._outbox.release(lease):
+            self._told = self._next_told
             self._due.set()
+        self._outage.release(lease)
+
+    async def flush(self) -> None:
+        if self.connected and self.shared and (told := self._told):
+            await told.wait()
 
     async def drain(self, lanes: set[str], drained: bool) -> None:
         self._outbox.drain(lanes, drained, heard=self.connected)
@@ -94,6 +114,10 @@ class RedisLedger(Ledger):
     def progressed(self) -> None:
         self._news = True
 
+    def cache_changed(self, change: CacheChange) -> None:
+        if self.shared:
+            self._outbox.cache_changes.append(change)  # it rides with the claim or the release
+
     @property
     def shared(self) -> bool:
         return bool(self._mirror.replicas)
@@ -111,7 +135,11 @@ class RedisLedger(Ledger):
         return None
 
     async def run(self) -> None:
-        await AsyncRetrying(retry=retry_if_exception_type(Exception), wait=wait_fixed(RENEW))(self._stay_connected)
+        retrying = AsyncRetrying(retry=retry_if_exception_type(Exception), wait=wait_fixed(RETRY))
+        try:
+            await retrying(self._stay_connected)
+        finally:
+            self._outage.end()
 
     @property
     def _replicas(self) -> int:
@@ -158,6 +186,8 @@ class RedisLedger(Ledger):
                 self._behind = True
                 self._due.set()
             self._mirror.announce()
+            if self._outbox.owes_offer(self._keyring):
+                self._due.set()
             if self._awaited:
                 self._exchange_at(self._reported + NEWS)
         raise ConnectionError("its subscription has ended")
@@ -172,6 +202,7 @@ class RedisLedger(Ledger):
         if not self.connected:
             log.info("sharing the ledger through Redis, with %d other replicas", len(self._mirror.replicas))
         self.connected, self._trouble = True, ""
+        self._outage.reconnected()
         self._tried.set()
         self.on_state()
 
@@ -183,6 +214,7 @@ class RedisLedger(Ledger):
         if settled:
             outbox.repeat_unheard()
         outbox.note_holds(self._holds(now), self._link.offset)
+        outbox.note_caches(self._keyring)
         needed = any((renew, settled, leave, claims, outbox.changes, outbox.full, self._behind, self._reread))
         if renew or (now + EARLY >= self._reported + NEWS and (self._awaited or (needed and self._news))):
             outbox.note_progress(self._link.offset, reserves=self._awaited, everything=renew)
@@ -197,9 +229,11 @@ class RedisLedger(Ledger):
             "register": register, "renew": renew, "reread": self._reread or settled, "leave": leave,
         }  # fmt: skip
         outbox.changes, self._behind, self._reread, answer = {}, False, False, None
+        told, self._next_told = self._next_told, asyncio.Event()
         try:
             answer = await self._link.exchange(ask)
         finally:
+            told.set()
             if not (answer and answer.known):
                 outbox.changes = changes | outbox.changes
         self._renewed = now if renew else self._renewed
@@ -209,7 +243,7 @@ class RedisLedger(Ledger):
             self._lost = 0 if stands else self._lost + 1
             outbox.answer(lease, bool(stands))
         mirror.announce()
-        if outbox.full or self._behind or self._reread:
+        if outbox.full or outbox.owes_offer(self._keyring) or self._behind or self._reread:
             self._due.set()
         return answer.known
 
@@ -231,15 +265,22 @@ class RedisLedger(Ledger):
         if self._sharing and (everyone or not self._settled):
             self._sharing = False
             self.on_state()
+        if not self._settled:
+            self._outage.end()
 
     def _disconnect(self, error: Exception) -> None:
         trouble = str(error) or "no answer"
         if trouble != self._trouble:
             action = "refusing requests" if self._refuse else "serving this replica's share of each lane"
             log.warning("Redis cannot be reached (%s); %s", trouble, action, exc_info=not isinstance(error, TROUBLE))
+        was_connected = self.connected
         self.connected, self._claiming, self._sharing, self._trouble = False, False, True, trouble
         self._tried.set()
+        self._next_told.set()
+        self._next_told = asyncio.Event()
         self._outbox.refuse_claims()
+        if was_connected and self.shared:
+            self._outage.begin(self._mirror.replicas, self._mirror.leases, NOTICED_IN)
         self._outbox.start_again()
         self._mirror.clear()
         self.on_state()

@@ -1,6 +1,7 @@
 """What replicas store in Redis. Within a layout, a release may add optional fields, and ignores those it does not know.
 
 The fields of the shared hash are `REPLICA lease ID`, `REPLICA holds`, `REPLICA here` and `all drain LANE`.
+`REPLICA secret` (an Offer) and `REPLICA caches` (its latest changes to prompt caches, encrypted) are optional.
 Times are on Redis's clock, which is a replica's own plus its `offset`.
 """
 
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gateway.domain import Hold, Lease
+from gateway.domain import CacheChange, Hold, Lease
 from gateway.ledger.local import Kept
 
 LAYOUT_VERSION = 1
@@ -26,6 +27,17 @@ class _Hold(msgspec.Struct):
     since: float
 
 
+class Offer(msgspec.Struct):
+    """A replica's part in agreeing on a secret."""
+
+    public_key: bytes
+    made_at: float  # of the secret that it has
+    sealed: dict[str, bytes]  # that secret, by the replica that can open it
+
+
+read_offer = msgspec.json.Decoder(Offer).decode
+read_cache_changes = msgspec.msgpack.Decoder(list[CacheChange]).decode
+write_cache_changes = msgspec.msgpack.Encoder().encode
 _lease = msgspec.json.Decoder(Lease).decode
 _holds = msgspec.json.Decoder(list[_Hold]).decode
 read_message = msgspec.json.Decoder(tuple[str, int, list[str]]).decode  # epoch, sequence number, fields and values
@@ -46,6 +58,10 @@ def write_holds(holds: list[Hold], offset: float) -> str:
 
 def read_holds(value: str, offset: float) -> list[Hold]:
     return [Hold(hold.lane, hold.wide, hold.priority, hold.since - offset) for hold in _holds(value or "[]")]
+
+
+def write_offer(offer: Offer) -> str:
+    return msgspec.json.encode(offer).decode()
 
 
 def write_drains(lanes: Iterable[str], drained: bool) -> dict[str, str]:

@@ -1,15 +1,12 @@
 """Turns a client's request into what admission sees of it, which holds no text."""
 
-import secrets
-
 from gateway.admission.lane import Route
 from gateway.admission.prompts import measure
 from gateway.domain import Demand, Feature, Prompt
+from gateway.ledger.secret import PROMPT_SECRET
 from gateway.relay.apis.adapter import Adapter
 from gateway.relay.apis.fields import Text
 from gateway.relay.call import PRIORITIES, Call
-
-SECRET = secrets.token_bytes(16)  # keys the hashes of prompts, which never leave this process
 
 
 def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, sized: bool = True) -> Demand:
@@ -32,7 +29,7 @@ def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, si
 
 
 def prompt_of(text: Text) -> Prompt:
-    prompt = measure(text.pieces, text.messages, text.media, SECRET, text.batch)
+    prompt = measure(text.pieces, text.messages, text.media, PROMPT_SECRET.value, text.batch)
     if not text.tokens:
         return prompt
     return prompt._replace(fixed=prompt.fixed + sum(text.tokens), longest=max(text.tokens) / sum(text.tokens))

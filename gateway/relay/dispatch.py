@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import re
+import secrets
 import time
 from collections import OrderedDict
 from dataclasses import replace
@@ -16,8 +17,8 @@ from gateway.domain import Refusal
 from gateway.relay.apis.chat import Chat
 from gateway.relay.aside import Answer, Aside, text_of
 from gateway.relay.call import Call, Outlet
-from gateway.relay.demand import SECRET
 
+SECRET = secrets.token_bytes(16)  # keys the hashes of conversations, which never leave this process
 REMEMBERED = 20_000  # hashes, two for each conversation
 GIVE_UP_AFTER = 3  # timeouts in a row
 LONGEST_EXCERPT = 2000  # bytes; more would only slow the choice

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+from gateway.admission.lane import Lane
 from gateway.admission.queue import KEY
+from gateway.admission.ranking import LARGE_ROUTE, note_home
 from gateway.admission.rules import charge
 from gateway.config.models import Config
-from gateway.domain import Lease
+from gateway.domain import CacheChange, Demand, Lease, Prompt
 from gateway.ledger.local import Kept, Ledger
 from gateway.scheduler.desk import Desk
 from gateway.scheduler.fleet import Fleet
@@ -37,9 +39,10 @@ class Scheduler:
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
         self.desk.on_probe = Prober(self.fleet, self.desk, self.spawn).ask
-        self.fleet.on_change = self.desk.changed
+        self.fleet.on_change = self._lanes_changed
         ledger.on_state, ledger.on_leases = self.fleet.refresh_all, self._others_changed
         ledger.on_admission, ledger.on_keys = self._admitted_elsewhere, self._keys_changed
+        ledger.on_cache, ledger.capacities = self._cached_elsewhere, self._capacities
         store.on_save = partial(ledger.keep, Kept.PROFILES)
 
     async def __aenter__(self) -> Self:
@@ -86,6 +89,23 @@ class Scheduler:
                     if (saved := decode(data)).identity == lane.identity:
                         lane.profile = saved.profile()
                         lane.take_facts()
+
+    def _capacities(self) -> dict[str, int]:
+        return {lane.id: lane.most_streams for lane in self.fleet.by_id.values()}
+
+    def _lanes_changed(self, lanes: Iterable[Lane]) -> None:
+        lanes = list(lanes)
+        if self.ledger.kind != "local":
+            for lane in lanes:  # a new lane passes here before it serves
+                lane.cache.report_to(self.ledger.cache_changed, lane.id)
+        self.desk.changed(lanes)
+
+    def _cached_elsewhere(self, change: CacheChange) -> None:
+        if lane := self.fleet.by_id.get(change.lane):
+            lane.cache.replay(change, lane.context_pool)
+            for route in filter(None, map(self.fleet.routes.get, lane.routes)):
+                if len(route.lanes) > LARGE_ROUTE:
+                    note_home(route, Demand("", route.name, prompt=Prompt(prefixes=change.prefixes)), lane)
 
     def _admitted_elsewhere(self, lease: Lease) -> None:
         if lane := self.fleet.by_id.get(lease.lane):

@@ -64,6 +64,5 @@ async def test_a_rolling_restart_loses_no_stream(rig, processes):
 
     assert [(name, reply) for name, reply in replies if not reply.whole or reply.text != words(TOKENS)] == []
     assert len(replies) == len(engine.requests) > 2 * CLIENTS
-    # On a machine so busy that Redis is late, replicas fall back to their shares, which may overlap.
-    assert engine.peak == SLOTS or any("Redis cannot be reached" in replica.log for replica in replicas)
+    assert engine.peak == SLOTS
     await replicas[0].until_idle()

@@ -156,7 +156,8 @@ async def test_a_replica_that_stops_leaves_nothing_behind_but_its_records(config
     async with Replica.open(config, RedisLedger(connect(redis.url, None), None, False)) as leaving:
         await share_a_lease(leaving, other)
         leaving.ledger.keep(Kept.RECORDS, "last", b'{"id":"last"}')
-    assert len(await redis.send("HKEYS", "{pacelane:v1}:state")) == 1
+    left = sorted(field.split() for field in await redis.send("HKEYS", "{pacelane:v1}:state"))
+    assert left == [[left[0][0], "here"], [left[0][0], "secret"]]  # the other replica's
     await until(lambda: not (other.leases() or other.ledger.shared))
     assert await other.ledger.fetch(Kept.RECORDS, "last") == b'{"id":"last"}'
 

@@ -1,0 +1,126 @@
+"""While Redis stands still, the replicas together stay within a lane's slots."""
+
+import asyncio
+
+import pytest
+
+from gateway.domain import Code
+from tests.harness import until
+from tests.scheduler.replica import config_of
+
+
+class Load:
+    """Clients of several replicas, and the most slots that they have held at once."""
+
+    def __init__(self):
+        self.held = self.peak = self.served = 0
+
+    def count(self, slots):
+        self.held += slots
+        self.peak = max(self.peak, self.held)
+
+    async def ask(self, replica, choices=1):
+        for _ in range(1000):
+            admission = await replica.ask(choices=choices)
+            self.count(choices)
+            await asyncio.sleep(0.05)
+            self.count(-choices)
+            replica.release(admission)
+            self.served += 1
+
+
+@pytest.fixture
+async def load():
+    load = Load()
+    load.clients = []
+    yield load
+    for client in load.clients:
+        client.cancel()
+    await asyncio.gather(*load.clients, return_exceptions=True)
+
+
+@pytest.mark.parametrize(
+    ("how", "slots", "holdings", "choices"),
+    [
+        ("SIGSTOP", 4, [3, 0], 1),
+        ("CLIENT PAUSE", 4, [3, 0], 1),
+        ("SIGSTOP", 2, [0, 0, 0], 1),
+        ("CLIENT PAUSE", 4, [3, 0], 2),
+    ],
+    ids=["over its share", "client pause", "fewer slots than replicas", "several choices"],
+)
+async def test_a_pause_exceeds_no_lanes_slots(engines, redis, join, load, how, slots, holdings, choices):
+    config = config_of(a={"url": await engines(slots=slots)})
+    replicas = [await join(config) for _ in holdings]
+    lasting = [await replica.ask() for replica, count in zip(replicas, holdings, strict=True) for _ in range(count)]
+    load.count(len(lasting))
+    await until(lambda: all(replica.leases() == len(lasting) for replica in replicas), every=0.005)
+
+    if how == "SIGSTOP":
+        redis.freeze()
+    else:
+        await redis.send("CLIENT", "PAUSE", 3000, "ALL")
+    load.clients = [asyncio.create_task(load.ask(replica, choices)) for replica in replicas * 3]
+    await until(lambda: not any(replica.ledger.connected for replica in replicas))
+    if choices == 1:
+        await until(lambda: load.served >= 6)  # the free slots are still used
+    redis.thaw()
+    await until(lambda: all(replica.ledger.share(1) is None for replica in replicas))
+    load.count(-len(lasting))
+    for admission in lasting:
+        replicas[0].release(admission)
+    served = load.served
+    await until(lambda: load.served >= served + 6)
+    assert load.peak == slots
+
+
+async def test_a_pause_that_only_one_replica_notices_exceeds_no_lanes_slots(engines, redis, path, join):
+    config = config_of(a={"url": await engines(slots=2)})
+    troubled, unaware = await join(config, path.url), await join(config)
+    await until(lambda: troubled.ledger.shared, every=0.005)
+    path.cut = True
+    await until(lambda: not troubled.ledger.connected, every=0.005)
+    path.cut = False
+    asked = [replica.ask() for replica in (troubled, unaware, unaware)]
+    await until(lambda: troubled.ledger.share(1) is None and sum(task.done() for task in asked) >= 2)
+    assert sum(task.done() for task in asked) == 2
+
+
+async def test_when_an_outage_lasts_every_replica_gets_a_share(engines, redis, join, monkeypatch):
+    monkeypatch.setattr("gateway.ledger.outage.LONGEST_PAUSE", 2)
+    config = config_of(a={"url": await engines(slots=1)})
+    holder, other = await join(config), await join(config)
+    await holder.ask()
+    await until(other.leases, every=0.005)
+    redis.kill()
+    await until(lambda: not other.ledger.connected, every=0.005)
+    await asyncio.wait_for(await other.waits(Code.HELD), 10)
+
+
+async def test_a_stream_that_must_have_ended_does_not_keep_another_replicas_share(engines, redis, join, monkeypatch):
+    monkeypatch.setattr("gateway.ledger.outage.LONGEST_PAUSE", 600)
+    config = config_of(a={"url": await engines(slots=2)})
+    holder, other = await join(config), await join(config)
+    holder.knows("a", {1: 100, 2: 100})
+    for max_tokens in (None, 5):
+        await holder.ask(max_tokens=max_tokens)
+    await until(lambda: other.leases() == 2, every=0.005)
+    redis.freeze()
+    await asyncio.wait_for(other.ask(), 10)
+    assert not other.ledger.connected
+
+
+async def test_a_flushed_release_is_not_counted_in_a_pause(engines, redis, path, join, monkeypatch):
+    monkeypatch.setattr("gateway.ledger.outage.LONGEST_PAUSE", 600)
+    config = config_of(a={"url": await engines(slots=2)})
+    holder, other = await join(config, path.url), await join(config)
+    streams = [await holder.ask() for _ in range(2)]
+    await until(lambda: other.leases() == 2 and holder.ledger.shared, every=0.005)
+    path.delay = 0.05
+    for stream in streams:
+        holder.release(stream)
+    await holder.ledger.flush()
+    redis.freeze()
+    holder.release(await asyncio.wait_for(holder.ask(), 10))
+    await asyncio.wait_for(holder.ledger.flush(), 10)
+    await asyncio.wait_for(other.ask(), 10)
