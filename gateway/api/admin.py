@@ -65,7 +65,7 @@ async def dry_run(request: AnyRequest) -> Response[bytes]:
         raise invalid("`prompt_tokens` must be a whole number.", "prompt_tokens")
     body = await gateway.bodies.read(request.receive, request.headers, gateway.config)
     try:
-        chat = await gateway.bodies.parse(body, Chat)
+        chat = await gateway.bodies.parse(body, Chat, gateway.config)
     finally:
         gateway.bodies.forget(body)
     unwritten = Record("explain", Chat.api)

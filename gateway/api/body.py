@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import TypeVar
 
 from gateway.api.asgi import Receive
@@ -21,6 +22,12 @@ LARGE_BODY = 128 * 1024  # bytes; a smaller one is parsed on the loop
 GZIP_SLICE = 4096  # bytes, which unpack to 4 MiB at most
 
 
+@dataclass(slots=True)
+class HeldBody:
+    data: bytes = b""
+    weight: int = 0  # bytes that it counts as towards `limits.max_held_bytes`
+
+
 class Bodies:
     """Counts the bytes that unfinished requests hold, and keeps long work on them off the loop."""
 
@@ -29,7 +36,9 @@ class Bodies:
         # One thread: a parse takes several times its body's memory, and more would only compete with the loop.
         self._worker = ThreadPoolExecutor(1, "bodies")
 
-    async def read(self, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False) -> bytes:
+    async def read(
+        self, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False
+    ) -> HeldBody:
         """The caller must `forget` what is returned."""
         limit, seconds = config.limits.max_body_bytes, config.timeouts.upload
         if int(headers.get("content-length") or 0) > limit:
@@ -56,8 +65,7 @@ class Bodies:
                 if max(received, size) > limit:
                     raise _too_large(limit)
                 if self.held > max(config.limits.max_held_bytes, limit):
-                    message = f"Unfinished requests already hold {config.limits.max_held_bytes} bytes."
-                    raise Refusal(429, "queue_full", message, retry_after=5)
+                    raise _no_room(config)
             if inflater and not inflater.complete:
                 raise invalid("The gzip body is cut short.")
             body = buffer.getvalue().removeprefix(codecs.BOM_UTF8)  # Windows tools write one
@@ -66,16 +74,23 @@ class Bodies:
         finally:
             self.held -= size
         self.held += len(body)
-        return body
+        return HeldBody(body, len(body))
 
-    async def parse(self, body: bytes, parser: Callable[[bytes], T]) -> T:
+    async def parse(self, body: HeldBody, parser: Callable[[bytes], T], config: Config) -> T:
         """`parser` must be safe to run in a thread."""
-        if len(body) < LARGE_BODY:
-            return _checked(body, parser)
-        return await self._in_thread(_checked, body, parser)
+        parts = await self._work_on(body.data, check_shape)
+        body.weight += parts
+        self.held += parts
+        alone = self.held == body.weight
+        if parts and self.held > config.limits.max_held_bytes and not alone:
+            raise _no_room(config)
+        return await self._work_on(body.data, parser)
 
-    def forget(self, body: bytes) -> None:
-        self.held -= len(body)
+    def forget(self, body: HeldBody) -> None:
+        self.held -= body.weight
+
+    async def _work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
+        return work(data) if len(data) < LARGE_BODY else await self._in_thread(work, data)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)
@@ -106,9 +121,9 @@ class Inflater:
         return b"".join(pieces)
 
 
-def _checked(body: bytes, parser: Callable[[bytes], T]) -> T:
-    check_shape(body)
-    return parser(body)
+def _no_room(config: Config) -> Refusal:
+    message = f"Unfinished requests already hold {config.limits.max_held_bytes} bytes."
+    return Refusal(429, "queue_full", message, retry_after=5)
 
 
 def _too_large(limit: int) -> Refusal:

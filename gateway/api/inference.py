@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Mapping
 
 from gateway.api.asgi import Receive, Send
+from gateway.api.body import HeldBody
 from gateway.api.client import Client, id_headers
 from gateway.api.connection import Exchange
 from gateway.api.gateway import Gateway
@@ -35,7 +36,7 @@ async def serve(
     call = Call(record, gateway.spans.begin(record, headers))
     client = Client(send, exchange, id_headers(record.id, f"/v1/{api.api}"), gateway.config.limits.max_buffer_bytes)
     connection = exchange.connection
-    task, body, refusal = asyncio.current_task(), b"", None
+    task, body, refusal = asyncio.current_task(), HeldBody(), None
     assert task
     connection.on_lost = cancel = task.cancel
     gateway.running.add(cancel)
@@ -45,7 +46,7 @@ async def serve(
             raise _shutting_down()
         body = await gateway.bodies.read(receive, headers, gateway.config, exchange.body_has_come)
         connection.flow.resume_reading()  # or a client that leaves would go unnoticed
-        client.adapter = adapter = await gateway.bodies.parse(body, api)
+        client.adapter = adapter = await gateway.bodies.parse(body, api, gateway.config)
         record.stream = adapter.stream
         route, suffix = await gateway.relay.resolve(call, adapter.model)
         call.read_terms(headers, adapter.body, suffix)

@@ -9,8 +9,11 @@ from gateway.domain import invalid
 
 MAX_DEPTH = 128  # engines parse by recursion, and some crash before they refuse
 MAX_VALUES = 1_000_000
-MAX_CONTAINERS = 500_000  # each costs time and memory far beyond its two bytes
+MAX_CONTAINERS = 400_000  # each costs time and memory far beyond its two bytes
 MAX_FIELDS = 100_000  # of one object, since a large table is slow to fill
+FEW_VALUES = 1000
+# What a parsed part counts as, in bytes of body. Like those, it takes about four times as much memory.
+VALUE_WEIGHT, CONTAINER_WEIGHT = 16, 48
 SLICE = 128 * 1024  # bytes scanned by one C call
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'[{]}",:'))
@@ -18,10 +21,10 @@ _OPENING = frozenset(b"[{")
 _COLON = ord(":")
 
 
-def check_shape(body: bytes) -> None:
-    """Raises a Refusal for a body over a limit. Whether it is JSON at all is left to the parser."""
-    if len(body) <= MAX_FIELDS and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
-        return
+def check_shape(body: bytes) -> int:
+    """Returns the weight of the body's parts, or raises a Refusal."""
+    if len(body) <= MAX_FIELDS and body.count(b"[") + body.count(b"{") <= MAX_DEPTH and body.count(b",") <= FEW_VALUES:
+        return 0
     commas = containers = 0
     fields = [0]  # so far, of the top level and then of each container that is open
     for marks in _punctuation(body):
@@ -39,11 +42,12 @@ def check_shape(body: bytes) -> None:
             elif len(fields) > 1:
                 fields.pop()
             else:
-                return  # it closes what was never opened, so the parser will stop here
+                raise invalid("The body cannot be read: it closes a bracket that was never opened.")
         if containers > MAX_CONTAINERS:
             raise invalid(f"The body has over {MAX_CONTAINERS} objects and arrays.")
         if commas + containers > MAX_VALUES:  # a value is the first in its container, or follows a comma
             raise invalid(f"The body has over {MAX_VALUES} values. Send them in several requests.")
+    return VALUE_WEIGHT * (commas + containers) + CONTAINER_WEIGHT * containers
 
 
 def _punctuation(body: bytes) -> Iterator[bytes]:

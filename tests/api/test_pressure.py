@@ -114,7 +114,7 @@ def in_a_field(value):
     ("value", "limit"),
     [
         (lambda: [1] * 1_000_000, "1000000 values"),
-        (lambda: [[]] * 500_000, "500000 objects and arrays"),
+        (lambda: [[]] * 400_000, "400000 objects and arrays"),
         (lambda: dict.fromkeys(range(100_001)), "100000 fields"),
     ],
     ids=["values", "containers", "fields"],
@@ -124,6 +124,16 @@ async def test_a_body_of_too_many_parts_is_refused(engines, front, value, limit)
     reply = await gateway.post(CHAT, in_a_field(value()))
     assert (reply.code, limit in reply.error["message"]) == ("invalid_request", True)
     assert (await gateway.post(CHAT, in_a_field(json.dumps(value())))).whole  # text is one value
+
+
+async def test_what_a_body_takes_once_parsed_counts_as_held(engines, front):
+    lane = {"url": await engines(dialect="openai"), "slots": 1}
+    gateway = await front(lane, limits={"max_body_bytes": MB, "max_held_bytes": MB}, max_wait=0.05)
+    body = in_a_field([{}] * 50_000)  # a fifth of the limit as bytes, and several times it as objects
+    async with gateway.running("chat", "[[tokens=4000]]"):
+        assert (await gateway.post(CHAT, body)).code == "queue_full"
+    await gateway.until_status(lambda now: now["process"]["held"] == 0)
+    assert (await gateway.post(CHAT, body)).status == 200  # alone, any legal body is let in
 
 
 @pytest.mark.parametrize("shape", ["messages", "gzip"])
