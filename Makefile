@@ -12,7 +12,7 @@ help:
 	@echo "make bench-floor  measure floors kept beside HAProxy, on simulated engines"
 	@echo "make bench-real   measure floors kept on real llama.cpp"
 	@echo "make bench-growth measure cost at ten times the lanes, waiters and request size"
-	@echo "make bench-soak   watch memory, tasks and sockets through ten minutes of faults"
+	@echo "make bench-soak   watch memory, tasks and sockets through 20 minutes of faults"
 	@echo "make lint         check style, types and the direction of imports"
 	@echo "make format       fix style"
 	@echo "make install      make the virtual environment, as the targets above do when they need it"

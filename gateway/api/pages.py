@@ -104,4 +104,4 @@ def _context(fleet: Fleet, name: str) -> int | None:
     route = fleet.routes[name]
     if parts := route.settings.parts(asked=False):
         return min(filter(None, (_context(fleet, part) for part in parts)), default=None)
-    return max((lane.context for lane in route.all_lanes if lane.context), default=None)
+    return max(filter(None, (fleet.by_id[lane.id].listed_context for lane in route.all_lanes)), default=None)

@@ -17,6 +17,7 @@ from gateway.relay.apis.fields import Text
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call, Outlet
 from gateway.relay.demand import prompt_of
+from gateway.relay.errors import without_frames
 from gateway.scheduler.desk import Admission
 from gateway.scheduler.lane import LiveLane
 from gateway.scheduler.scheduler import Scheduler
@@ -60,7 +61,7 @@ class Life:
                 last = await attempt.run(self._call.trace.start_attempt(self._call.headers))
             except Fault as fault:
                 entry.outcome = fault.summary
-                self._faults.append(fault)
+                self._faults.append(without_frames(fault))
                 # Before the release, so that no waiter is handed the lane that has just failed.
                 self._scheduler.outcomes.failed(admission.lane, self._waiter, fault, admission.meter.tokens)
             else:

@@ -63,6 +63,11 @@ class LiveLane(Lane):
         return self.settings.quantization or (self.facts.quantization if self.facts else None)
 
     @property
+    def listed_context(self) -> int | None:
+        """For display. Admission does not trust a figure that another client may have set."""
+        return self.context or (self.facts.context if self.facts else None)
+
+    @property
     def most_streams(self) -> int:
         """By its slots and its sparsity."""
         return min(self.slots, self.sparsity.largest_batch) if self.sparsity else self.slots

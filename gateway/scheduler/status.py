@@ -65,7 +65,7 @@ def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> di
         "host": lane.placement.host,
         "gpus": None if gpus is None else sorted(gpus),
         "slots": lane.slots,
-        "context": lane.context,
+        "context": lane.listed_context,
         "context_pool": lane.context_pool,
         "loaded": lane.loaded,
         "writes": Api.CHAT not in lane.lacks,

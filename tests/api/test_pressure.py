@@ -91,7 +91,7 @@ async def test_a_body_that_waited_in_vain_is_freed_at_once(engines, front, leave
         await assert_bodies_are_freed(gateway, send)
 
 
-@pytest.mark.parametrize("spare", [False], ids=["fails"])
+@pytest.mark.parametrize("spare", [False, True], ids=["fails", "fails over"])
 @pytest.mark.parametrize("kind", ["status", "cut", "error", "hang"])
 async def test_a_body_is_freed_at_once_after_a_lane_has_failed(engines, front, kind, spare):
     failing = await engines(dialect="openai", context=10**7, curve=Curve({1: 1000}, prefill=10**9))

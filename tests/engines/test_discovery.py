@@ -18,7 +18,7 @@ async def described(gateway, *names):
     ("dialect", "facts"),
     [
         ("llama.cpp", ["m", 3, 4096]),
-        ("ollama", ["m:latest", 1, None]),  # another client may have loaded it
+        ("ollama", ["m:latest", 1, 4096]),
         ("vllm", ["m", 256, 4096]),
         ("openai", ["m", 4, None]),
     ],
