@@ -68,9 +68,11 @@ class Life:
                 entry.outcome = record.OK
                 if attempt.sent:
                     self._scheduler.outcomes.answered(admission.lane, whole=True)
-                return last
             finally:
                 self._settle(admission, entry)
+            if entry.outcome == record.OK:
+                await self._scheduler.ledger.flush()
+                return last
             if self._adapter.committed:
                 if end := self._prepare_to_continue(admission, entry):
                     return end
