@@ -38,10 +38,10 @@ test-clients: $(INSTALLED)
 	$(BIN)/pytest tests/clients -o python_files='check_*.py' --timeout 900 $(ARGS)
 
 bench: $(INSTALLED)
-	@exec $(BIN)/python -m tests.bench.overhead $(ARGS)
+	@exec $(BIN)/python -m bench.overhead $(ARGS)
 
 bench-floor bench-growth bench-soak bench-real: bench-%: $(INSTALLED)
-	@exec $(BIN)/python -m tests.bench.$* $(ARGS)
+	@exec $(BIN)/python -m bench.$* $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ Times are seconds on the process's monotonic clock, and speeds are tokens per se
 """
 
 from dataclasses import dataclass, field
-from enum import IntEnum, StrEnum
+from enum import Enum, IntEnum, StrEnum, auto
 from typing import NamedTuple
 
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
@@ -71,6 +71,23 @@ class Code(StrEnum):
     KEY_LIMIT = "key_limit"
     CACHE = "cache"
     NOT_CHOSEN = "not_chosen"
+
+
+class Kind(Enum):
+    """The ways in which an attempt fails, each with its own blame and remedy."""
+
+    REFUSED = auto()  # the request is bad: the caller gets the lane's answer, and the lane is not blamed
+    CONTEXT = auto()  # the prompt is too long for this lane
+    UNSUPPORTED = auto()  # this lane cannot do what is asked, and another may
+    LOADING = auto()
+    BUSY = auto()  # the lane's own queue is full, which is no fault
+    LOCAL = auto()  # the gateway is out of descriptors, ports or memory, or stood still; it says nothing of the lane
+    POOL = auto()  # the slots share one context, and it ran out
+    UNREACHABLE = auto()
+    BROKEN = auto()  # the connection died
+    TIMEOUT = auto()
+    ERROR = auto()  # the lane or the request may be at fault
+    UNREADABLE = auto()  # reading the reply raised an exception, and the bug may be the gateway's
 
 
 class Reason(NamedTuple):
@@ -190,6 +207,7 @@ class Facts:
     build: str = ""  # changes when the engine or the weights do
     slots: int = 1
     context: int | None = None
+    context_is_ours: bool = True  # False if another client may have loaded it, so that our requests get another
     context_pool: int | None = None
     quantization: str | None = None
     experts: tuple[int, int] | None = None  # (total, active)

@@ -6,9 +6,9 @@ import os
 import click
 from aiohttp import web
 
-from gateway.agent.nvml import Gpus, NoDriver
-from gateway.agent.server import Sampler, application
 from gateway.config.fields import is_loopback
+from gateway.hardware.agent.nvml import Gpus, NoDriver
+from gateway.hardware.agent.server import Sampler, application
 
 log = logging.getLogger("pacelane")
 

@@ -18,11 +18,11 @@ from gateway.cli.terminal import text
 from gateway.config.loading import load
 from gateway.config.mistakes import suggest
 from gateway.domain import Refusal
-from gateway.ledger.local import Ledger
-from gateway.scheduler.calibration import calibrate
-from gateway.scheduler.scheduler import Scheduler
-from gateway.scheduler.status import status
-from gateway.scheduler.store import Store, default_state_dir
+from gateway.runtime.calibration import calibrate
+from gateway.runtime.driver import Driver
+from gateway.runtime.ledger.local import Ledger
+from gateway.runtime.profiles import Store, default_state_dir
+from gateway.runtime.status import status
 
 News = Callable[[dict[str, Any], dict[str, Any]], None]  # (the lane's status, what calibration says)
 
@@ -65,11 +65,11 @@ def command(admin: Admin, lane: str | None, floor: float | None, path: Path, sta
 
 
 async def _directly(path: Path, state_dir: Path, name: str | None, tell: News) -> None:
-    async with Scheduler(load(path), Ledger(), Store(state_dir)) as scheduler:
-        await scheduler.ready.wait()
-        for about in _chosen(status(scheduler)["lanes"], name):
+    async with Driver(load(path), Ledger(), Store(state_dir)) as driver:
+        await driver.ready.wait()
+        for about in _chosen(status(driver)["lanes"], name):
             try:
-                async for news in calibrate(scheduler, scheduler.fleet.lanes[about["name"]]):
+                async for news in calibrate(driver, driver.fleet.lanes[about["name"]]):
                     tell(about, news)
             except Refusal as refusal:
                 raise click.ClickException(refusal.message) from None

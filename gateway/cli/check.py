@@ -14,11 +14,11 @@ from gateway.cli.options import config_option, file_or_lanes, lane_option, state
 from gateway.cli.terminal import text
 from gateway.config.loading import load
 from gateway.config.models import Config
-from gateway.ledger.local import Ledger
-from gateway.scheduler import status
-from gateway.scheduler.scheduler import Scheduler
-from gateway.scheduler.store import Store, default_state_dir
-from gateway.topology.findings import Finding, Seen, find
+from gateway.hardware.findings import Finding, Seen, find
+from gateway.runtime import status
+from gateway.runtime.driver import Driver
+from gateway.runtime.ledger.local import Ledger
+from gateway.runtime.profiles import Store, default_state_dir
 
 COLUMNS = ("name", "state", "engine", "model", "slots", "context", "url")
 Lanes = list[dict[str, Any]]
@@ -70,13 +70,13 @@ def _as_written(config: Config) -> tuple[Lanes, list[Finding]]:
 
 
 async def _as_found(config: Config, state_dir: Path) -> tuple[Lanes, list[Finding]]:
-    async with Scheduler(config, Ledger(), Store(state_dir)) as scheduler:
-        await scheduler.ready.wait()
-        lanes: Lanes = status.status(scheduler)["lanes"]
+    async with Driver(config, Ledger(), Store(state_dir)) as driver:
+        await driver.ready.wait()
+        lanes: Lanes = status.status(driver)["lanes"]
         for lane in lanes:
-            if not scheduler.fleet.lanes[lane["name"]].server.probed.is_set():
+            if not driver.fleet.lanes[lane["name"]].server.probed.is_set():
                 lane |= {"state": "down", "detail": "it does not answer"}
-        agents = {host["name"]: host["agent"] for host in scheduler.fleet.hosts.status() if host["agent"]}
+        agents = {host["name"]: host["agent"] for host in driver.fleet.hosts.status() if host["agent"]}
         silent = [
             Finding(
                 "agent_silent",
@@ -87,7 +87,7 @@ async def _as_found(config: Config, state_dir: Path) -> tuple[Lanes, list[Findin
             for name, agent in agents.items()
             if agent["state"] != "up"
         ]
-        return lanes, silent + status.findings(scheduler.fleet)
+        return lanes, silent + status.findings(driver)
 
 
 def _show(lanes: Lanes, findings: list[Finding]) -> None:

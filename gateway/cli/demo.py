@@ -7,9 +7,9 @@ import time
 
 import click
 
-from gateway.api.listener import CannotListen
-from gateway.api.server import Options, serve
 from gateway.config.reload import Source
+from gateway.http.listener import CannotListen
+from gateway.http.server import Options, serve
 from gateway.simulator import traffic, volta
 
 REQUEST = {"model": "reviewed", "messages": [{"role": "user", "content": "Draft a confidentiality clause."}]}

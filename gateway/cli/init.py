@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 
 import click
 
-from gateway.agent.nvml import Gpus, NoDriver
 from gateway.cli.survey import Found, Model, Usage, survey
 from gateway.config.fields import base_url, host_of
 from gateway.config.models import Host
 from gateway.domain import same_model
-from gateway.topology.writing import comment, host_of_readings, hosts_block, key, scalar
+from gateway.hardware.agent.nvml import Gpus, NoDriver
+from gateway.hardware.writing import comment, host_of_readings, hosts_block, key, scalar
 
 DEFAULT_PORTS = "11434,8080,8000,1234"  # Ollama, llama.cpp, vLLM, LM Studio
 

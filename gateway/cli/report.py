@@ -10,8 +10,8 @@ from statistics import median
 
 import click
 
-from gateway.admission.curve import Curve
-from gateway.scheduler.store import Saved, Store, default_state_dir
+from gateway.core.speed.curve import Curve
+from gateway.runtime.profiles import Saved, Store, default_state_dir
 
 COLUMNS = {
     "model": "Model",

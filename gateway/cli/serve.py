@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
-from gateway.api.listener import CannotListen
-from gateway.api.server import Options, serve
 from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
 from gateway.config.fields import is_loopback
 from gateway.config.reload import Source
-from gateway.ledger.local import Ledger
-from gateway.scheduler.store import default_state_dir
+from gateway.http.listener import CannotListen
+from gateway.http.server import Options, serve
+from gateway.runtime.ledger.local import Ledger
+from gateway.runtime.profiles import default_state_dir
 from gateway.telemetry.output import LogHandler
 
 option = partial(click.option, show_default=True, show_envvar=True)
@@ -56,7 +56,7 @@ def command(
 
 
 def _redis_ledger(url: str, replicas: int | None, refuse: bool) -> Callable[[], Ledger]:
-    from gateway.ledger.redis import RedisLedger, connect
+    from gateway.runtime.ledger.redis import RedisLedger, connect
 
     try:
         client = connect(url, os.environ.get("PACELANE_REDIS_PASSWORD"))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gateway.agent import model_files, processes
-from gateway.agent.model_files import ModelFile
-from gateway.agent.processes import Process
 from gateway.config.fields import host_of
 from gateway.domain import Facts, State
 from gateway.engines.faults import Fault
-from gateway.engines.server import Address, Server
+from gateway.engines.watcher import Address, Server
+from gateway.hardware.agent import model_files, processes
+from gateway.hardware.agent.model_files import ModelFile
+from gateway.hardware.agent.processes import Process
 
 CONNECT_TIMEOUT = 3  # seconds
 

@@ -6,15 +6,15 @@ from typing import BinaryIO
 
 import click
 
-from gateway.agent.nvml import Gpus, NoDriver
 from gateway.cli.agent import clean_token
 from gateway.config.document import Unreadable, decode
 from gateway.config.fields import base_url, host_of
 from gateway.config.models import Host
 from gateway.engines.connection import Connection
-from gateway.scheduler.hosts import ask
-from gateway.topology import smi
-from gateway.topology.writing import comment, host_of_readings, hosts_block, scalar
+from gateway.hardware import smi
+from gateway.hardware.agent.nvml import Gpus, NoDriver
+from gateway.hardware.writing import comment, host_of_readings, hosts_block, scalar
+from gateway.runtime.hosts import ask
 
 MAX_TEXT_BYTES = 2**20
 

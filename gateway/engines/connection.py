@@ -14,7 +14,8 @@ import httpx
 import msgspec
 from httpx_aiohttp import AiohttpTransport
 
-from gateway.engines.faults import Fault, Kind, classify
+from gateway.domain import Kind
+from gateway.engines.faults import Fault, classify
 from gateway.engines.stall import StallWatch
 from gateway.engines.wording import ANY_SERVER
 

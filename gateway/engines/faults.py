@@ -1,12 +1,11 @@
 """The ways in which a lane fails a request, each with its own blame and remedy."""
 
 import re
-from enum import Enum, auto
 from typing import Any
 
 import msgspec
 
-from gateway.domain import Refusal
+from gateway.domain import Kind, Refusal
 from gateway.engines.wording import (
     ANY_SERVER,
     CANNOT,
@@ -17,20 +16,6 @@ from gateway.engines.wording import (
     Wording,
     own_words,
 )
-
-
-class Kind(Enum):
-    REFUSED = auto()  # the request is bad: the caller gets the lane's answer, and the lane is not blamed
-    CONTEXT = auto()  # the prompt is too long for this lane
-    UNSUPPORTED = auto()  # this lane cannot do what is asked, and another may
-    LOADING = auto()
-    BUSY = auto()  # the lane's own queue is full, which is no fault
-    LOCAL = auto()  # the gateway is out of descriptors, ports or memory, or stood still; it says nothing of the lane
-    POOL = auto()  # the slots share one context, and it ran out
-    UNREACHABLE = auto()
-    BROKEN = auto()  # the connection died
-    TIMEOUT = auto()
-    ERROR = auto()  # the lane or the request may be at fault
 
 
 class Fault(Exception):

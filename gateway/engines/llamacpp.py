@@ -9,10 +9,11 @@ from itertools import pairwise
 from typing import Any
 from urllib.parse import quote
 
-from gateway.domain import Api, Facts, Feature
+from gateway.core.server import Naming
+from gateway.domain import Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
-from gateway.engines.faults import Fault, Kind
-from gateway.engines.openai import Body, Engine, field, listed, positive
+from gateway.engines.faults import Fault
+from gateway.engines.openai import Body, Engine, field, positive
 from gateway.engines.wording import LLAMA_CPP
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
@@ -21,6 +22,7 @@ QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(
 
 class LlamaCpp(Engine):
     name = "llama.cpp"
+    naming = Naming.LISTED
     default_slots = 1
     wording = LLAMA_CPP
     counts = may_continue = True
@@ -36,6 +38,7 @@ class LlamaCpp(Engine):
     async def survey(self) -> list[Facts]:
         props, cards = await self.connection.json("/props"), await self.cards()
         self._router = props.get("role") == "router"
+        self.naming = Naming.LISTED if self._router else Naming.ANY_FOR_ITS_ONE
         if not self._router:
             return [self._facts(card, props, not props.get("is_sleeping")) for card in cards[:1]]
         self._last_loaded = {card["id"]: known for card in cards if (known := self._last_loaded.get(card["id"]))}
@@ -76,9 +79,6 @@ class LlamaCpp(Engine):
             loaded=loaded,
             size=positive(meta.get("size")),
         )
-
-    def find(self, models: list[Facts], name: str) -> Facts | None:
-        return listed(models, name) if self._router else next(iter(models), None)  # one model answers to any name
 
     def ask_running_count(self, body: Body) -> None:
         body["timings_per_token"] = True

@@ -4,10 +4,11 @@ import asyncio
 import re
 from typing import Any
 
-from gateway.domain import GENERATING, Api, Facts, Feature
+from gateway.core.server import Naming
+from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
-from gateway.engines.faults import Fault, Kind
-from gateway.engines.openai import Body, Engine, UnconfirmedFacts, field, listed, positive
+from gateway.engines.faults import Fault
+from gateway.engines.openai import Body, Engine, field, positive
 from gateway.engines.wording import OLLAMA
 
 OLD_DEFAULT_CONTEXT = 2048  # of the versions that are too old to tell theirs
@@ -23,6 +24,7 @@ CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
 
 class Ollama(Engine):
     name = "ollama"
+    naming = Naming.LISTED
     default_slots = 1
     wording = OLLAMA
     truncates = True
@@ -90,11 +92,12 @@ class Ollama(Engine):
         if capabilities := shown.get("capabilities"):
             lacks.update(*(needs for name, needs in CAPABILITIES.items() if name not in capabilities))
         total, active = shown.get("experts") or (None, None)
-        return (UnconfirmedFacts if running and not ours else Facts)(
+        return Facts(
             tag["name"],
             build=f"{version} {tag.get('digest')}",
             slots=self.default_slots,
             context=ours or in_force,
+            context_is_ours=bool(ours or not running),
             quantization=(tag.get("details") or {}).get("quantization_level") or None,
             experts=(total, active) if total and active and active <= total else None,
             lacks=frozenset(lacks),
@@ -109,9 +112,6 @@ class Ollama(Engine):
 
     def forget(self) -> None:
         self._contexts.clear()
-
-    def find(self, models: list[Facts], name: str) -> Facts | None:
-        return listed(models, name)
 
     def adapt(self, body: Body, api: Api) -> None:
         turns = {Api.CHAT: "messages", Api.RESPONSES: "input"}.get(api)

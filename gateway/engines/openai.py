@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.domain import Api, Facts, invalid, same_model
+from gateway.core.server import Naming, Traits
+from gateway.domain import Api, Facts, invalid
 from gateway.engines.connection import Connection
 from gateway.engines.on_demand import unloaded_models
 from gateway.engines.wording import ANY_SERVER
@@ -28,12 +29,9 @@ def positive(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 
 
-class UnconfirmedFacts(Facts):
-    """Of a model that another client may have loaded, so that a request of ours may get another context."""
-
-
 class Engine:
     name = "openai"
+    naming = Naming.PERHAPS_UNLISTED
     default_slots = 4
     wording = ANY_SERVER
     truncates = False  # it cuts a long prompt instead of refusing it
@@ -54,6 +52,18 @@ class Engine:
         self.connection = connection
         connection.wording = self.wording
 
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            self.name,
+            self.naming,
+            self.default_slots,
+            self.truncates,
+            self.counts,
+            self.shares_cache,
+            self.may_continue,
+        )
+
     async def survey(self) -> list[Facts]:
         """Lists the models without loading or waking any. Raises a Fault if the server is not up."""
         cards = await self.cards()
@@ -65,10 +75,6 @@ class Engine:
 
     async def cards(self) -> list[dict[str, Any]]:
         return [card for card in (await self.connection.json("/v1/models"))["data"] if isinstance(card["id"], str)]
-
-    def find(self, models: list[Facts], name: str) -> Facts | None:
-        """The model that a lane's `model` key means. A plain server may serve more than it lists."""
-        return listed(models, name) or Facts(name, slots=self.default_slots)
 
     def adapt(self, body: Body, api: Api) -> None:
         """Changes a request, in place, to work around this engine's quirks."""
@@ -98,11 +104,6 @@ class Engine:
 
     async def load(self, model: str, timeout: float) -> None:
         """Loads a model, where that is the only way to learn its context."""
-
-
-def listed(models: list[Facts], name: str) -> Facts | None:
-    exact = next((facts for facts in models if facts.model == name), None)
-    return exact or next((facts for facts in models if same_model(facts.model) == same_model(name)), None)
 
 
 def context_of(card: Mapping[str, Any]) -> int | None:

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gateway.core.server import Naming
 from gateway.domain import Api, Facts
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import Body, Engine, context_of, field, listed, positive
+from gateway.engines.openai import Body, Engine, context_of, field, positive
 from gateway.engines.wording import VLLM
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
@@ -45,6 +46,7 @@ class Load(NamedTuple):
 
 class Vllm(Engine):
     name = "vllm"
+    naming = Naming.LISTED
     default_slots = 256
     wording = VLLM
     shares_cache = counts = may_continue = True
@@ -90,9 +92,6 @@ class Vllm(Engine):
 
     def forget(self) -> None:
         self._load, self._most_running, self._slots = Load(), 0, self.default_slots
-
-    def find(self, models: list[Facts], name: str) -> Facts | None:
-        return listed(models, name)
 
     def ask_running_count(self, body: Body) -> None:
         body["stream_options"] = body["stream_options"] | {"continuous_usage_stats": True}

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.engines.openai import Body
-from gateway.relay.apis.adapter import Adapter, encode
-from gateway.relay.apis.chat import Chat
-from gateway.relay.apis.fields import Message, Text
+from gateway.protocols.adapter import Adapter, encode
+from gateway.protocols.chat import Chat
+from gateway.protocols.fields import Message, Text
 from gateway.relay.call import Call, Outlet
 
 Answer = Callable[[Call, Adapter, str, Outlet, str | None], Awaitable[bytes]]

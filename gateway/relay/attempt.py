@@ -6,20 +6,20 @@ import time
 import traceback
 from contextlib import suppress
 
-from gateway.admission.rules import needed_context
-from gateway.domain import NO_USAGE, Api, Feature, Refusal, Usage
+from gateway.core.rules import needed_context
+from gateway.domain import NO_USAGE, Api, Feature, Kind, Refusal, Usage
 from gateway.engines.connection import Reply
-from gateway.engines.faults import Fault, Kind
+from gateway.engines.faults import Fault
 from gateway.engines.openai import Body
-from gateway.engines.sse import EventReader
+from gateway.protocols.adapter import Adapter, encode
+from gateway.protocols.chat import Chat
+from gateway.protocols.sse import EventReader
 from gateway.relay.alarm import Alarm
-from gateway.relay.apis.adapter import Adapter, encode
-from gateway.relay.apis.chat import Chat
 from gateway.relay.call import Outlet
 from gateway.relay.offload import off_loop_if_large
-from gateway.scheduler.desk import Admission
-from gateway.scheduler.outcomes import Unreadable
-from gateway.scheduler.scheduler import Scheduler
+from gateway.runtime.desk import Admission
+from gateway.runtime.driver import Driver
+from gateway.runtime.outcomes import Unreadable
 
 log = logging.getLogger("pacelane")
 
@@ -27,8 +27,8 @@ AFTER_FINISH = 2  # seconds that a lane gets for its usage and its last byte
 
 
 class Attempt:
-    def __init__(self, scheduler: Scheduler, admission: Admission, adapter: Adapter, outlet: Outlet) -> None:
-        self._scheduler = scheduler
+    def __init__(self, driver: Driver, admission: Admission, adapter: Adapter, outlet: Outlet) -> None:
+        self._driver = driver
         self._admission = admission
         self._lane = admission.lane
         self._adapter = adapter
@@ -101,7 +101,7 @@ class Attempt:
         if has_tools:  # any engine's parser may hold an argument back until it is complete
             self._idle = max(self._idle, lane.timeouts.first_token)
         if (has_tools and engine.buffers_tools) or not adapter.streamed:
-            self._scheduler.desk.credit(self._admission)
+            self._driver.desk.credit(self._admission)
         return body
 
     async def _check_fit(self, body: Body) -> None:
@@ -141,7 +141,7 @@ class Attempt:
 
     async def _relay(self, reply: Reply, alarm: Alarm) -> None:
         adapter, admission, outlet = self._adapter, self._admission, self._outlet
-        reader, progress, meter = EventReader(), self._scheduler.desk.progress, admission.meter
+        reader, progress, meter = EventReader(), self._driver.desk.progress, admission.meter
         while True:
             chunk = await reply.read()
             out = b""
@@ -154,7 +154,7 @@ class Attempt:
                     alarm.since = now = time.monotonic()
                     if not meter.events:
                         alarm.change(self._idle)
-                        self._scheduler.outcomes.answered(self._lane, whole=False)
+                        self._driver.outcomes.answered(self._lane, whole=False)
                     progress(admission, events, adapter.count, now)
                 if out:
                     outlet.write(out)

@@ -1,10 +1,10 @@
 """/v1/messages/count_tokens. Counting uses no slot, so it takes no lease and never waits behind answers."""
 
-from gateway.domain import Api, Code, Demand, Reason
-from gateway.engines.faults import Fault, Kind, LaneRefusal
-from gateway.relay.apis.adapter import Adapter
+from gateway.domain import Api, Code, Demand, Kind, Reason
+from gateway.engines.faults import Fault, LaneRefusal
+from gateway.protocols.adapter import Adapter
 from gateway.relay.call import Call, Outlet
-from gateway.scheduler.desk import Desk
+from gateway.runtime.desk import Desk
 from gateway.telemetry import record
 
 

@@ -1,12 +1,12 @@
 """Turns a client's request into what admission sees of it, which holds no text."""
 
-from gateway.admission.lane import Route
-from gateway.admission.prompts import measure
+from gateway.core.lane import Route
+from gateway.core.prompts import measure
 from gateway.domain import Demand, Feature, Prompt
-from gateway.ledger.secret import PROMPT_SECRET
-from gateway.relay.apis.adapter import Adapter
-from gateway.relay.apis.fields import Text
+from gateway.protocols.adapter import Adapter
+from gateway.protocols.fields import Text
 from gateway.relay.call import PRIORITIES, Call
+from gateway.runtime.ledger.secret import PROMPT_SECRET
 
 
 def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, sized: bool = True) -> Demand:

@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from gateway.admission.lane import Route
 from gateway.config.models import Dispatch
+from gateway.core.lane import Route
 from gateway.domain import Refusal
-from gateway.relay.apis.chat import Chat
+from gateway.protocols.chat import Chat
 from gateway.relay.aside import Answer, Aside, text_of
 from gateway.relay.call import Call, Outlet
 

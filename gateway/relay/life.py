@@ -5,22 +5,22 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
-from gateway.admission.gauge import was_cut
-from gateway.admission.lane import Route
-from gateway.admission.queue import Waiter
-from gateway.admission.ranking import describe
-from gateway.domain import Code, Demand, Reason, Refusal, State
-from gateway.engines.faults import Fault, Kind, LaneRefusal
-from gateway.relay.apis.adapter import Adapter
-from gateway.relay.apis.chat import Chat
-from gateway.relay.apis.fields import Text
+from gateway.core.lane import Route
+from gateway.core.queue import Waiter
+from gateway.core.ranking import describe
+from gateway.core.speed.sampler import was_cut
+from gateway.domain import Code, Demand, Kind, Reason, Refusal, State
+from gateway.engines.faults import Fault, LaneRefusal
+from gateway.protocols.adapter import Adapter
+from gateway.protocols.chat import Chat
+from gateway.protocols.fields import Text
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call, Outlet
 from gateway.relay.demand import prompt_of
 from gateway.relay.errors import without_frames
-from gateway.scheduler.desk import Admission
-from gateway.scheduler.lane import LiveLane
-from gateway.scheduler.scheduler import Scheduler
+from gateway.runtime.desk import Admission
+from gateway.runtime.driver import Driver
+from gateway.runtime.lane import LiveLane
 from gateway.telemetry import record
 
 HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact count
@@ -29,7 +29,7 @@ HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact c
 class Life:
     def __init__(
         self,
-        scheduler: Scheduler,
+        driver: Driver,
         call: Call,
         adapter: Adapter,
         demand: Demand,
@@ -38,7 +38,7 @@ class Life:
         part: str | None,
     ) -> None:
         """`part` names a step or a question whose answer the client does not get directly."""
-        self._scheduler = scheduler
+        self._driver = driver
         self._call = call
         self._adapter = adapter
         self._route = route
@@ -57,21 +57,21 @@ class Life:
             await self._count_near_limit()
             admission, entry = await self._admit()
             try:
-                attempt = Attempt(self._scheduler, admission, self._adapter, self._outlet)
+                attempt = Attempt(self._driver, admission, self._adapter, self._outlet)
                 last = await attempt.run(self._call.trace.start_attempt(self._call.headers))
             except Fault as fault:
                 entry.outcome = fault.summary
                 self._faults.append(without_frames(fault))
                 # Before the release, so that no waiter is handed the lane that has just failed.
-                self._scheduler.outcomes.failed(admission.lane, self._waiter, fault, admission.meter.tokens)
+                self._driver.outcomes.failed(admission.lane, self._waiter, fault, admission.meter.tokens)
             else:
                 entry.outcome = record.OK
                 if attempt.sent:
-                    self._scheduler.outcomes.answered(admission.lane, whole=True)
+                    self._driver.outcomes.answered(admission.lane, whole=True)
             finally:
                 self._settle(admission, entry)
             if entry.outcome == record.OK:
-                await self._scheduler.ledger.flush()
+                await self._driver.ledger.flush()
                 return last
             if self._adapter.committed:
                 if end := self._prepare_to_continue(admission, entry):
@@ -108,7 +108,7 @@ class Life:
     async def _admit(self) -> tuple[Admission, record.Attempt]:
         began, log = time.monotonic(), self._call.record
         try:
-            admission = await self._scheduler.desk.admit(self._waiter, self._max_wait)
+            admission = await self._driver.desk.admit(self._waiter, self._max_wait)
         except Refusal as refusal:
             raise self._explained(refusal) from None
         finally:
@@ -136,7 +136,7 @@ class Life:
             usage = usage._replace(completion=None)  # a running count may be ahead of the events
         elif usage.completion and lease.slots > 1 and admission.lane.server.engine.counts_each_choice:
             usage = usage._replace(completion=meter.events or usage.completion * lease.slots)
-        self._scheduler.desk.release(admission, usage, again=entry.outcome not in (record.OK, record.CANCELLED))
+        self._driver.desk.release(admission, usage, again=entry.outcome not in (record.OK, record.CANCELLED))
         entry.seconds = time.monotonic() - lease.admitted_at
         entry.prompt_tokens, entry.tokens = usage.prompt, usage.completion or max(round(meter.tokens), meter.events)
         entry.prompt_cut = bool(usage.prompt and was_cut(admission.lane, lease.prompt_tokens, usage.prompt))
@@ -194,7 +194,7 @@ class Life:
         await asyncio.gather(*map(count, alike.values()))
 
     def _current_route(self) -> Route:
-        return self._scheduler.fleet.routes.get(self._route.name, self._route)
+        return self._driver.fleet.routes.get(self._route.name, self._route)
 
     def _live_lanes(self) -> list[LiveLane]:
         return [lane for lane in self._current_route().all_lanes if isinstance(lane, LiveLane)]

@@ -5,10 +5,10 @@ import difflib
 import time
 from dataclasses import replace
 
-from gateway.admission.lane import Route
+from gateway.core.lane import Route
 from gateway.domain import Api, Refusal, State, invalid
-from gateway.relay.apis.adapter import Adapter
-from gateway.relay.apis.chat import Chat
+from gateway.protocols.adapter import Adapter
+from gateway.protocols.chat import Chat
 from gateway.relay.call import PRIORITIES, Call, Outlet, may_use, split_suffix
 from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
@@ -16,16 +16,16 @@ from gateway.relay.dispatch import Dispatcher
 from gateway.relay.life import Life
 from gateway.relay.offload import off_loop_if_large
 from gateway.relay.steps import run_steps
-from gateway.scheduler.fleet import DEFAULT_ROUTE
-from gateway.scheduler.scheduler import Scheduler
+from gateway.runtime.driver import Driver
+from gateway.runtime.fleet import DEFAULT_ROUTE
 
 LOOK_AGAIN = 0.1  # seconds between looks for a model that a loading server may yet list
 
 
 class Relay:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._fleet = scheduler.fleet
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._fleet = driver.fleet
         self._dispatcher = Dispatcher(self.answer)
 
     async def resolve(self, call: Call, model: str, wait: bool = True) -> tuple[Route, str | None]:
@@ -60,10 +60,10 @@ class Relay:
         settings = route.settings
         if not (settings.dispatch or settings.steps):
             if adapter.api is Api.COUNT_TOKENS:
-                return await count_tokens(self._scheduler.desk, call, adapter, name, outlet)
+                return await count_tokens(self._driver.desk, call, adapter, name, outlet)
             size = sum(map(len, adapter.text.pieces))
             demand = await off_loop_if_large(size, lambda: demand_of(call, adapter, route, final=part is None))
-            return await Life(self._scheduler, call, adapter, demand, route, outlet, part).run()
+            return await Life(self._driver, call, adapter, demand, route, outlet, part).run()
         if not isinstance(adapter, Chat):
             raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
         if call.priority is None and "priority" in settings.model_fields_set:
@@ -74,6 +74,6 @@ class Relay:
         for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
             if (used := self._fleet.routes[each.route]).lanes:
                 final = part is None and index == settings.author
-                self._scheduler.desk.refuse_if_hopeless(demand_of(call, adapter, used, final, sized=False))
+                self._driver.desk.refuse_if_hopeless(demand_of(call, adapter, used, final, sized=False))
         heartbeat = self._fleet.config.timeouts.heartbeat
         return await run_steps(self.answer, call, adapter, settings, outlet, part, heartbeat)

@@ -9,8 +9,8 @@ from gateway.config import models
 from gateway.config.templates import around, fill
 from gateway.domain import Refusal, invalid
 from gateway.engines.openai import Body, field
-from gateway.relay.apis.adapter import encode
-from gateway.relay.apis.chat import Chat, Surround
+from gateway.protocols.adapter import encode
+from gateway.protocols.chat import Chat, Surround
 from gateway.relay.aside import Answer, Aside, Said, text_of
 from gateway.relay.call import Call, Outlet
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
+from gateway.hardware.readings import PATH, Reading, Report
 from gateway.simulator.engine import Engine
-from gateway.topology.readings import PATH, Reading, Report
 
 _IDLE_WATTS, _BUSY_WATTS = 45, 230
 _COOL, _HOT = 36, 74  # °C

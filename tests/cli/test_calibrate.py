@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gateway.scheduler.store import Store
+from gateway.runtime.profiles import Store
 from gateway.simulator import Curve, Fault
 from tests.cli.running import dead_url, pacelane, routes_file
 from tests.harness import until

@@ -14,10 +14,10 @@ from gateway.cli import main
 from gateway.config.loading import load
 from gateway.config.models import Experts
 from gateway.simulator import Fault, Script
-from tests.agent.gguf import gguf
+from tests.hardware.agent.gguf import gguf
 from tests.harness import DIALECTS, free_port
 
-pytest_plugins = ["tests.agent.standin"]
+pytest_plugins = ["tests.hardware.agent.standin"]
 
 MOE = gguf({"general.architecture": "x", "x.expert_count": 256, "x.expert_used_count": 8})
 ENGINE = """

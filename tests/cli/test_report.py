@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from gateway.cli import main
-from gateway.scheduler.store import FORMAT_VERSION, About, Saved
+from gateway.runtime.profiles import FORMAT_VERSION, About, Saved
 
 SAMPLES = [(1, 500, 0.02, 100), (4, 2000, 0.04, 100)]
 

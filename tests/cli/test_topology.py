@@ -9,10 +9,10 @@ from click.testing import CliRunner
 
 from gateway.cli import main
 from gateway.config.loading import parse
-from gateway.topology.cards import describe
+from gateway.hardware.cards import describe
 from tests.harness import free_port
 
-pytest_plugins = ["tests.agent.standin"]
+pytest_plugins = ["tests.hardware.agent.standin"]
 
 PAIR = (
     "\tGPU0\tGPU1\tGPU2\tCPU Affinity\nGPU0\t X \tNV4\tPHB\t0-7\nGPU1\tNV4\t X \tPHB\t0-7\nGPU2\tPHB\tPHB\t X \t0-7\n"

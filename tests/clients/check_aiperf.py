@@ -6,9 +6,9 @@ import subprocess
 import pytest
 from huggingface_hub import snapshot_download
 
+from bench import tools
 from scripts import cache, models
 from scripts.testing import required
-from tests.bench import tools
 from tests.harness import chat_config, until
 
 REQUESTS, CLIENTS, TOKENS = 12, 4, 20

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from bench.tools import bare_variables
 from scripts import cache
 from scripts.models import NAME
 from scripts.testing import required
-from tests.bench.tools import bare_variables
 from tests.harness import chat_config
 
 HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ from tests.deploy.containers import Container, bearer, until_status
 from tests.deploy.helm import FULL, LEAST
 from tests.harness import free_port
 
-pytest_plugins = ["tests.agent.standin"]
+pytest_plugins = ["tests.hardware.agent.standin"]
 
 
 def own_secret(name, **entries):

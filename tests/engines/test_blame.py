@@ -7,11 +7,11 @@ import time
 
 import pytest
 
-from gateway.domain import State
-from gateway.engines.chunks import read_object
-from gateway.engines.faults import Fault, Kind, classify
-from gateway.engines.server import Address, Server
-from gateway.engines.sse import EventReader
+from gateway.domain import Kind, State
+from gateway.engines.faults import Fault, classify
+from gateway.engines.watcher import Address, Server
+from gateway.protocols.chunks import read_object
+from gateway.protocols.sse import EventReader
 from gateway.simulator import Script
 from tests.harness import CHAT
 
@@ -148,7 +148,7 @@ async def test_a_timeout_that_the_gateway_slept_through_is_its_own(engines, conn
 
 
 async def test_a_server_that_is_too_busy_for_probes_stays_up(engines, server_of, monkeypatch):
-    monkeypatch.setattr("gateway.engines.server.BLIP", 0)
+    monkeypatch.setattr("gateway.engines.watcher.BLIP", 0)
     engine = await engines(dialect="openai")
     server = await server_of(engine)
     engine.scripts["/v1/models"] = Script([error("Too many requests")], status=429)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.engines.server import Address, Server
+from gateway.engines.watcher import Address, Server
 from gateway.simulator import Curve, Script
 
 LONG = "river stone " * 1000  # fits 32,768 tokens, and not 1,024

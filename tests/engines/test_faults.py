@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.engines.faults import Kind, classify
-from gateway.engines.health import Breaker
-from gateway.engines.sse import EventReader
+from gateway.core.breaker import Breaker
+from gateway.domain import Kind
+from gateway.engines.faults import classify
+from gateway.protocols.sse import EventReader
 from tests.harness import capture
 
 

@@ -2,10 +2,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from gateway.ledger.redis import RedisLedger, connect
+from gateway.runtime.ledger.redis import RedisLedger, connect
 from tests.harness import until
 from tests.ledger.servers import Path, RedisServer
-from tests.scheduler.replica import Replica
+from tests.runtime.replica import Replica
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def patient(monkeypatch):
 
     Waiters get no second look either, so that only a message from another replica can wake them.
     """
-    monkeypatch.setattr("gateway.scheduler.desk.LOOK_AGAIN", 600)
-    monkeypatch.setattr("gateway.ledger.link.PATIENCE", 20)
-    monkeypatch.setattr("gateway.ledger.link.CONNECTING", 20)
+    monkeypatch.setattr("gateway.runtime.desk.LOOK_AGAIN", 600)
+    monkeypatch.setattr("gateway.runtime.ledger.link.PATIENCE", 20)
+    monkeypatch.setattr("gateway.runtime.ledger.link.CONNECTING", 20)
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import asyncio
 import base64
 import json
 
-from gateway.admission.prompts import measure
+from gateway.core.prompts import measure
 from gateway.domain import CacheChange
-from gateway.ledger.secret import Keyring, Secret
+from gateway.runtime.ledger.secret import Keyring, Secret
 from tests.harness import until
 
 OPENINGS = [f"{topic} is the subject of this long document. " * 100 for topic in ("Tea", "Slate", "Rowing", "Moss")]

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from gateway.domain import Code, State
-from gateway.ledger import wire
-from gateway.ledger.local import Kept
+from gateway.runtime.ledger import wire
+from gateway.runtime.ledger.local import Kept
 from tests.harness import until
-from tests.scheduler.replica import config_of
+from tests.runtime.replica import config_of
 
 PROMPTLY = 10  # seconds; far more than a request needs, and far less than a hang
 
@@ -31,8 +31,8 @@ async def leave_a_dead_replicas_lease(redis, replica, life):
 
 @pytest.mark.parametrize("key", wire.KEYS, ids=lambda key: key.removeprefix(wire.PREFIX))
 async def test_the_loss_of_any_one_key_heals(config, redis, join, key, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.redis.RENEW", 0.2)
-    monkeypatch.setattr("gateway.ledger.redis.LEASE_LIFE", 2)
+    monkeypatch.setattr("gateway.runtime.ledger.redis.RENEW", 0.2)
+    monkeypatch.setattr("gateway.runtime.ledger.redis.LEASE_LIFE", 2)
     one, two = await join(config), await join(config)
     for kind in Kept:
         one.ledger.keep(kind, "name", b"{}")

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.domain import Code, Refusal, State
 from tests.harness import until
-from tests.scheduler.replica import config_of
+from tests.runtime.replica import config_of
 
 PROMPTLY = 5  # seconds; far more than a request needs, and far less than a hang
 
@@ -128,7 +128,7 @@ async def test_a_replica_that_is_still_connecting_neither_overfills_a_lane_nor_r
 
 
 async def test_a_replica_that_is_cut_off_loses_its_leases_and_registers_them_again(config, path, join, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.redis.LEASE_LIFE", 2)
+    monkeypatch.setattr("gateway.runtime.ledger.redis.LEASE_LIFE", 2)
     lost, other = await join(config, path.url), await join(config)
     await lost.ask(choices=3)
     await lost.waits(Code.SLOTS, choices=2)

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.domain import Code
 from tests.harness import until
-from tests.scheduler.replica import config_of
+from tests.runtime.replica import config_of
 
 
 class Load:
@@ -87,7 +87,7 @@ async def test_a_pause_that_only_one_replica_notices_exceeds_no_lanes_slots(engi
 
 
 async def test_when_an_outage_lasts_every_replica_gets_a_share(engines, redis, join, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.outage.LONGEST_PAUSE", 2)
+    monkeypatch.setattr("gateway.runtime.ledger.outage.LONGEST_PAUSE", 2)
     config = config_of(a={"url": await engines(slots=1)})
     holder, other = await join(config), await join(config)
     await holder.ask()
@@ -98,7 +98,7 @@ async def test_when_an_outage_lasts_every_replica_gets_a_share(engines, redis, j
 
 
 async def test_a_stream_that_must_have_ended_does_not_keep_another_replicas_share(engines, redis, join, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.outage.LONGEST_PAUSE", 600)
+    monkeypatch.setattr("gateway.runtime.ledger.outage.LONGEST_PAUSE", 600)
     config = config_of(a={"url": await engines(slots=2)})
     holder, other = await join(config), await join(config)
     holder.knows("a", {1: 100, 2: 100})
@@ -111,7 +111,7 @@ async def test_a_stream_that_must_have_ended_does_not_keep_another_replicas_shar
 
 
 async def test_a_flushed_release_is_not_counted_in_a_pause(engines, redis, path, join, monkeypatch):
-    monkeypatch.setattr("gateway.ledger.outage.LONGEST_PAUSE", 600)
+    monkeypatch.setattr("gateway.runtime.ledger.outage.LONGEST_PAUSE", 600)
     config = config_of(a={"url": await engines(slots=2)})
     holder, other = await join(config, path.url), await join(config)
     streams = [await holder.ask() for _ in range(2)]

@@ -10,11 +10,11 @@ import trustme
 from redis.crc import key_slot
 
 from gateway.domain import Lease, State
-from gateway.ledger import wire
-from gateway.ledger.local import Kept
-from gateway.ledger.redis import RedisLedger, connect
+from gateway.runtime.ledger import wire
+from gateway.runtime.ledger.local import Kept
+from gateway.runtime.ledger.redis import RedisLedger, connect
 from tests.harness import until
-from tests.scheduler.replica import Replica, config_of
+from tests.runtime.replica import Replica, config_of
 
 pytestmark = pytest.mark.usefixtures("patient")
 

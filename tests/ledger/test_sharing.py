@@ -2,10 +2,10 @@
 
 import asyncio
 
-from gateway.admission.queue import KEY
+from gateway.core.queue import KEY
 from gateway.domain import Code
 from tests.harness import chat_config, until
-from tests.scheduler.replica import config_of
+from tests.runtime.replica import config_of
 
 
 async def test_a_keys_next_stream_goes_to_its_earliest_waiter_on_any_replica(engines, redis, join, patient):

@@ -1,0 +1,139 @@
+"""Which of a route's lanes are in the running, and which of those that pass the rules is best."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gateway.core.lane import Lane, Route
+from gateway.core.rules import Offer, unable
+from gateway.domain import POOL_OUTPUT, Code, Demand, Reason, Refusal
+
+TYPICAL_REPLY = 256  # tokens
+UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
+LARGE_ROUTE, ENOUGH_OFFERS = 32, 16  # past so many lanes, the best of so many offers will do
+HOMES_PER_LANE = 16
+RESTART = 12  # seconds for which waiters stay when their lane goes down: 10, and the time to notice its return
+EQUALLY_FAST = 0.9
+WORTH_WAITING = 0.1  # seconds of prefill that a cache must save
+
+
+class Tier(NamedTuple):
+    """The lanes that a request may use now, and the floor that they must keep."""
+
+    lanes: tuple[Lane, ...]
+    floor: float
+
+
+def choose_tier(route: Route, demand: Demand, now: float, queued_since: float = math.inf) -> Tier | Refusal:
+    """An empty tier means that a lane is loading, busy with others or perhaps restarting, and is worth waiting for."""
+    reasons, after_trial = [], None
+    for lanes in (route.lanes, route.fallback):
+        for lane in lanes:
+            if reason := unable(lane, demand, demand.floor, now):
+                reasons.append(reason)
+            elif lane.on_trial and lane.leases:  # it may hang again, so it is waited for only as the last hope
+                after_trial = after_trial or Tier(lanes, demand.floor)
+            else:
+                return Tier(lanes, demand.floor)
+    if after_trial:
+        return after_trial
+    if demand.floor and not demand.own_floor and route.settings.below_floor == "serve":
+        relaxed = {lane: unable(lane, demand, 0, now) for lane in route.all_lanes}
+        speeds = {
+            lane: lane.profile.solo_speed(lane.prompt_tokens(demand), now)[0] or 0
+            for lane, reason in relaxed.items()
+            if reason is None
+        }
+        if speeds:
+            return Tier(tuple(lane for lane in speeds if speeds[lane] >= EQUALLY_FAST * max(speeds.values())), 0)
+        reasons = [reason for reason in relaxed.values() if reason]
+    restarting = {lane.name for lane in route.all_lanes if queued_since < lane.down_at > now - RESTART}
+    if any(r.code in (Code.LOADING, Code.SLOTS) or (r.code is Code.DOWN and r.lane in restarting) for r in reasons):
+        return Tier((), demand.floor)
+    return _refusal(demand, reasons)
+
+
+def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
+    codes, why = {reason.code for reason in reasons}, describe(reasons)
+    if Code.FAILED in codes:
+        return Refusal(502, "lane_failed", f"Every lane that could be tried failed. {why}")
+    if codes & {Code.DOWN, Code.RESTING, Code.DRAINED} or not codes:
+        return Refusal(503, "no_lane_available", f"No lane is available. {why}", retry_after=2)
+    if Code.TOO_SLOW in codes:
+        status = 400 if demand.own_floor else 503
+        return Refusal(status, "floor_unreachable", f"No lane can reach {demand.floor:g} tok/s. {why}")
+    if Code.CONTEXT in codes:
+        return Refusal(400, "context_length_exceeded", f"The prompt fits no lane. {why}", param="messages")
+    return Refusal(400, "invalid_request", f"No lane can serve this request. {why}")
+
+
+def shortlist(route: Route, demand: Demand, dry: bool) -> Iterator[Lane]:
+    """A large route's lanes, in the order to look at them until there are ENOUGH_OFFERS: the one that had this
+    conversation, and then the rest in rotation."""
+    home = next((route.homes[digest] for _, digest in reversed(demand.prompt.prefixes) if digest in route.homes), None)
+    if home:
+        yield home
+    start = route.cursor
+    for step in range(1, len(route.lanes) + 1):
+        place = (start + step) % len(route.lanes)
+        route.cursor = start if dry else place
+        if (lane := route.lanes[place]) is not home:
+            yield lane
+
+
+def note_home(route: Route, demand: Demand, lane: Lane) -> None:
+    if demand.prompt.prefixes and lane in route.members:
+        route.homes[demand.prompt.prefixes[-1][1]] = lane
+        if len(route.homes) > HOMES_PER_LANE * len(route.lanes):
+            route.homes.popitem(last=False)
+
+
+def describe(reasons: Iterable[Reason], most: int = 20) -> str:
+    lines = [str(reason) for reason in reasons]
+    more = f"; and {len(lines) - most} more" if len(lines) > most else ""
+    return "; ".join(lines[:most]) + more + "." if lines else ""
+
+
+def reply_length(max_tokens: int | None) -> int:
+    return TYPICAL_REPLY if max_tokens is None else min(max_tokens, POOL_OUTPUT)
+
+
+def finish(offer: Offer, demand: Demand) -> float:
+    """Seconds until the request would end. An idle lane that is unmeasured comes first, so that it gets measured."""
+    if step := offer.steps[offer.lane]:
+        per_token = step.likely
+    else:
+        per_token = UNKNOWN_STEP * sum(len(lane.leases) for lane in offer.steps)
+    return offer.ahead + (offer.prefill or 0) + reply_length(demand.max_tokens) * per_token
+
+
+def best(offers: list[Offer], demand: Demand) -> Offer:
+    def rank(offer: Offer) -> tuple[float, bool, int]:
+        lane = offer.lane
+        unproven = lane.spans_boards and not all(each.lane.profile.count for each in offers)
+        return finish(offer, demand) * (1.1 if unproven else 1), unproven, len(lane.leases)
+
+    return min(offers, key=rank) if len(offers) > 1 else offers[0]
+
+
+def finish_after_waiting(lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
+    """A rough time to finish on a lane that is busy now."""
+    prompt, load = lane.prompt_tokens(demand), lane.load(now)
+    predicted = lane.profile.curve.predict(max(load.batch, 1), load.context)
+    step = predicted[0] if predicted else UNKNOWN_STEP * max(load.batch, 1)
+    left = min((reply_length(lease.max_tokens) - lease.tokens_at(now) for lease in lane.leases), default=0)
+    wait = reason.retry_in or max(left, 16) * step
+    prefill = lane.profile.prefill_seconds(prompt * (1 - lane.cache.share_of(demand.prompt))) or 0
+    return load.stall + wait + prefill + reply_length(demand.max_tokens) * step
+
+
+def cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
+    """How long a busy lane's cache is worth waiting for instead of taking the offer: the prefill that it saves."""
+    share = lane.cache.share_of(demand.prompt)
+    if not share or offer.prefill is None:
+        return 0
+    prompt = lane.prompt_tokens(demand)
+    gained = share - (1 - offer.uncached / max(offer.prompt_tokens, 1))
+    saved = min(offer.prefill, lane.profile.prefill_seconds(prompt * max(gained, 0)) or 0)
+    sooner = finish_after_waiting(lane, reason, demand, now) < finish(offer, demand)
+    return saved if saved >= WORTH_WAITING and sooner else 0

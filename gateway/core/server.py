@@ -1,0 +1,70 @@
+"""A server: one engine address, as its watcher last reported it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.domain import Facts, State, same_model
+
+
+class Naming(Enum):
+    """Which model names a server answers to."""
+
+    LISTED = auto()
+    ANY_FOR_ITS_ONE = auto()  # it has one model, and ignores the name
+    PERHAPS_UNLISTED = auto()  # it may serve more than it lists
+
+
+class Traits(NamedTuple):
+    """What admission must know of a kind of engine."""
+
+    name: str = "openai"
+    naming: Naming = Naming.PERHAPS_UNLISTED
+    default_slots: int = 4
+    truncates: bool = False  # it cuts a long prompt instead of refusing it
+    counts: bool = False  # it has a tokenizer to ask
+    shares_cache: bool = False  # one request's cached prompt serves others at the same time
+    may_continue: bool = False  # it can carry on from half an answer, if the model's template allows
+
+
+class ServerReport(NamedTuple):
+    id: int  # the same for as long as the address and its settings are
+    state: State = State.LOADING
+    detail: str = ""  # why it is not up
+    engine: Traits = Traits()
+    identified: bool = False  # `engine` is more than the default
+    models: tuple[Facts, ...] = ()  # the last known, which outlive an outage
+    starts: int = 0  # how often it has come up
+
+
+@dataclass(slots=True, eq=False)
+class Server:
+    report: ServerReport
+
+    @property
+    def id(self) -> int:
+        return self.report.id
+
+    @property
+    def state(self) -> State:
+        return self.report.state
+
+    @property
+    def engine(self) -> Traits:
+        return self.report.engine
+
+    @property
+    def model_names(self) -> list[str]:
+        return [facts.model for facts in self.report.models]
+
+    def find(self, name: str) -> Facts | None:
+        """The model that a lane's `model` key means."""
+        models, engine = self.report.models, self.engine
+        if engine.naming is Naming.ANY_FOR_ITS_ONE:
+            return next(iter(models), None)
+        exact = (facts for facts in models if facts.model == name)
+        alike = (facts for facts in models if same_model(facts.model) == same_model(name))
+        found = next(exact, None) or next(alike, None)
+        if not found and engine.naming is Naming.PERHAPS_UNLISTED and (models or self.state is State.UP):
+            return Facts(name, slots=engine.default_slots)
+        return found

@@ -1,0 +1,157 @@
+"""One engine process: what it is, whether it is up, and which models it has."""
+
+import asyncio
+import copy
+import logging
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from gateway.config.models import Config, Lane
+from gateway.domain import Facts, Kind, State
+from gateway.engines.connection import REFUSED, Connection, changed_at
+from gateway.engines.faults import Fault
+from gateway.engines.llamacpp import LlamaCpp
+from gateway.engines.ollama import Ollama
+from gateway.engines.openai import Engine
+from gateway.engines.vllm import Vllm
+
+log = logging.getLogger("pacelane")
+
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (LlamaCpp, Ollama, Vllm, Engine)}
+# By `owned_by`. koboldcpp and TabbyAPI imitate the pages by which Ollama and llama.cpp are otherwise known.
+OWNERS = {"llamacpp": LlamaCpp, "vllm": Vllm, "llama-swap": Engine, "koboldcpp": Engine, "tabbyAPI": Engine}
+BLIP = 1.5  # seconds for which probes must get errors, since going down refuses the whole queue
+INTERVAL, INTERVAL_WHEN_OUT = 5, 0.5  # seconds between probes
+
+
+class Address(NamedTuple):
+    """Lanes that agree on all of this share a Server."""
+
+    url: str
+    engine: str | None
+    api_key: str | None
+    ca_file: str | None
+    connect_timeout: float
+    ca_changed: float = 0  # so that a reload takes up a new certificate at the same path
+
+    @classmethod
+    def of(cls, lane: Lane, config: Config) -> "Address":
+        key = lane.api_key.get_secret_value() if lane.api_key else None
+        return cls(lane.url, lane.engine, key, lane.ca_file, config.timeouts_of(lane).connect, changed_at(lane.ca_file))
+
+
+class Server:
+    def __init__(self, address: Address, on_change: Callable[["Server"], None] = lambda _: None) -> None:
+        self.connection = Connection(address.url, address.api_key, address.ca_file, address.connect_timeout)
+        self.engine = ENGINES[address.engine or "openai"](self.connection)
+        self.state, self.detail = State.LOADING, "not probed yet"
+        self.models: list[Facts] = []  # the last known, which outlive an outage
+        self.probed = asyncio.Event()
+        self.starts = 0  # how often it has come up
+        self.identified = address.engine is not None
+        self._configured = address.engine is not None
+        self._failing_since: float | None = None  # while probes fail and the server still counts as up
+        self._on_change = on_change
+        self._asked = asyncio.Event()
+
+    def inherit(self, other: "Server") -> None:
+        """Starts from what is known of the same process under other settings."""
+        self.engine = copy.copy(other.engine)
+        self.engine.attach(self.connection)
+        self.state, self.detail, self.models, self.starts = other.state, other.detail, other.models, other.starts
+        self.identified = other.identified
+
+    async def close_when_idle(self) -> None:
+        try:
+            await asyncio.sleep(1)  # for a request that has its lease and has not connected yet
+            while self.connection.in_use:
+                await asyncio.sleep(1)
+        finally:
+            await self.connection.close()
+
+    async def watch(self) -> None:
+        pause = INTERVAL_WHEN_OUT
+        while True:
+            self._asked.clear()
+            await self.probe()
+            # Fast after a change, slower while nothing happens; jittered so that a fleet is not probed in step.
+            sound = self.state is State.UP and not self._failing_since
+            pause = INTERVAL if sound else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause * random.uniform(0.8, 1)):
+                    await self._asked.wait()
+                await asyncio.sleep(0.05)  # many requests may ask at once
+
+    def probe_soon(self) -> None:
+        self._asked.set()
+
+    async def probe(self) -> None:
+        now, since, self._failing_since = time.monotonic(), self._failing_since, None
+        try:
+            if not self._configured and self.state is not State.UP:
+                await self._identify()
+            self._set(State.UP, "", await self.engine.survey())
+        except Fault as fault:
+            if fault.kind in (Kind.BUSY, Kind.LOCAL):
+                # Neither says whether the server is up.
+                self._set(self.state, "" if self.state is State.UP else fault.summary)
+            elif fault.kind is Kind.LOADING:
+                self._set(State.LOADING, "")
+            elif fault.kind is Kind.UNSUPPORTED and self.engine.name == "openai":
+                self._set(State.UP, "", [])  # it has no model list, so only lanes that name their model work
+            elif self.state is not State.UP or fault.summary == REFUSED:
+                self._set(State.DOWN, fault.summary)
+            elif fault.kind is not Kind.TIMEOUT:  # a busy engine can be slow to answer
+                self._failing_since = since or now
+                if now - self._failing_since >= BLIP:
+                    self._set(State.DOWN, fault.summary)
+        except Exception:  # if probing ended here, the lane would never be heard of again
+            self._set(State.DOWN, f"its answers are not those of {self.engine.name}; check `url` and `engine`")
+        self.probed.set()
+
+    def report(self, fault: Fault) -> None:
+        """A real request has shown the server to be out, which is news sooner than a probe would bring it."""
+        if fault.kind is Kind.UNREACHABLE:
+            self._set(State.DOWN, fault.summary)
+        elif fault.kind is Kind.LOADING:
+            self._set(State.LOADING, "")
+        self.probe_soon()
+
+    async def _identify(self) -> None:
+        kind: type[Engine] | None = None
+        try:
+            owners = [card.get("owned_by") for card in (await self.connection.json("/v1/models")).get("data") or ()]
+            kind = next((OWNERS[owner] for owner in owners if owner in OWNERS), None)
+        except Fault as fault:
+            if fault.kind is not Kind.UNSUPPORTED:
+                raise
+        for path, key, engine in (("/api/version", "version", Ollama), ("/props", "build_info", LlamaCpp)):
+            if kind is None and await self._has(path, key):
+                kind = engine
+        if type(self.engine) is not (kind := kind or Engine):
+            self.engine = kind(self.connection)
+        self.identified = True
+
+    async def _has(self, path: str, key: str) -> bool:
+        try:
+            return key in await self.connection.json(path)
+        except Fault as fault:
+            if not fault.status or fault.kind is Kind.BUSY:
+                raise  # no answer is not a no: taking Ollama for a plain server would let it cut prompts
+            return False
+
+    def _set(self, state: State, detail: str, models: list[Facts] | None = None) -> None:
+        models = self.models if models is None else models
+        if (state, detail, models) == (self.state, self.detail, self.models):
+            return
+        if state is not self.state:
+            self.starts += state is State.UP
+            if state is State.DOWN:
+                self.engine.forget()
+            level = logging.WARNING if state is State.DOWN else logging.INFO
+            log.log(level, "%s is %s%s", self.connection.url, state, f": {detail}" if detail else "")
+        self.state, self.detail, self.models = state, detail, models
+        self._on_change(self)

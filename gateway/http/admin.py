@@ -1,0 +1,129 @@
+"""/admin: status, records, dry runs, draining and calibration."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from litestar import Response, get, post
+from litestar.response import Stream
+
+from gateway.core.lane import Route
+from gateway.domain import Prompt, Refusal, invalid
+from gateway.http.gateway import Gateway
+from gateway.http.pages import AnyRequest, gateway_of, tail_of
+from gateway.protocols.adapter import Adapter, encode
+from gateway.protocols.chat import Chat
+from gateway.relay.call import Call
+from gateway.relay.demand import demand_of
+from gateway.runtime.calibration import calibrate
+from gateway.runtime.lane import LiveLane
+from gateway.runtime.ledger.local import Kept
+from gateway.telemetry.record import Record
+from gateway.telemetry.spans import Trace
+
+SHOWN_RECORDS = 50
+RECORD_DELAY = 1.3  # seconds that another replica may take to hand a record to Redis
+
+
+def admin_of(request: AnyRequest) -> Gateway:
+    gateway = gateway_of(request)
+    gateway.access.authenticate_admin(request.headers)
+    return gateway
+
+
+def json(value: object) -> Response[bytes]:
+    return Response(encode(value), media_type="application/json", headers={"cache-control": "no-store"})
+
+
+@get("/admin/status")
+async def status(request: AnyRequest) -> Response[bytes]:
+    gateway = admin_of(request)
+    findings = [finding._asdict() for finding in gateway.findings()]
+    return json(gateway.status() | {"findings": findings, "requests": gateway.journal.latest(SHOWN_RECORDS)})
+
+
+@get("/admin/requests/{request_id:str}")
+async def record(request: AnyRequest) -> Response[bytes]:
+    gateway, request_id = admin_of(request), tail_of(request, "/admin/requests/")
+    line, ledger = gateway.journal.find(request_id), gateway.driver.ledger
+    deadline = time.monotonic() + RECORD_DELAY * ledger.shared
+    while not (line := line or await ledger.fetch(Kept.RECORDS, request_id)) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
+        line = gateway.journal.find(request_id)
+    if line is None:
+        raise Refusal(404, "request_not_found", "No recent request that has ended has this id.")
+    return Response(line, media_type="application/json")
+
+
+@post("/admin/explain", status_code=200)
+async def dry_run(request: AnyRequest) -> Response[bytes]:
+    gateway = admin_of(request)
+    size = request.query_params.get("prompt_tokens")
+    if size is not None and not (size.isascii() and size.isdigit() and len(size) < 10):
+        raise invalid("`prompt_tokens` must be a whole number.", "prompt_tokens")
+    body = await gateway.bodies.read(request.receive, request.headers, gateway.config)
+    try:
+        chat = await gateway.bodies.parse(body, Chat, gateway.config)
+    finally:
+        gateway.bodies.forget(body)
+    unwritten = Record("explain", Chat.api)
+    call = Call(unwritten, Trace(unwritten, {}))
+    route, suffix = await gateway.relay.resolve(call, chat.model, wait=False)
+    call.read_terms(request.headers, chat.body, suffix)
+    return json(_explain(gateway, call, chat, route, None if size is None else int(size), final=True))
+
+
+def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int | None, final: bool) -> dict[str, Any]:
+    settings, driver = route.settings, gateway.driver
+    demand = demand_of(call, chat, route, final)
+    if size is not None:
+        demand.prompt, demand.counted = Prompt(fixed=size), {lane.name: max(size, 1) for lane in route.all_lanes}
+    if settings.kind == "lanes":
+        return driver.explain(route, demand)
+    names = settings.parts(asked=True)
+    finals = [number > 0 if settings.dispatch else number == settings.author for number in range(len(names))]
+    parts = [
+        _explain(gateway, call, chat, driver.fleet.routes[name], size, final and last)
+        for name, last in zip(names, finals, strict=True)
+    ]
+    first, rest = names[0], ", ".join(names[1:])
+    message = (
+        f"It asks {first} to choose from: {rest}." if settings.dispatch else f"It runs, in order: {', '.join(names)}."
+    )
+    summary = {
+        "route": route.name,
+        "floor": demand.floor,
+        "message": message,
+        "lane": None,
+        "lanes": [],
+        "parts": parts,
+    }
+    if settings.dispatch:
+        return parts[names.index(settings.dispatch.default, 1)] | summary
+    return next((part for part in parts if part["outcome"] == "refuse"), parts[0]) | summary
+
+
+@post("/admin/lanes/{tail:path}", status_code=200)
+async def lane_action(request: AnyRequest) -> Response[Any]:
+    gateway = admin_of(request)
+    name, _, action = tail_of(request, "/admin/lanes/").rpartition("/")
+    fleet = gateway.driver.fleet
+    if action not in ("drain", "resume", "calibrate"):
+        raise Refusal(404, "not_found", "A lane's actions are drain, resume and calibrate.")
+    if not (lanes := fleet.named(name)):
+        raise Refusal(404, "lane_not_found", f"There is no lane `{name}`. The lanes are: {', '.join(fleet.lanes)}.")
+    if action == "calibrate":
+        return Stream(_calibration(gateway, lanes), media_type="application/x-ndjson")
+    await gateway.driver.drain(lanes, action == "drain")
+    streams = sum(len(lane.leases) for lane in lanes)
+    return json({"lane": name, "state": lanes[0].state, "streams": streams})
+
+
+async def _calibration(gateway: Gateway, lanes: list[LiveLane]) -> AsyncIterator[bytes]:
+    try:
+        for lane in lanes:
+            async for news in calibrate(gateway.driver, lane):
+                yield encode(news) + b"\n"
+    except Refusal as refusal:
+        yield encode(Adapter.error(refusal)) + b"\n"

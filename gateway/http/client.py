@@ -1,0 +1,114 @@
+"""Writes one reply to a client: whole, as a stream, or as an error in the shape that its API expects."""
+
+import math
+import string
+import time
+from collections.abc import Mapping
+from urllib.parse import quote
+
+import msgspec
+
+from gateway.domain import Refusal
+from gateway.engines.faults import LaneRefusal
+from gateway.http.asgi import Headers, Send
+from gateway.http.connection import Exchange
+from gateway.protocols.adapter import Adapter, encode
+from gateway.relay.alarm import Alarm
+
+JSON: Headers = [(b"content-type", b"application/json")]
+EVENTS: Headers = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+]
+IN_HEADERS = string.punctuation + " "
+
+
+class Client:
+    def __init__(self, send: Send, exchange: Exchange, ids: dict[str, str], max_buffer: int) -> None:
+        self.headers = ids  # an empty value is left out
+        self.adapter: Adapter | None = None  # once the request has been read
+        self._send = send
+        self._exchange = exchange
+        self._transport = exchange.transport
+        self._max_buffer = max_buffer
+        self._started = False
+        self._heartbeat: Alarm | None = None
+
+    def admitted(self, seconds: float) -> None:
+        if self.adapter and self.adapter.stream and not self._heartbeat:
+            self._heartbeat = Alarm(seconds, self._beat)
+
+    def write(self, events: bytes) -> None:
+        if not self._started:
+            self._started = True
+            self._exchange.start_stream(EVENTS + _encoded(self.headers), events)
+        elif (unsent := self._transport.get_write_buffer_size()) > self._max_buffer:
+            message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
+            raise Refusal(408, "client_too_slow", message)
+        else:
+            self._exchange.write(events)
+        if self._heartbeat:
+            self._heartbeat.since = time.monotonic()
+
+    async def finish(self, last: bytes, status: int = 200) -> None:
+        self.close()
+        if not self._started:
+            streams = status == 200 and self.adapter and self.adapter.stream
+            headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
+            self._started = True
+            await self._send(
+                {"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)}
+            )
+        await self._send({"type": "http.response.body", "body": last})
+
+    async def refuse(self, refusal: Refusal, shape: type[Adapter]) -> None:
+        refusal.message = f"{refusal.message.strip()} (request {self.headers['x-request-id']})"
+        if self._started and self.adapter:
+            return await self.finish(self.adapter.error_event(refusal))
+        if not isinstance(refusal, LaneRefusal):
+            self.headers = {name: value for name, value in self.headers.items() if name.endswith(("-id", "-route"))}
+        self.headers |= retry_headers(refusal)
+        if refusal.code in ("upload_timeout", "shutting_down"):
+            self.headers["connection"] = "close"
+        own = refusal.body if isinstance(refusal, LaneRefusal) and _has_shape(refusal, shape) else None
+        return await self.finish(own or encode(shape.error(refusal)), refusal.status)
+
+    def close(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop()
+
+    def _beat(self) -> None:
+        if self.adapter and not self._transport.get_write_buffer_size():
+            self.write(self.adapter.heartbeat())
+
+
+def id_headers(request_id: str, path: str) -> dict[str, str]:
+    if path.startswith("/v1/messages"):  # Anthropic's clients look under their own name
+        return {"x-request-id": request_id, "request-id": request_id}
+    return {"x-request-id": request_id}
+
+
+def retry_headers(refusal: Refusal) -> dict[str, str]:
+    if refusal.code == "floor_unreachable":
+        return {"x-should-retry": "false"}
+    if refusal.retry_after is None:
+        return {}
+    return {"retry-after": str(min(max(math.ceil(refusal.retry_after), 1), 60))}
+
+
+def _encoded(headers: Mapping[str, str]) -> Headers:
+    return [
+        (name.encode(), (value if value.isascii() and value.isprintable() else quote(value, IN_HEADERS)).encode())
+        for name, value in headers.items()
+        if value
+    ]
+
+
+def _has_shape(refusal: LaneRefusal, shape: type[Adapter]) -> bool:
+    """Whether the lane's own error body will do for this API's clients."""
+    try:
+        body = msgspec.json.decode(refusal.body)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(body, dict) and isinstance(body.get("error"), dict) and shape.error(refusal).keys() <= body.keys()

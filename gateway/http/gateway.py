@@ -1,0 +1,99 @@
+"""The running gateway: the parts that every handler uses, and the status of the whole."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+from gateway.config.models import Config
+from gateway.config.reload import Source
+from gateway.hardware.findings import Finding
+from gateway.http.access import Access
+from gateway.http.body import Bodies
+from gateway.relay.relay import Relay
+from gateway.runtime import status
+from gateway.runtime.driver import Driver
+from gateway.runtime.ledger.local import Kept
+from gateway.telemetry.journal import Journal
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.output import Output
+from gateway.telemetry.record import Record
+from gateway.telemetry.spans import Spans
+
+FINDINGS_LIFE = 2  # seconds for each 100 lanes, since a large fleet's take long to work out
+
+
+class Gateway:
+    def __init__(
+        self, source: Source, driver: Driver, on_loopback: bool, label: str | None, records: Output | None
+    ) -> None:
+        self.source = source
+        self.driver = driver
+        self.config = source.config
+        self.access = Access(source.config, on_loopback)
+        self.relay = Relay(driver)
+        self.bodies = Bodies()
+        self.spans = Spans()
+        self.metrics = Metrics(self._status_for_metrics)
+        self.journal = Journal(records, self._recorded)
+        self.stopping = False
+        self.running: set[Callable[[], object]] = set()  # each ends one unfinished request
+        self.started_at = time.time()
+        self._version = version("pacelane")
+        self._on_loopback = on_loopback
+        self._label = label
+        self._loop = asyncio.get_running_loop()
+        self._findings: tuple[float, list[Finding]] = (float("-inf"), [])
+        self._snapshot: tuple[float, dict[str, Any]] = (float("-inf"), {})
+
+    def configure(self, config: Config) -> None:
+        self.config, self.access = config, Access(config, self._on_loopback)
+        self.driver.configure(config)
+        self._findings = (float("-inf"), [])
+
+    @property
+    def state(self) -> str:
+        return "stopping" if self.stopping else "ready" if self.driver.ready.is_set() else "starting"
+
+    def findings(self) -> list[Finding]:
+        if time.monotonic() > self._findings[0]:
+            life = FINDINGS_LIFE * len(self.driver.fleet.lanes) / 100
+            self._findings = time.monotonic() + life, status.findings(self.driver)
+        return self._findings[1]
+
+    def status(self) -> dict[str, Any]:
+        source = self.source
+        path = source.path and str(source.path)
+        return {
+            "version": self._version,
+            "time": time.time(),
+            "started_at": self.started_at,
+            "state": self.state,
+            "label": self._label,
+            "config": {"path": path, "loaded_at": source.loaded_at, "reloads": source.reloads, "error": source.error},
+            "process": {
+                "tasks": len(asyncio.all_tasks()),
+                "requests": len(self.running),
+                "held": self.bodies.held,
+                "records_dropped": self.journal.dropped,
+            },
+            **status.status(self.driver),
+        }
+
+    async def snapshot(self) -> dict[str, Any]:
+        """Fixes the status that the next collection of metrics reads."""
+        self.journal.flush()
+        self._snapshot = time.monotonic(), self.status()
+        return self._snapshot[1]
+
+    def _status_for_metrics(self) -> dict[str, Any]:
+        """Runs in a thread, and the state belongs to the loop."""
+        taken, snapshot = self._snapshot
+        if time.monotonic() - taken < 1:
+            return snapshot
+        return asyncio.run_coroutine_threadsafe(self.snapshot(), self._loop).result(5)
+
+    def _recorded(self, record: Record, line: bytes) -> None:
+        self.metrics.add(record)
+        self.driver.ledger.keep(Kept.RECORDS, record.id, line)

@@ -1,0 +1,84 @@
+"""The handler of every inference API. It is raw ASGI, since a framework's request and response cost too much."""
+
+import asyncio
+import logging
+import secrets
+import traceback
+from collections.abc import Mapping
+
+from gateway.domain import Refusal
+from gateway.http.asgi import Receive, Send
+from gateway.http.body import HeldBody
+from gateway.http.client import Client, id_headers
+from gateway.http.connection import Exchange
+from gateway.http.gateway import Gateway
+from gateway.protocols.adapter import Adapter
+from gateway.relay.call import Call
+from gateway.relay.errors import without_frames
+from gateway.telemetry.record import CLIENT_LEFT, Record
+
+log = logging.getLogger("pacelane")
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(10)}"
+
+
+async def serve(
+    gateway: Gateway,
+    api: type[Adapter],
+    headers: Mapping[str, str],
+    exchange: Exchange,
+    receive: Receive,
+    send: Send,
+) -> None:
+    record = Record(new_request_id(), api.api)
+    call = Call(record, gateway.spans.begin(record, headers))
+    client = Client(send, exchange, id_headers(record.id, f"/v1/{api.api}"), gateway.config.limits.max_buffer_bytes)
+    connection = exchange.connection
+    task, body, refusal = asyncio.current_task(), HeldBody(), None
+    assert task
+    connection.on_lost = cancel = task.cancel
+    gateway.running.add(cancel)
+    try:
+        call.key_name, call.key = gateway.access.authenticate(headers)
+        if gateway.stopping or connection.transport.is_closing():
+            raise _shutting_down()
+        body = await gateway.bodies.read(receive, headers, gateway.config, exchange.body_has_come)
+        connection.flow.resume_reading()  # or a client that leaves would go unnoticed
+        client.adapter = adapter = await gateway.bodies.parse(body, api, gateway.config)
+        record.stream = adapter.stream
+        route, suffix = await gateway.relay.resolve(call, adapter.model)
+        call.read_terms(headers, adapter.body, suffix)
+        await client.finish(await gateway.relay.answer(call, adapter, route.name, client))
+    except Refusal as error:
+        refusal = without_frames(error)
+    except asyncio.CancelledError:
+        task.uncancel()
+        refusal = _shutting_down()
+    except Exception as error:
+        # An exception's own words may quote the prompt, so only its type and place are logged.
+        log.error("%s failed with %s:\n%s", record.id, type(error).__name__, _place_of(error))
+        refusal = Refusal(500, "internal_error", "The gateway failed. Its log has the details.")
+    finally:
+        if connection.on_lost is cancel:
+            connection.on_lost = None
+        gateway.running.discard(cancel)
+        gateway.bodies.forget(body)
+        client.close()
+    if refusal:
+        left = connection.transport.is_closing()
+        record.status, record.error = (CLIENT_LEFT, "client_left") if left else (refusal.status, refusal.code)
+        await client.refuse(refusal, api)
+    record.key = call.key_name or None
+    record.close()
+    call.trace.end()
+    gateway.journal.add(record)
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "This gateway is shutting down.", retry_after=1)
+
+
+def _place_of(error: Exception) -> str:
+    return "Traceback:\n" + "".join(traceback.format_tb(error.__traceback__))

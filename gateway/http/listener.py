@@ -1,0 +1,88 @@
+"""Accepts clients, as long as that leaves the process enough file descriptors to serve them."""
+
+import asyncio
+import logging
+import resource
+import socket
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from gateway.http.connection import ClientConnection
+
+log = logging.getLogger("pacelane")
+
+BACKLOG = 4096  # clients that may wait in the kernel, where they take no descriptor
+WANTED_DESCRIPTORS = 65536  # a stream takes two sockets, and the usual limit is 1,024
+OWN_DESCRIPTORS = 64  # kept for files, health probes, Redis and the like
+LOOK_AGAIN = 0.05  # seconds
+WARN_EVERY = 60  # seconds
+
+
+class CannotListen(Exception):
+    pass
+
+
+def listen(host: str, port: int) -> socket.socket:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, WANTED_DESCRIPTORS)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        plain = socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise CannotListen(f"Cannot listen on {host} port {port}: {cause}. Choose another --host or --port.") from None
+    # asyncio sets TCP_NODELAY only if the socket names its protocol. Without it, tokens would wait 40 ms for an ACK.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, plain.detach())
+    listener.setblocking(False)
+    return listener
+
+
+class Acceptor:
+    """In place of asyncio's own, which accepts until no descriptor is left, and then logs each failure."""
+
+    def __init__(self, new_connection: Callable[[], ClientConnection], connections: Collection[object]) -> None:
+        """`connections` is the server's live collection of those that are open."""
+        self._new_connection = new_connection
+        self._connections = connections
+        self._opening: set[asyncio.Task[object]] = set()
+        self._quiet_until = 0.0
+
+    async def run(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except ConnectionError:
+                continue  # it left while it waited
+            except OSError as error:
+                self._warn(f"cannot accept a client: {error.strerror}")
+                await asyncio.sleep(LOOK_AGAIN)
+                continue
+            await self._make_room()
+            opening = loop.create_task(loop.connect_accepted_socket(self._new_connection, client))
+            self._opening.add(opening)
+            opening.add_done_callback(self._opening.discard)
+
+    async def _make_room(self) -> None:
+        while len(self._connections) + len(self._opening) >= (most := _most_clients()):
+            self._warn(f"new clients wait, as the limit on open files has room for {most}. Raise `ulimit -n`")
+            for connection in list(self._connections):
+                if isinstance(connection, ClientConnection):
+                    connection.give_way()
+            await asyncio.sleep(LOOK_AGAIN)
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + WARN_EVERY
+            log.warning("%s", message)
+
+
+def _most_clients() -> int:
+    """Each may need a second descriptor, for its lane."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        limit = WANTED_DESCRIPTORS
+    return max((limit - OWN_DESCRIPTORS) // 2, 1)

@@ -1,0 +1,131 @@
+"""What the gateway reads of a chat or completions event. The rest stays as raw JSON, and passes through."""
+
+import json
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.domain import Kind, Usage
+from gateway.engines.faults import Fault, classify
+
+Fields = dict[str, Any]  # an object whose values are msgspec.Raw until they are replaced
+NULL, ERROR = Raw(b"null"), Raw(b'"error"')
+
+
+class Delta(Struct, gc=False):
+    content: Any = None
+    role: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    tool_calls: list[Raw] | None = None
+    function_call: dict[str, Raw] | None = None
+    audio: dict[str, Raw] | None = None
+
+    @property
+    def beyond_text(self) -> bool:
+        return bool(self.tool_calls or self.function_call or self.refusal or self.audio)
+
+
+class Choice(Struct, gc=False):
+    index: int | None = 0
+    delta: Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_token(self) -> bool:
+        delta = self.delta
+        if delta is None:
+            return bool(self.text)
+        return bool(delta.content or delta.reasoning_content or delta.reasoning or delta.beyond_text)
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Counts(Struct, gc=False):
+    """The fields of every API's `usage`, and of llama.cpp's `timings`."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: int | None = None  # not part of input_tokens
+    prompt_n: int | None = None
+    cache_n: int | None = None  # not part of prompt_n
+    predicted_n: int | None = None
+
+
+_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_choices = msgspec.json.Decoder(list[Choice] | None).decode
+_counts = msgspec.json.Decoder(_Counts).decode
+
+
+def read_object(data: bytes, name: bytes = b"") -> Fields:
+    """Raises the Fault for an error in any of its forms. What cannot be read may have been text, so it is one too."""
+    try:
+        fields: Fields = _fields(data)
+    except (ValueError, RecursionError):
+        fields = _lenient(data, name)
+    if name == b"error" or _is_error(fields):
+        raise classify(None, data)
+    return fields
+
+
+def holds_error(data: bytes) -> bool:
+    try:
+        return _is_error(_fields(data))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _is_error(fields: Fields) -> bool:
+    if "error" in fields and fields["error"] != NULL:
+        return True
+    if "message" in fields:  # older vLLM and SGLang do not wrap their errors
+        return "code" in fields or fields.get("object") == ERROR
+    return len(fields) == 1 and "detail" in fields  # FastAPI's form
+
+
+def read_choices(fields: Fields) -> list[Choice]:
+    raw = fields.get("choices", NULL)
+    try:
+        return _choices(raw) or []
+    except (ValueError, RecursionError):
+        try:
+            fields["choices"] = Raw(_repair(bytes(raw)))
+            return _choices(fields["choices"]) or []
+        except (ValueError, RecursionError):
+            raise Fault(Kind.ERROR, "sent choices that cannot be read") from None
+
+
+def read_usage(raw: Raw | None) -> Usage | None:
+    try:
+        counts = _counts(raw or NULL)
+    except ValueError:
+        return None
+    apart = counts.cache_n if counts.prompt_n is not None else counts.cache_read_input_tokens
+    details = counts.prompt_tokens_details or counts.input_tokens_details
+    prompt = (counts.prompt_tokens or counts.input_tokens or counts.prompt_n or 0) + (apart or 0)
+    completion = counts.completion_tokens or counts.output_tokens or counts.predicted_n
+    return Usage(prompt or None, completion, details.cached_tokens if details else apart)
+
+
+def _lenient(data: bytes, name: bytes) -> Fields:
+    try:
+        return _fields(_repair(data))
+    except (ValueError, RecursionError):
+        raise (
+            classify(None, data) if name == b"error" else Fault(Kind.ERROR, "sent something that is not JSON")
+        ) from None
+
+
+def _repair(data: bytes) -> bytes:
+    """Engines have sent NaN, half a character and half a surrogate pair."""
+    value = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")

@@ -1,0 +1,165 @@
+"""Profiles on disk, one JSON file a lane. Trouble with the folder or a file is a warning, and never stops serving."""
+
+import logging
+import os
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gateway.config.models import Gpu
+from gateway.core.speed.curve import Curve, Sample
+from gateway.core.speed.profile import Profile, Solo
+from gateway.runtime.lane import LiveLane
+
+log = logging.getLogger("pacelane")
+
+FORMAT_VERSION = 1
+Amount = Annotated[float, Meta(gt=0, lt=1e12)]
+Size = Annotated[float, Meta(ge=0, lt=1e15)]
+Batch = Annotated[int, Meta(ge=1, le=100_000)]
+
+
+class About(Struct):
+    """What was measured. It names no host, address or path, except in `lane` and perhaps `model`."""
+
+    lane: str
+    model: str
+    engine: str
+    quantization: str | None = None
+    gpus: list[str] | None = None  # card names; None if unknown, and empty for a CPU lane
+    context: int | None = None
+
+
+class Saved(Struct):
+    version: int
+    identity: str
+    saved_at: float  # on the wall clock
+    about: About
+    count: int = 0
+    samples: list[tuple[Batch, Size, Amount, Amount]] = []  # batch, context tokens, seconds per token, weight
+    solos: list[tuple[Amount, Size]] = []  # seconds per token, context tokens
+    prefills: list[list[Amount]] = []  # seconds per token, by size of prompt
+    stalls: list[Amount] = []
+    sharing: list[tuple[Amount, Amount]] = []
+    bundles: list[Amount] = []
+    token_rates: tuple[Amount, Amount, Amount] | None = None
+    token_evidence: tuple[Size, Size, Size] = (0, 0, 0)
+    joules: Size = 0
+    metered: Size = 0
+
+    def profile(self) -> Profile:
+        profile = Profile(self.identity)
+        profile.curve = Curve(Sample(*sample) for sample in self.samples)
+        # No restored run counts as recent: a lane that was too slow gets a new trial.
+        profile.solos.extend(Solo(float("-inf"), *solo) for solo in self.solos)
+        for times, saved in zip(profile.prefills, self.prefills, strict=False):
+            times.extend(saved)
+        profile.stalls = deque(self.stalls or profile.stalls, profile.stalls.maxlen)
+        profile.sharing.extend(self.sharing)
+        profile.bundles.extend(self.bundles)
+        if self.token_rates:
+            profile.tokenizer.rates, profile.tokenizer.seen = list(self.token_rates), list(self.token_evidence)
+        profile.count, profile.joules, profile.metered = self.count, self.joules, self.metered
+        profile.summarise()
+        return profile
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "pacelane"
+
+
+def decode(data: bytes) -> Saved:
+    if (version := msgspec.json.decode(data, type=_Versioned).version) != FORMAT_VERSION:
+        raise ValueError(f"it has format {version}, and this Pacelane reads format {FORMAT_VERSION}")
+    return msgspec.json.decode(data, type=Saved)
+
+
+class Store:
+    """With no folder, profiles last as long as the process."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder / "profiles" if folder else None
+        self.on_save: Callable[[str, bytes], None] = lambda lane_id, data: None
+        self._known: dict[str, Saved] = {}  # by lane id
+        self.unwritten: dict[str, bytes] = {}
+        self._warned = False
+        with suppress(OSError):
+            for path in sorted(self.folder.glob("*.json")) if self.folder else ():
+                try:
+                    self._known[path.stem] = decode(path.read_bytes())
+                except (OSError, ValueError, RecursionError) as error:
+                    log.warning("ignoring the profile %s, so its lane is measured again: %s", path, error)
+
+    def saved(self) -> list[Saved]:
+        return list(self._known.values())
+
+    def get(self, lane_id: str, identity: str) -> Profile:
+        saved = self._known.get(lane_id)
+        return saved.profile() if saved and saved.identity == identity else Profile(identity)
+
+    def is_behind(self, lane: LiveLane) -> bool:
+        profile, known = lane.profile, self._known.get(lane.id)
+        return bool(profile.count) and not (
+            known and (known.identity, known.count) == (profile.identity, profile.count)
+        )
+
+    def put(self, lane: LiveLane, cards: Mapping[int, Gpu]) -> None:
+        """Takes a snapshot for `write`. `cards` are its host's."""
+        profile = lane.profile
+        gpus = lane.placement.gpus
+        names = None if gpus is None else [cards.get(index, Gpu()).name or "unknown" for index in sorted(gpus)]
+        about = About(lane.name, lane.model, lane.server.engine.name, lane.quantization, names, lane.context)
+        rates, seen = profile.tokenizer.rates, profile.tokenizer.seen
+        self._known[lane.id] = saved = Saved(
+            FORMAT_VERSION, profile.identity, time.time(), about, profile.count,
+            samples=[(s.batch, s.context, s.step, s.weight) for s in profile.curve.samples],
+            solos=[(solo.step, solo.context) for solo in profile.solos],
+            prefills=[list(times) for times in profile.prefills],
+            stalls=list(profile.stalls), sharing=list(profile.sharing), bundles=list(profile.bundles),
+            token_rates=(rates[0], rates[1], rates[2]), token_evidence=(seen[0], seen[1], seen[2]),
+            joules=profile.joules, metered=profile.metered,
+        )  # fmt: skip
+        self.unwritten[lane.id] = msgspec.json.encode(saved)
+        self.on_save(lane.id, self.unwritten[lane.id])
+
+    def write(self) -> bool:
+        """Whether all were written. It blocks, so it belongs in a thread."""
+        try:
+            for lane_id, data in list(self.unwritten.items()):
+                if self.folder:
+                    _replace(self.folder / f"{lane_id}.json", data)
+                if self.unwritten.get(lane_id) is data:
+                    self.unwritten.pop(lane_id, None)
+        except OSError as error:
+            if not self._warned:
+                log.warning("profiles cannot be saved in %s (%s); see --state-dir", self.folder, error.strerror)
+            self._warned = True
+            return False
+        return True
+
+
+def _replace(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError, ValueError, RecursionError):
+        if (version := msgspec.json.decode(path.read_bytes(), type=_Versioned).version) > FORMAT_VERSION:
+            path.replace(path.with_suffix(f".v{version}"))  # a later release's work is not this one's to destroy
+    descriptor, draft = tempfile.mkstemp(".tmp", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

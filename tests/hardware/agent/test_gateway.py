@@ -1,0 +1,65 @@
+"""A real agent and a real gateway, with simulated engines and a stand-in for NVML."""
+
+import asyncio
+
+from tests.harness import until
+
+pytest_plugins = ["tests.hardware.agent.standin"]
+
+MOST_REQUESTS = 5000  # per client
+
+
+async def test_a_gpu_fault_moves_traffic_with_no_failed_request(nvml, engines, serve):
+    nvml.install(3)
+    for index in range(3):
+        nvml.set(index, millijoules=None)  # so that energy grows by itself, from the power
+    agent = await nvml.agent("--token", "s3cret")
+    servers = {name: await engines() for name in "abc"}
+    gateway = await serve(
+        {
+            "hosts": {"localhost": {"agent": agent, "agent_token": "s3cret"}},
+            "lanes": {name: {"url": servers[name], "gpus": [i], "slots": 1} for i, name in enumerate(servers)},
+            "routes": {"m": {"lanes": list(servers)}},
+        }
+    )
+    replies, stop = [], asyncio.Event()
+
+    async def client(stream):
+        for _ in range(MOST_REQUESTS):
+            if not stop.is_set():
+                replies.append(await gateway.chat("m", max_tokens=40, stream=stream))
+
+    async def lanes_used(count):
+        """The lanes of this many more replies, leaving out those that may have started already."""
+        start = len(replies) + len(clients)
+        await until(lambda: len(replies) >= start + count)
+        return {reply.lane for reply in replies[start:]}
+
+    clients = [asyncio.create_task(client(stream)) for stream in (True, False, True)]
+    try:
+        await gateway.until_status(lambda now: all(lane["joules_per_token"] for lane in now["lanes"]))
+        assert {reply.lane for reply in replies} == {"a", "b", "c"}
+
+        nvml.xid(0, 79)
+        nvml.set(1, error="!15")
+        nvml.xid(2, 13)
+        nvml.set(2, clocks=0x40, memory=f"{32 * 2**30} {32 * 2**30 - 1}")
+        await gateway.until_status(lambda now: now["hosts"][0]["gpus"][2]["low_memory"])
+        for name in "ab":
+            await gateway.until_state(name, "down")
+        await gateway.until_status(lambda now: not any(lane["streams"] for lane in now["lanes"][:2]))
+        assert await lanes_used(6) == {"c"}
+        lanes, (host,) = await gateway.lanes(), (await gateway.status())["hosts"]
+        assert "GPU 0 raised Xid 79" in lanes["a"]["detail"] and lanes["b"]["detail"] == "GPU 1 is lost"
+        assert (host["gpus"][2]["throttled"], host["gpus"][2]["fault"]) == (["heat"], None)
+
+        await nvml.stop_agent()
+        await gateway.until_status(lambda now: now["hosts"][0]["agent"]["state"] == "silent")
+        start = len(replies)
+        await until(lambda: {reply.lane for reply in replies[start:]} == {"a", "b", "c"})
+    finally:
+        stop.set()
+        await asyncio.gather(*clients)
+
+    assert [reply for reply in replies if not reply.whole] == []
+    assert "s3cret" not in gateway.log

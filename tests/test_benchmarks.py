@@ -1,0 +1,63 @@
+"""Each benchmark still runs, at its smallest. Speeds are not judged here."""
+
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from bench.floor import Result, best_caps, summarise
+from bench.load import Stream
+from scripts.testing import require
+from tests.harness import chunk, sse
+
+
+def benchmark(name, *flags):
+    """The rows of its tables, as lists of cells."""
+    command = [sys.executable, "-m", f"bench.{name}", "--quick", *map(str, flags)]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Machine: " in result.stdout
+    return [line[2:-2].split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")]
+
+
+def test_floor_compares_three_proxies_and_draws_them(tmp_path):
+    require("haproxy")
+    rows = benchmark("floor", "--scenario", "chat", "--clients", 1, "--seconds", 0.2, "--chart", tmp_path / "chart.svg")
+
+    ours, capped, uncapped = (row[1] for row in rows[2:])
+    assert (ours, uncapped) == ("Pacelane", "HAProxy, uncapped") and "≤" in capped
+    texts = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {ours, capped, uncapped} <= set(texts) and any("simulated" in text for text in texts)
+
+
+def test_overhead_gets_whole_replies_through_each_proxy():
+    require("nginx")
+    if len(psutil.Process().cpu_affinity()) < 2:
+        pytest.skip("the proxy needs a core of its own")
+    assert ["100 streams at once: whole within 30 s", "100", "100"] in benchmark("overhead", "--beside", "nginx")
+
+
+def test_growth_gives_a_ratio_for_each_case():
+    assert sum(row[-1].endswith("×") for row in benchmark("growth", "--content", "images")) == 4 + 3
+
+
+def test_soak_ends_with_nothing_left_over():
+    *_, after = benchmark("soak", "--minutes", 0.02)
+    assert after[0] == "After" and int(after[1]) > 0
+
+
+def test_a_failed_request_keeps_no_floor_and_adds_no_throughput():
+    body = sse(chunk(content="w0"), chunk(content=" w1"), chunk("stop", content=" w2"), "[DONE]")
+    fast, slow, cut = Stream(3, 0, 1, 2, True, body), Stream(3, 0, 8, 12, True, body), Stream(3, 0, 1, 2, False, body)
+
+    result = summarise("proxy", [fast, slow, cut], floor=1, seconds=10)
+
+    assert (result.kept, result.throughput) == (1 / 3, (3 + 2) / 10)  # `slow` had two tokens when the time was up
+
+
+def test_the_best_caps_keep_the_floor_first_and_are_fastest_second():
+    caps = [Result("", 100, kept, throughput, 0, 0) for kept, throughput in ((1, 10), (0.99, 20), (0.9, 30), (0.5, 40))]
+    assert (best_caps(caps), best_caps(caps[2:])) == (caps[1], caps[2])
