@@ -207,7 +207,6 @@ class Facts:
     build: str = ""  # changes when the engine or the weights do
     slots: int = 1
     context: int | None = None
-    context_is_ours: bool = True  # False if another client may have loaded it, so that our requests get another
     context_pool: int | None = None
     quantization: str | None = None
     experts: tuple[int, int] | None = None  # (total, active)
@@ -215,6 +214,7 @@ class Facts:
     loaded: bool = True  # False if a request might load or wake it
     size: int | None = None  # bytes
     size_vram: int | None = None
+    context_is_ours: bool = True  # False if another client may have loaded it, so that our requests get another
 
 
 class Refusal(Exception):
