@@ -11,10 +11,12 @@ from gateway.engines.wording import (
     CANNOT,
     NO_MODEL,
     NO_PATH,
+    NO_ROOM,
     TOO_LONG,
     TOO_LONG_CODES,
     Wording,
     own_words,
+    unwrapped,
 )
 
 
@@ -52,10 +54,12 @@ def classify(status: int | None, body: bytes, path: str = "this API", wording: W
     status = status or _status_in(error)
     if status in (401, 403):
         return Fault(Kind.ERROR, f"{summary}; check the lane's `api_key`", status, text, body)
-    by_status = Kind.REFUSED if 400 <= status < 500 and status != 408 else Kind.ERROR
-    kind, summary = (
-        _state_of_lane(status, text, wording) or _limit_of_lane(status, error, text, path) or (by_status, summary)
-    )
+    if understood := _state_of_lane(status, text, wording) or _limit_of_lane(status, error, text, path):
+        kind, summary = understood
+    elif 400 <= status < 500 and status != 408:
+        kind = Kind.REFUSED
+    else:
+        kind = Kind.ERROR
     return Fault(kind, summary, status, text, body)
 
 
@@ -77,8 +81,8 @@ def _state_of_lane(status: int, text: str, wording: Wording) -> tuple[Kind, str]
 
 def _limit_of_lane(status: int, error: dict[str, Any], text: str, path: str) -> tuple[Kind, str] | None:
     words = own_words(text)
-    if error.get("type") in TOO_LONG_CODES or error.get("code") in TOO_LONG_CODES or TOO_LONG.search(words):
-        return Kind.CONTEXT, _too_long(error)
+    if _is_overflow(status, error, text):
+        return Kind.CONTEXT, _overflow_summary(error)
     if status in (405, 501) or (status == 404 and NO_PATH.match(text)):
         return Kind.UNSUPPORTED, f"does not serve {path}"
     for summary, pattern in CANNOT.items():
@@ -87,6 +91,15 @@ def _limit_of_lane(status: int, error: dict[str, Any], text: str, path: str) -> 
     if status in (400, 404) and (error.get("code") == "model_not_found" or NO_MODEL.match(words)):
         return Kind.ERROR, "does not have the model"
     return None
+
+
+def _is_overflow(status: int, error: dict[str, Any], text: str) -> bool:
+    if error.get("type") in TOO_LONG_CODES or error.get("code") in TOO_LONG_CODES:
+        return True
+    message = unwrapped(text)
+    if status < 500 and NO_ROOM.match(message):
+        return True
+    return any(TOO_LONG.search(own_words(each)) for each in (text, message))
 
 
 def _error_object(body: bytes) -> dict[str, Any]:
@@ -101,13 +114,14 @@ def _error_object(body: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"message": str(value)}
 
 
-def _too_long(error: dict[str, Any]) -> str:
-    """Takes only numbers from the lane's message."""
+def _overflow_summary(error: dict[str, Any]) -> str:
+    """Takes only numbers from the lane's error: llama.cpp has fields for them, and vLLM has them in its message."""
+    context, tokens = error.get("n_ctx"), error.get("n_prompt_tokens")
     message = str(error.get("message"))
-    limit = re.search(r"maximum context length is (\d+)", message)
-    count = re.search(r"(\d+) (?:input )?tokens(?! *\.)", message[limit.end() :] if limit else "")
-    context, tokens = error.get("n_ctx") or (limit and int(limit[1])), error.get("n_prompt_tokens")
-    tokens = tokens or (count and int(count[1]))
+    if limit := re.search(r"maximum context length is (\d+)", message):
+        context = context or int(limit[1])
+        if count := re.search(r"(\d+) (?:input )?tokens(?! *\.)", message[limit.end() :]):
+            tokens = tokens or int(count[1])
     if not isinstance(context, int):
         return "the prompt is over its maximum context length"
     return f"maximum context length is {context} tokens, the prompt has {tokens if isinstance(tokens, int) else 'more'}"

@@ -66,7 +66,8 @@ class LlamaCpp(Engine):
             Feature.AUDIO: modalities.get("audio"),
             Feature.TOOLS: template.get("supports_tools"),
         }
-        named = QUANTIZATION.findall(path.rsplit("/", 1)[-1])
+        in_file_name = QUANTIZATION.findall(path.rsplit("/", 1)[-1])
+        quantization = props.get("model_ftype") or meta.get("ftype") or (in_file_name and in_file_name[-1].upper())
         return Facts(
             model,
             # Builds do not always number themselves, so the file counts too.
@@ -74,7 +75,7 @@ class LlamaCpp(Engine):
             slots=slots,
             context=context,
             context_pool=context if slots == AUTOMATIC_SLOTS else None,
-            quantization=str(props.get("model_ftype") or meta.get("ftype") or (named or [""])[-1].upper()) or None,
+            quantization=str(quantization) if quantization else None,
             lacks=frozenset(feature for feature, able in abilities.items() if able is False),
             loaded=loaded,
             size=positive(meta.get("size")),
@@ -112,9 +113,12 @@ class LlamaCpp(Engine):
 def _from_arguments(arguments: list[str], router: dict[str, Any]) -> dict[str, Any]:
     """What /props would say of a router's model that has not been loaded yet."""
     flags = dict(pairwise(arguments))
-    context, slots = (
-        int(text) if (text := flags.get(flag, "")).isdigit() else 0 for flag in ("--ctx-size", "--parallel")
-    )
-    each = context // slots if slots and "--kv-unified" not in arguments else context
-    settings = {"default_generation_settings": {"n_ctx": each}, "total_slots": slots}
+    context, slots = _whole_number(flags.get("--ctx-size", "")), _whole_number(flags.get("--parallel", ""))
+    is_split = slots > 0 and "--kv-unified" not in arguments
+    per_slot = context // slots if is_split else context
+    settings = {"default_generation_settings": {"n_ctx": per_slot}, "total_slots": slots}
     return settings | {"build_info": router.get("build_info"), "model_path": flags.get("--model")}
+
+
+def _whole_number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0

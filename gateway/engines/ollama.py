@@ -4,6 +4,8 @@ import asyncio
 import re
 from typing import Any
 
+from tenacity import retry, retry_if_result, stop_after_attempt, wait_chain, wait_fixed
+
 from gateway.core.server import Naming
 from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
@@ -156,12 +158,16 @@ class Ollama(Engine):
                 return
         raise Fault(Kind.BUSY, "is being loaded with other contexts by another client")
 
+    @retry(
+        retry=retry_if_result(lambda context: context is None),
+        wait=wait_chain(wait_fixed(0.05), wait_fixed(0.2), wait_fixed(1)),
+        stop=stop_after_attempt(4),
+        retry_error_callback=lambda _: None,
+    )
     async def _context_once_listed(self, tag: dict[str, Any], tags: list[dict[str, Any]]) -> int | None:
-        for pause in (0, 0.05, 0.2, 1):  # it may list a model only a moment after saying that it has loaded it
-            await asyncio.sleep(pause)
-            if running := (await self._running(tags)).get(tag["name"]):
-                return self._context_in(running, tag)
-        return None
+        """Ollama may list a model only a moment after saying that it has loaded it."""
+        running = (await self._running(tags)).get(tag["name"])
+        return self._context_in(running, tag) if running else None
 
 
 def _identity(tag: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from gateway.core.server import Naming, Traits
 from gateway.domain import Api, Facts, invalid
 from gateway.engines.connection import Connection
-from gateway.engines.on_demand import unloaded_models
+from gateway.engines.on_demand import OnDemand
 from gateway.engines.wording import ANY_SERVER
 
 Body = dict[str, Any]  # a request's fields; those that only pass through are msgspec.Raw
@@ -46,6 +46,7 @@ class Engine:
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
 
     def __init__(self, connection: Connection) -> None:
+        self._on_demand = OnDemand()
         self.attach(connection)
 
     def attach(self, connection: Connection) -> None:
@@ -67,9 +68,9 @@ class Engine:
     async def survey(self) -> list[Facts]:
         """Lists the models without loading or waking any. Raises a Fault if the server is not up."""
         cards = await self.cards()
-        cold = await unloaded_models(self.connection, cards)
+        unloaded = await self._on_demand.unloaded(self.connection, cards)
         return [
-            Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=card["id"] not in cold)
+            Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=card["id"] not in unloaded)
             for card in cards
         ]
 

@@ -1,9 +1,13 @@
 """vLLM. It tells neither its slots nor its abilities, but its metrics show its pool and whether requests wait."""
 
-import re
+import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from gateway.core.server import Naming
 from gateway.domain import Api, Facts
@@ -13,11 +17,12 @@ from gateway.engines.openai import Body, Engine, context_of, field, positive
 from gateway.engines.wording import VLLM
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
-LOAD_METRICS = (
-    "num_requests_running",
-    "num_requests_waiting",
-    "iteration_tokens_total_count",
-    "generation_tokens_total",
+CACHE_METRIC = "vllm:cache_config_info"
+LOAD_METRICS = (  # in the order of Load's fields
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:iteration_tokens_total_count",
+    "vllm:generation_tokens_total",
 )
 PROMPT_FIELDS = (
     "model",
@@ -71,18 +76,18 @@ class Vllm(Engine):
             pass  # both can be switched off, or hidden by a proxy
         slots = self._slots if time.monotonic() < self._slots_until else self.default_slots
         contexts = {card["id"]: context_of(card) for card in cards}
-        return [
-            Facts(card["id"], f"{self._version} {card.get('root')}", slots, context, self._pool)
-            for card in cards
-            for context in [contexts[card["id"]] or contexts.get(card.get("parent"))]  # an adapter has its parent's
-        ]
+        models = []
+        for card in cards:
+            context = contexts[card["id"]] or contexts.get(card.get("parent"))  # a LoRA adapter has its parent's
+            build = f"{self._version} {card.get('root')}"
+            models.append(Facts(card["id"], build=build, slots=slots, context=context, context_pool=self._pool))
+        return models
 
     def _read_metrics(self, text: str) -> None:
-        if config := re.search(r"^vllm:cache_config_info\{(.*)}", text, re.MULTILINE):
-            labels = {name: int(value) for name, value in re.findall(r'(\w+)="(\d+)"', config[1])}
-            blocks = labels.get("block_size", 0) * labels.get("num_gpu_blocks", 0)
-            self._pool = labels.get("kv_cache_size_tokens") or blocks or None
-        load = Load(*(_gauge(text, f"vllm:{name}") for name in LOAD_METRICS))
+        samples = _samples(text, (CACHE_METRIC, *LOAD_METRICS))
+        if cache := next((sample for sample in samples if sample.name == CACHE_METRIC), None):
+            self._pool = _pool_tokens(cache.labels)
+        load = Load(*(_total(samples, name) for name in LOAD_METRICS))
         self._most_running = max(self._most_running, load.running)
         if load.running == self._most_running and load.full_since(self._load):
             self._slots, self._slots_until = load.running, time.monotonic() + SLOTS_LIFE
@@ -116,5 +121,23 @@ class Vllm(Engine):
         return not reasoning  # with the flags, it cuts the rendered prompt after the last message's content
 
 
-def _gauge(text: str, name: str) -> int:
-    return round(sum(map(float, re.findall(rf"^{name}(?:\{{.*}})? ([\d.e+]+)$", text, re.MULTILINE))))
+def _samples(page: str, prefixes: tuple[str, ...]) -> list[Sample]:
+    """Parses only the lines that are needed. The parser is slow, and most of a page is histograms."""
+    samples = []
+    for line in page.splitlines():
+        if line.startswith(prefixes):
+            with suppress(ValueError, IndexError):  # one malformed line must not take the server down
+                for family in text_string_to_metric_families(line):
+                    samples += family.samples
+    return samples
+
+
+def _total(samples: list[Sample], name: str) -> int:
+    """The sum over all labels: with data parallelism, each engine has its own series."""
+    return round(sum(sample.value for sample in samples if sample.name == name and math.isfinite(sample.value)))
+
+
+def _pool_tokens(labels: Mapping[str, str]) -> int | None:
+    numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
+    in_blocks = numbers.get("block_size", 0) * numbers.get("num_gpu_blocks", 0)
+    return numbers.get("kv_cache_size_tokens") or in_blocks or None

@@ -2,6 +2,7 @@
 
 An error can repeat what the client sent. So a wording that affects other requests (the lane is loading, busy, or out of
 its pool) counts only at the start of a message with a 5xx status. The rest are looked for in `own_words`.
+Only a wording that concerns a single request is looked for inside a proxy's wrapping (`unwrapped`).
 """
 
 import re
@@ -44,11 +45,18 @@ TOO_LONG_CODES = ("exceed_context_size_error", "context_length_exceeded")
 TOO_LONG = _any_of(
     "maximum context length",  # vLLM, SGLang, OpenAI
     r"(exceed(s|ed|ing)?|(longer|larger|greater) than) [\w' ]{0,30}"
-    r"(context|max_seq_len|maximum (model|allowed) length)",
-    r"(prompt|input) is too long|context (length|window|limit) (is |was )?exceeded",
+    r"(context|max_seq_len|maximum (model|allowed|allowed input) length)",
+    r"(prompt|input) (is )?too long|tokens, too large for model",
+    r"context (length|window|limit) (is |was )?exceeded|context window exceeds",
     r"loaded with (a )?context length of only|when context (the )?overflows|n_keep.*>= n_ctx",  # LM Studio
     r"tokens \+ \S+ must be <=|must have less than \d+ tokens",  # TGI
     r"requires \d+ pages \(only \d+ available",  # TabbyAPI
+)
+# How a 4xx begins when the prompt has left no room for an answer.
+NO_ROOM = _any_of(
+    LLAMA_CPP.pool.pattern,
+    # vLLM's default limit is the context less the prompt. But -1 is how a client asks llama.cpp for no limit.
+    r"max_tokens must be at least 1, got -(?!1\b)\d+",
 )
 # What another lane may be able to do, each with the gateway's own words for it.
 CANNOT = {
@@ -82,6 +90,23 @@ _QUOTED = re.compile(r"""(?<!\w)(["'`]).*?\1(?!\w)""")
 _ECHO_FOLLOWS = _any_of(
     r"[{\[\n]", r"\(parameter=", r"\bgot\b", r"\b(invalid|unknown|unsupported|unexpected|unrecognized|parse)\b[^:]*:"
 )
+_LABELS = _any_of(r"(\[\w+\]:?\s*|(invalid|bad)[ _]request([ _]error)?:\s*)*")  # "[ERROR] ", "Invalid request: "
+_ERROR_DUMP = _any_of(r"""\{\s*["'](error|object|message|detail|code|type)["']\s*:""")
+_MESSAGE_FIELD = _any_of(r"""["'](?:error|message|detail)["']\s*:\s*(?P<quote>["'])(?P<text>.*?)(?<!\\)(?P=quote)""")
+
+
+def unwrapped(message: str) -> str:
+    """The engine's message, without the labels that a proxy puts before it or the error body that it quotes."""
+    message = _without_labels(message[:2000])
+    first_echo = _ECHO_FOLLOWS.search(message)
+    # A dump that comes after "Invalid tool_choice:" or the like is the client's, and not an engine's error.
+    if first_echo and _ERROR_DUMP.match(message, first_echo.start()) and (field := _MESSAGE_FIELD.search(message)):
+        return _without_labels(field["text"])
+    return message
+
+
+def _without_labels(message: str) -> str:
+    return _LABELS.sub("", message.strip(), count=1)
 
 
 def own_words(message: str) -> str:

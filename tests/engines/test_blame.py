@@ -23,6 +23,7 @@ TELLING = [
     "maximum context length is 9 tokens",
     "m is not a multimodal model",
     "model is not loaded",
+    "max_tokens must be at least 1, got -500.",
 ]
 ECHOES = [
     "1 validation error:\n  {{'type': 'float_parsing', 'loc': 'body.temperature', 'input': '{}'}}",
@@ -30,6 +31,9 @@ ECHOES = [
     "Invalid tool_choice: {}",
     'role "{}" is not allowed',
     "Bad value. (parameter=stop, value={})",
+    "Invalid request: Invalid tool_choice: {}",
+    """Error code: 400 - {{'error': {{'message': "Invalid tool_choice: {}"}}}}""",
+    "Invalid tool_choice: {{'error': {{'message': '{}'}}}}",
 ]
 
 
@@ -77,10 +81,32 @@ async def test_an_engine_is_read_by_its_own_wording(engines, server_of, dialect,
         b'{"error": "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096. Given: 5000"}',
         b'{"detail": "Prompt length 5000 is greater than max_seq_len 4096"}',
         error("Shorten it.", code="context_length_exceeded"),
+        error("Invalid request: This model's maximum context length is 4096 tokens."),
+        error("[ERROR] prompt is too long"),
+        error("Error code: 400 - {'error': {'message': 'the request exceeds the available context size'}}"),
+        error("""OpenAIException - Error code: 400 - {'message': "This model's maximum context length is 9"}"""),
+        error('HTTP 400: {"error":"Trying to keep the first 9120 tokens when context the overflows."}'),
+        error("Input length 5000 exceeds the maximum allowed input length of 4096 tokens."),
+        error("Prompt contains 5000 tokens, too large for model"),
     ],
 )
 def test_other_servers_overflows(body):
     assert classify(400, body).kind is classify(None, body).kind is Kind.CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind"),
+    [
+        (400, "Context size has been exceeded.", Kind.CONTEXT),
+        (400, "max_tokens must be at least 1, got -500.", Kind.CONTEXT),
+        (400, "max_tokens must be at least 1, got -1.", Kind.REFUSED),  # the client's way to ask for no limit
+        (400, "Invalid request: model 'm' not found", Kind.REFUSED),
+        (500, "Invalid request: Context size has been exceeded.", Kind.ERROR),
+        (503, "Error code: 503 - {'error': {'message': 'server busy'}}", Kind.ERROR),
+    ],
+)
+def test_a_refusal_or_a_wrapped_message_never_sets_the_lanes_state(status, message, kind):
+    assert classify(status, error(message)).kind is kind
 
 
 @pytest.mark.parametrize(

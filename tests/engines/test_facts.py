@@ -83,7 +83,7 @@ async def test_a_floor_holds_on_a_plain_server_with_two_models(engines, front):
             )
         },
         {
-            "/v1/models": cards("llama-swap", "x", "y"),
+            "/v1/models": page({"data": [{"id": id, "owned_by": "llama-swap", "name": id.upper()} for id in "xy"]}),
             "/running": page({"running": [{"model": "x", "state": "ready"}]}),
         },
         {
@@ -98,6 +98,35 @@ async def test_a_floor_holds_on_a_plain_server_with_two_models(engines, front):
 async def test_a_server_that_loads_on_demand_says_what_is_loaded(watched, pages):
     _, server = await watched(dialect="openai", scripts=pages)
     assert [facts.loaded for facts in server.models] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("history", "loaded"),
+    [
+        ([{"real": "ready"}], [True, True]),
+        ([{}], [False, False]),
+        ([{"real": "starting"}], [False, False]),
+        ([{"m": "ready"}, {"real": "ready"}], [True, False]),
+    ],
+    ids=["perhaps an alias", "nothing runs", "nothing is ready", "it has run under its own name"],
+)
+async def test_what_may_be_a_llama_swap_alias_of_a_running_model_is_not_unloaded(watched, history, loaded):
+    engine, server = await watched(dialect="openai", scripts={"/v1/models": cards("llama-swap", "real", "m")})
+    for states in history:
+        engine.scripts["/running"] = page({"running": [{"model": id, "state": state} for id, state in states.items()]})
+        await server.probe()
+    assert [facts.loaded for facts in server.models] == loaded
+
+
+async def test_unreadable_lines_in_vllms_metrics_are_passed_over(watched):
+    lines = [
+        'vllm:num_requests_running{engine="0"} NaN',
+        'vllm:num_requests_waiting{engine="0} one',
+        'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1.0',
+    ]
+    metrics = Script(["\n".join(lines).encode()], content_type="text/plain")
+    _, server = await watched(dialect="vllm", scripts={"/metrics": metrics})
+    assert server.models[0].context_pool == 1600
 
 
 @pytest.mark.parametrize(
