@@ -5,15 +5,20 @@ the test's own engines. `serve` starts a process for a test that needs its own f
 
 To share engines too, build them in a module-scoped fixture on `module_rig`, and mark the module
 `pytest.mark.asyncio(loop_scope="module")`, since they answer only while their event loop runs.
+
+A test marked `virtual_clock` waits for nothing: time jumps to the next timer. Its gateway runs on the test's loop.
 """
 
+import asyncio
 from contextlib import AsyncExitStack, closing
 
 import pytest
 import pytest_asyncio
 from hypothesis import HealthCheck, settings
 
+from gateway.simulator.clock import VirtualLoop
 from tests.harness import Rig, Shared, chat_config
+from tests.harness.inprocess import InProcessRig
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -21,9 +26,17 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def on_virtual_clock(test):
+    return test.get_closest_marker("virtual_clock") is not None
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"virtual": VirtualLoop} if on_virtual_clock(item) else {"real": asyncio.new_event_loop}
+
+
 @pytest.fixture
-async def rig(tmp_path):
-    async with Rig.open(tmp_path) as rig:
+async def rig(request, tmp_path):
+    async with (InProcessRig if on_virtual_clock(request.node) else Rig).open(tmp_path) as rig:
         yield rig
 
 
@@ -52,10 +65,11 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture
-async def configure(rig, shared):
+async def configure(request, rig, shared):
     """`await configure(config)` gives the shared gateway with its lanes up. It must be idle when the test ends."""
+    lender = rig if on_virtual_clock(request.node) else shared
     async with AsyncExitStack() as stack:
-        yield lambda config, **options: stack.enter_async_context(shared.lend(config, **options))
+        yield lambda config, **options: stack.enter_async_context(lender.lend(config, **options))
 
 
 @pytest.fixture

@@ -65,8 +65,11 @@ class Gateway(Client):
         """Put a config in force, without waiting for the gateway to notice the file."""
         self.write_config(config)
         before = self.log.count("reloaded")
-        self.process.send_signal(signal.SIGHUP)
+        self.send_signal(signal.SIGHUP)
         await until(lambda: self.log.count("reloaded") > before, every=0.005, describe=lambda: self.log[-2000:])
+
+    def send_signal(self, number):
+        self.process.send_signal(number)
 
     async def start(self, *flags, env=None):
         command = [sys.executable, "-m", "gateway", "serve", "--port", self.port, "--state-dir", self.state_dir, *flags]
@@ -92,8 +95,17 @@ class Gateway(Client):
     async def stop(self):
         await self.close()
         if self.process:
-            self.process.kill()
-            await asyncio.to_thread(self.process.wait)
+            await asyncio.to_thread(self.end_process)
+
+    def end_process(self):
+        """Kills it, unless coverage is being measured, which a process writes down only as it exits."""
+        if "COVERAGE_PROCESS_CONFIG" in os.environ:
+            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)  # a second signal ends the requests that still run
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+        self.process.kill()
+        self.process.wait()
 
     async def status(self):
         reply = await self.get("/admin/status")
@@ -144,6 +156,8 @@ class Gateway(Client):
 class Rig:
     """Starts engines and gateways, and stops them all at the end."""
 
+    gateway_class = Gateway
+
     def __init__(self, directory):
         self._directory = directory
         self.engines = []
@@ -151,7 +165,7 @@ class Rig:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, directory):
+    async def open(cls, directory, *, tracebacks_fail=True):
         rig = cls(directory)
         try:
             yield rig
@@ -159,7 +173,7 @@ class Rig:
             for gateway in rig.gateways:
                 await gateway.stop()
             await asyncio.gather(*(engine.kill() for engine in rig.engines))
-        for gateway in rig.gateways:
+        for gateway in rig.gateways if tracebacks_fail else ():
             gateway.assert_no_traceback()
 
     async def engine(self, **settings):
@@ -176,7 +190,7 @@ class Rig:
         """A ready gateway. `headers` go with each of the test's own requests."""
         directory = self._directory / f"gateway-{len(self.gateways)}"
         directory.mkdir()
-        gateway = Gateway(directory, headers)
+        gateway = self.gateway_class(directory, headers)
         self.gateways.append(gateway)
         if config is not None:
             gateway.write_config(config)

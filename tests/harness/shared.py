@@ -40,15 +40,13 @@ class Shared:
 
     def _kill(self):
         if self._last and self._last.process:
-            self._last.process.kill()
-            self._last.process.wait()
+            self._last.end_process()
         self._last = None
 
     @asynccontextmanager
     async def lend(self, config, *, up=True):
         """If the config has an admin key, requests carry it unless they give their own `authorization`."""
-        admin = [key["key"] for key in config.get("keys", {}).values() if key.get("admin")]
-        headers = {"authorization": f"Bearer {admin[0]}"} if admin else None
+        headers = admin_headers(config)
         last, self._last = self._last, Gateway(self._directory, headers, self._last and self._last.port)
         async with self._last as gateway:
             try:
@@ -60,7 +58,7 @@ class Shared:
                     await gateway.start()
                 await gateway.reload(config)
                 if up:
-                    await gateway.until_status(lambda now: _up(now) >= set(config["lanes"]))
+                    await until_lanes_are_up(gateway, config)
                 yield gateway
                 await gateway.until_idle()
                 for name, lane in (await gateway.lanes()).items():
@@ -72,6 +70,15 @@ class Shared:
             except BaseException:
                 self._kill()  # whatever went wrong must not fail the next test too
                 raise
+
+
+def admin_headers(config):
+    admin = [key["key"] for key in config.get("keys", {}).values() if key.get("admin")]
+    return {"authorization": f"Bearer {admin[0]}"} if admin else None
+
+
+async def until_lanes_are_up(gateway, config):
+    await gateway.until_status(lambda now: _up(now) >= set(config["lanes"]))
 
 
 def _up(status):
