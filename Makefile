@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help install run test lint format constraints test-clients bench bench-floor bench-growth bench-soak bench-real
+.PHONY: help install run test simulate lint format constraints test-clients bench bench-floor bench-growth bench-soak bench-real
 
 help:
 	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
-	@echo "make test         run every test; ARGS='tests/config -x' passes arguments to pytest"
+	@echo "make test         run every test; ARGS='tests/config -x' passes arguments to pytest, COVERAGE=1 reports coverage"
+	@echo "make simulate     check invariants on 2,000 random fleets in virtual time; SEEDS=100 plays fewer, SEED=7 replays one"
 	@echo "make test-clients try the Node SDK and AIPerf against real llama.cpp; a large download"
 	@echo "make bench        measure overhead beside vllm-router, LiteLLM and nginx; ARGS=--quick shortens a benchmark"
 	@echo "make bench-floor  measure floors kept beside HAProxy, on simulated engines"
@@ -31,7 +32,17 @@ run: $(INSTALLED)
 	@exec $(BIN)/python -m scripts.run
 
 test: $(INSTALLED)
+ifdef COVERAGE
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+else
 	$(BIN)/pytest $(ARGS)
+endif
+
+simulate: $(INSTALLED)
+	@exec $(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED)) $(if $(SEEDS),--seeds $(SEEDS)) $(ARGS)
 
 # The time limit leaves room for a first run to install the clients.
 test-clients: $(INSTALLED)

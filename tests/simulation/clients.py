@@ -1,0 +1,101 @@
+"""Sends one request on its API, and reads the reply as that API's clients would."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tests.harness import Reply, user
+from tests.simulation.scenario import Request
+
+PATHS = {"chat": "/v1/chat/completions"}  # any other API's path is its name
+
+
+@dataclass
+class Exchange:
+    """One request, as its client saw it."""
+
+    request: Request
+    began: float
+    ended: float | None = None
+    reply: Reply | None = None  # as far as it came
+    left: bool = False
+
+    @property
+    def outcome(self):
+        if self.left:
+            return "left"
+        return "whole" if self.claims_success else self.error_code
+
+    @property
+    def error_code(self):
+        for event in self.reply.objects:
+            if error := event.get("error") or (event.get("type") == "error" and event):
+                return error.get("code") or error.get("type")
+        return None
+
+    @property
+    def claims_success(self):
+        reply, api = self.reply, self.request.api
+        if not reply.streamed:
+            return reply.status == 200
+        if api in ("chat", "completions"):
+            return reply.done
+        last = "message_stop" if api == "messages" else "response.completed"
+        return any(event.get("type") == last for event in reply.events)
+
+    @property
+    def text(self):
+        reply = self.reply
+        if reply is None or reply.status != 200 or (self.left and not reply.streamed):
+            return ""
+        match self.request.api, reply.streamed:
+            case "messages", True:
+                return "".join(each["delta"]["text"] for each in reply.events if each["type"] == "content_block_delta")
+            case "messages", False:
+                return "".join(block["text"] for block in reply.json["content"])
+            case "responses", True:
+                return "".join(each["delta"] for each in reply.events if each["type"] == "response.output_text.delta")
+            case "responses", False:
+                return "".join(part["text"] for item in reply.json["output"] for part in item["content"])
+        return reply.text
+
+
+async def send(gateway, exchange):
+    request = exchange.request
+    path = PATHS.get(request.api, f"/v1/{request.api}")
+    exchange.left = True
+    with suppress(TimeoutError):
+        async with asyncio.timeout(request.patience):
+            async with gateway.open("POST", path, _body(request), _headers(request)) as exchange.reply:
+                await exchange.reply.read()
+                exchange.left = False
+    exchange.ended = time.monotonic()
+
+
+def number_in(prompt):
+    """Which request an engine's prompt belongs to. The gateway's own probes belong to none."""
+    found = re.search(r"Request (\d+)\.", prompt)
+    return int(found[1]) if found else None
+
+
+def _headers(request):
+    headers = {"authorization": f"Bearer secret-of-{request.key}"}
+    if request.priority:
+        headers["x-pacelane-priority"] = request.priority
+    if request.floor is not None:
+        headers["x-pacelane-floor"] = str(request.floor)
+    return headers
+
+
+def _body(request):
+    prompt = f"Request {request.number}. [[tokens={request.tokens}]]" + " river" * request.prompt_words
+    fields = {
+        "chat": {"messages": [user(prompt)]},
+        "messages": {"messages": [user(prompt)], "max_tokens": 100},
+        "responses": {"input": prompt},
+        "completions": {"prompt": prompt, "max_tokens": 100},
+        "embeddings": {"input": prompt},
+    }
+    return {"model": request.route, **fields[request.api]} | ({"stream": True} if request.stream else {})

@@ -1,0 +1,188 @@
+"""What must hold in every history. Each check yields a sentence for each breach."""
+
+from collections import Counter
+from itertools import pairwise
+
+from gateway.simulator import words
+from tests.simulation.scenario import SPARSE_BATCH
+
+IN_TRANSIT = 0.002  # seconds for which one side may not yet know what the other has done
+LONGEST_IDLE = 0.8  # seconds; more than the 0.5 for which a lane that answers 429 is passed over
+PATIENCE_OF_PROBES = 25  # seconds; they come every 5 to 20
+# What a lane may have against a waiter even when idle.
+EXCUSES = {"failed", "unsupported", "too_slow", "cache", "held"}
+CALM_ERRORS = {"queue_timeout", "floor_unreachable", "invalid_request"}
+ERRORS = CALM_ERRORS | {"lane_failed", "lane_timeout", "no_lane_available"}
+
+
+def breaches(history):
+    return [f"{check.__name__}: {breach}" for check in CHECKS for breach in check(history)]
+
+
+# The clients' side
+
+
+def every_request_ends_whole_or_with_an_explicit_error(history):
+    errors = ERRORS if history.scenario.mishaps else CALM_ERRORS
+    for exchange in history.exchanges:
+        request, reply = exchange.request, exchange.reply
+        answer = "" if request.api == "embeddings" else words(request.tokens)
+        if exchange.ended is None:
+            yield f"request {request.number} never ended"
+        elif not answer.startswith(exchange.text):
+            yield f"request {request.number} got the wrong words: {exchange.text!r}"
+        elif exchange.left:
+            continue
+        elif reply.cut:
+            yield f"request {request.number} was cut off: {reply}"
+        elif exchange.claims_success:
+            if exchange.error_code or exchange.text != answer:
+                yield f"request {request.number} claims a success that it is not: {reply}"
+        elif exchange.error_code not in errors:
+            yield f"request {request.number} has no fitting error: {reply}"
+
+
+# The engines' side
+
+
+def no_engine_gets_more_than_its_lane_allows(history):
+    lanes = {lane.name: lane for lane in history.scenario.lanes}
+    for stay, others in _arrivals(history):
+        lane = lanes[stay.lane]
+        batch = 1 + sum(other.lane == stay.lane for other in others)
+        if batch > (min(lane.slots, SPARSE_BATCH) if lane.sparse else lane.slots):
+            yield f"{stay.lane} held {batch} requests {_at(history, stay.began)}"
+
+
+def exclusive_lanes_take_turns(history):
+    exclusive = {lane.name for lane in history.scenario.lanes if lane.exclusive}
+    for stay, others in _arrivals(history):
+        running = {stay.lane, *(other.lane for other in others)} & exclusive
+        if stay.lane in exclusive and len(running) > 1:
+            yield f"{sorted(running)} ran together {_at(history, stay.began)}"
+
+
+def keys_keep_to_their_limits(history):
+    key_of = {request.number: request.key for request in history.scenario.requests}
+    for stay, others in _arrivals(history):
+        key = key_of.get(stay.number)
+        limit = history.scenario.keys.get(key, {}).get("max_streams")
+        if limit and sum(key_of.get(other.number) == key for other in others) >= limit:
+            yield f"the key {key} went over {limit} streams {_at(history, stay.began)}"
+
+
+def requests_run_only_where_they_may(history):
+    exchanges = {each.request.number: each for each in history.exchanges}
+    for stay in history.stays:
+        if stay.number is None:
+            continue
+        exchange = exchanges[stay.number]
+        where = f"request {stay.number} entered {stay.lane} {_at(history, stay.began)}"
+        routes = [layout.routes[exchange.request.route] for layout in _layouts(history, exchange.began, stay.began)]
+        if not any(stay.lane in route["lanes"] + route["fallback"] for route in routes):
+            yield f"{where}, which is not on its route"
+        if any(lane == stay.lane and since + IN_TRANSIT < stay.began < until for lane, since, until in history.drains):
+            yield f"{where}, which was drained"
+        if exchange.ended and stay.ended > exchange.ended + IN_TRANSIT:
+            yield f"{where}, and stayed after its client had gone"
+
+
+# The gateway's own account
+
+
+def no_lease_is_lost(history):
+    """Leases and waiters are those of clients that are still there, and all that an engine runs has a lease."""
+    for at, status in history.looks:
+        clients = sum(each.began <= at <= (each.ended or at) + IN_TRANSIT for each in history.exchanges)
+        known = status["queue"] + [stream for lane in status["lanes"] for stream in lane["streams"]]
+        if (count := sum(each["route"] != "(probe)" for each in known)) > clients:
+            yield f"{count} leases and waiters for {clients} clients {_at(history, at)}"
+        running = Counter(stay.lane for stay in history.stays if stay.began + IN_TRANSIT < at < stay.ended - IN_TRANSIT)
+        for lane in status["lanes"]:
+            running[history.lanes_by_url[lane["url"]]] -= len(lane["streams"])
+        for name in +running:
+            yield f"{name} ran a request that had no lease {_at(history, at)}"
+
+
+def no_lane_idles_beside_a_waiter_that_it_could_serve(history):
+    since = {}
+    for at, status in history.looks:
+        since = {pair: since.get(pair, at) for pair in _idle_beside_waiters(history, status)}
+        for (waiter, lane, unmeasured), began in since.items():
+            used = any(stay.began < at and stay.ended > began and stay.lane == lane for stay in history.stays)
+            if used:
+                since[waiter, lane, unmeasured] = at
+            elif at - began > (PATIENCE_OF_PROBES if unmeasured else LONGEST_IDLE):
+                shown = next(each for each in status["queue"] if each["id"] == waiter)
+                yield f"{lane} was idle for {at - began:.1f} s {_at(history, at)}, beside {shown}"
+                return
+
+
+def _idle_beside_waiters(history, status):
+    lanes = {lane.name: lane for lane in history.scenario.lanes}
+    busy = [lanes[history.lanes_by_url[each["url"]]] for each in status["lanes"] if each["streams"]]
+    streams = Counter(stream["key"] for each in status["lanes"] for stream in each["streams"])
+    members = {route["name"]: route["lanes"] for route in status["routes"]}
+    for shown in status["lanes"]:
+        lane = lanes[history.lanes_by_url[shown["url"]]]
+        hindered = any(other.gpu == lane.gpu or (other.exclusive and lane.exclusive) for other in busy)
+        if hindered or shown["state"] != "up":
+            continue
+        for waiter in status["queue"]:
+            limit = history.scenario.keys.get(waiter["key"], {}).get("max_streams")
+            if shown["name"] not in members.get(waiter["route"], ()) or (limit and streams[waiter["key"]] >= limit):
+                continue
+            codes = {reason["code"] for reason in waiter["reasons"] if reason["lane"] == shown["name"]}
+            if not codes & EXCUSES:
+                yield waiter["id"], lane.name, "unmeasured" in codes
+
+
+def nothing_is_left_at_the_end(history):
+    _, status = history.looks[-1]
+    left = {
+        "leases": sum(len(lane["streams"]) for lane in status["lanes"]),
+        "waiters": status["queued"],
+        "requests": status["process"]["requests"],
+        "bytes of bodies": status["process"]["held"],
+        "lanes that are down": sum(lane["state"] in ("down", "loading", "drained") for lane in status["lanes"]),
+    }
+    yield from (f"{count} {what}" for what, count in left.items() if count)
+
+
+def nothing_crashes(history):
+    if "Traceback" in history.log:
+        yield history.log[history.log.index("Traceback") :][:3000]
+
+
+CHECKS = (
+    every_request_ends_whole_or_with_an_explicit_error,
+    no_engine_gets_more_than_its_lane_allows,
+    exclusive_lanes_take_turns,
+    keys_keep_to_their_limits,
+    requests_run_only_where_they_may,
+    no_lease_is_lost,
+    no_lane_idles_beside_a_waiter_that_it_could_serve,
+    nothing_is_left_at_the_end,
+    nothing_crashes,
+)
+
+
+def _arrivals(history):
+    """Each stay, with those that were under way when it began.
+
+    That leaves out one whose connection the gateway had just closed. Engines do not acknowledge a cancellation, so the
+    next request, which comes on another connection, can reach an engine a moment before it notices.
+    """
+    for index, stay in enumerate(history.stays):
+        earlier = history.stays[:index]
+        yield stay, [each for each in earlier if each.ended - IN_TRANSIT * each.abandoned > stay.began]
+
+
+def _layouts(history, since, until):
+    """Those in force at some time in between."""
+    spans = pairwise([*history.layouts, (float("inf"), None)])
+    return [layout for (began, layout), (ended, _) in spans if began <= until and ended + IN_TRANSIT >= since]
+
+
+def _at(history, moment):
+    return f"at {moment - history.start:.3f} s"

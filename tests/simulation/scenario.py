@@ -1,0 +1,148 @@
+"""What a seed stands for: a fleet, its routes and keys, the requests, and what goes wrong. Plain data."""
+
+import random
+from dataclasses import dataclass
+
+from tests.harness import DIALECTS
+
+SECONDS = 20  # over which requests arrive and mishaps begin
+ROUTES = ("one", "two")
+APIS = {"chat": 10, "messages": 2, "responses": 2, "completions": 2, "embeddings": 1}  # with their weights
+PRIORITIES = ("high", "normal", "low")
+FLOORS = (0, 0, 5, 10, 20)
+FAULTS = ("cut", "hang", "error", "vanish", "status", "stale", "busy", "loading")
+MISHAPS = (*FAULTS, "kill", "kill", "slow", "drain", "drain", "reload", "reload", "reload", "bad reload")
+
+
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    dialect: str
+    slots: int
+    gpu: int  # lanes on one GPU are neighbours
+    exclusive: bool
+    sparse: bool  # a mixture of experts, which may batch only SPARSE_BATCH streams
+    decode: float  # tokens a second, alone
+    prefill: float
+
+
+EXPERTS = {"total": 8, "active": 2, "max_touched": 0.5}
+SPARSE_BATCH = 2  # two streams touch 44% of those experts, and three 58%
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    at: float
+    route: str
+    api: str
+    stream: bool
+    key: str
+    priority: str | None
+    floor: float | None
+    prompt_words: int
+    tokens: int
+    patience: float | None  # seconds after which its client leaves
+
+
+@dataclass(frozen=True)
+class Mishap:
+    at: float
+    kind: str
+    lane: str
+    seconds: float
+    after: int  # tokens that a broken reply gets
+    layout: "Layout | None"  # what a reload brings
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The part of routes.yaml that a reload changes."""
+
+    names: dict[str, str]  # the file's name for each lane that it has
+    routes: dict[str, dict]  # lanes go by their own names here
+
+
+@dataclass(frozen=True)
+class Scenario:
+    seed: int
+    lanes: list[Lane]
+    keys: dict[str, dict]
+    layout: Layout
+    requests: list[Request]
+    mishaps: list[Mishap]
+
+
+def draw(seed):
+    dice = random.Random(seed)
+    lanes = [_lane(dice, name) for name in "abcd"[: dice.randint(1, 4)]]
+    keys = {
+        "people": {},
+        "limited": {"max_streams": dice.randint(1, 2)},
+        "batch": {"priority": "low", "floor": 0},
+    }
+    layout = _layout(dice, lanes)
+    bursts = [dice.uniform(0, SECONDS) for _ in range(dice.randint(2, 10))]
+    arrivals = sorted(dice.choice(bursts) + dice.choice([0, dice.expovariate(1)]) for _ in range(dice.randint(15, 45)))
+    requests = [_request(dice, number, at, list(keys)) for number, at in enumerate(arrivals)]
+    mishaps = [_mishap(dice, lanes) for _ in range(dice.choice([0, 3, 6, 12]))]
+    return Scenario(seed, lanes, keys, layout, requests, sorted(mishaps, key=lambda mishap: mishap.at))
+
+
+def _lane(dice, name):
+    return Lane(
+        name,
+        dialect=dice.choice(DIALECTS),
+        slots=dice.choice([1, 1, 2, 4]),
+        gpu=dice.randrange(3),
+        exclusive=dice.random() < 0.3,
+        sparse=dice.random() < 0.2,
+        decode=dice.uniform(12, 60),
+        prefill=dice.uniform(300, 3000),
+    )
+
+
+def _layout(dice, lanes):
+    kept = [lane.name for lane in lanes if dice.random() < 0.9] or [lanes[0].name]
+    names = {name: dice.choice([name, name, f"{name}2"]) for name in kept}
+    routes = {}
+    for route in ROUTES:
+        members = dice.sample(kept, dice.randint(1, len(kept)))
+        fallback = [name for name in kept if name not in members and dice.random() < 0.5]
+        routes[route] = {
+            "lanes": members,
+            "fallback": fallback,
+            "floor": dice.choice(FLOORS),
+            "below_floor": dice.choice(["serve", "serve", "refuse"]),
+            "max_wait": dice.choice([3, 10, 30]),
+        }
+    return Layout(names, routes)
+
+
+def _request(dice, number, at, keys):
+    (api,) = dice.choices(list(APIS), list(APIS.values()))
+    return Request(
+        number,
+        at,
+        route=dice.choice(ROUTES),
+        api=api,
+        stream=api != "embeddings" and dice.random() < 0.8,
+        key=dice.choice(keys),
+        priority=dice.choice([None, *PRIORITIES]),
+        floor=dice.choice(FLOORS) if dice.random() < 0.2 else None,
+        prompt_words=dice.choice([5, 5, 50, 300, 1200]),
+        tokens=dice.choice([1, 4, 8, 20, 32]),
+        patience=dice.expovariate(1) if dice.random() < 0.15 else None,
+    )
+
+
+def _mishap(dice, lanes):
+    kind = dice.choice(MISHAPS)
+    return Mishap(
+        at=dice.uniform(0, SECONDS),
+        kind=kind,
+        lane=dice.choice(lanes).name,
+        seconds=dice.uniform(0.1, 6),
+        after=dice.randrange(8),
+        layout=_layout(dice, lanes) if kind == "reload" else None,
+    )
