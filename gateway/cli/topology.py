@@ -4,10 +4,10 @@ import asyncio
 import socket
 from typing import BinaryIO
 
+import charset_normalizer
 import click
 
 from gateway.cli.agent import clean_token
-from gateway.config.document import Unreadable, decode
 from gateway.config.fields import base_url, host_of
 from gateway.config.models import Host
 from gateway.engines.connection import Connection
@@ -57,11 +57,7 @@ def _from_nvml() -> Host:
 
 
 def _from_smi(saved: BinaryIO) -> Host:
-    raw = saved.read(MAX_TEXT_BYTES)
-    try:
-        text = decode(raw)
-    except Unreadable:
-        text = raw.decode(errors="replace")  # a prompt in another encoding does not spoil the matrix
+    text = str(charset_normalizer.from_bytes(saved.read(MAX_TEXT_BYTES)).best() or "")
     try:
         return smi.parse(text)
     except smi.NotAMatrix as error:

@@ -6,14 +6,14 @@ booleans where a field wants them.
 
 import re
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import Reader, ReaderError
 
-from gateway.config import slips
+from gateway.config import comments, slips
 from gateway.config.mistakes import Mistake, Path
 
 MAX_DEPTH = 20
@@ -27,7 +27,7 @@ NULL_TAG = "tag:yaml.org,2002:null"
 FOREIGN_TAG = re.compile(r"!.|tag:yaml.org,2002:(?!(str|int|float|bool|null|timestamp|merge|value|yaml)$)")
 CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 CURLY_ADVICE = 'these are curly (smart) quotes, which YAML takes as part of the text; retype them as " or remove them'
-COMMENTED_ENTRY = re.compile(r"""\s*#[#\s]*[^\s:]+\s*:\s*($|[{&#])|\s*#.*\b(key|lanes)["']?\s*:""")
+DOS_END_OF_FILE = b"\x1a"
 # The settings that restrict an API key, each with what its absence grants.
 RESTRICTIONS = {"routes": "every route", "priority": "any priority", "max_streams": "any number of streams"}
 
@@ -37,34 +37,20 @@ class Unreadable(Exception):
         self.mistake = Mistake((), message, line)
 
 
-def decode(raw: bytes) -> str:
-    if raw.startswith((b"\xff\xfe\0\0", b"\0\0\xfe\xff")):
-        encoding = "utf-32"
-    elif raw.startswith((b"\xff\xfe", b"\xfe\xff")):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return re.sub(r"\r+\n?", "\n", raw.decode(encoding)).removesuffix("\x1a")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise Unreadable("this is not UTF-8 or UTF-16 text; save the file as UTF-8", line) from None
-
-
 class Document:
     """With `offline`, a variable that is not set is no mistake: its value is left out or stood in for."""
 
-    def __init__(self, text: str, environment: Mapping[str, str], offline: bool = False) -> None:
+    def __init__(self, raw: bytes, environment: Mapping[str, str], offline: bool = False) -> None:
         self.mistakes: list[Mistake] = []
+        self.warnings: list[Mistake] = []  # likely mistakes that widen no access, with which the file still loads
         self.blank: list[Path] = []  # keys with no value, which count as absent
-        self._text = text.split("\n")
+        self._sections: dict[str, tuple[Node, Node]] = {}  # the top level's keys and values
+        self._text = _text_of(raw)
         self._lines: dict[Path, int] = {}
         self._environment = environment
         self._offline = offline
         self._nodes = 0
-        self.data = self._value(_compose(text), ())
+        self.data = self._value(_compose(self._text), ())
 
     def line_of(self, path: Path) -> int:
         while path and path not in self._lines:
@@ -72,9 +58,10 @@ class Document:
         return self._lines.get(path, 1)
 
     def has_commented_entries(self, section: str) -> bool:
-        """Whether the comments indented under a blank section look like its entries."""
-        below = takewhile(lambda line: line.lstrip()[:1] in ("", "#"), self._text[self.line_of((section,)) :])
-        return any(COMMENTED_ENTRY.match(line) for line in below if re.match(r"\s|#+\s\s", line))
+        """Whether a section is empty only because its entries are commented out."""
+        if section not in self._sections or self.data.get(section):
+            return False
+        return comments.hide_entries(self._text.split("\n"), *self._sections[section])
 
     def _value(self, node: Node, path: Path) -> Any:
         self._nodes += 1
@@ -94,8 +81,8 @@ class Document:
         if FOREIGN_TAG.match(str(node.tag)) and not VARIABLE.search(text):
             fix = "write ${NAME} to read a variable, or put text that starts with ! in quotes"
             self.mistakes.append(Mistake(path, f"YAML tags such as !ENV and !secret are not supported; {fix}"))
-        elif slip := self._slip(text, path):
-            self.mistakes.append(Mistake(path, slip))
+        else:
+            self._check_for_slips(text, path)
         return self._expand(text, path)
 
     def _without_curly_quotes(self, node: Node, path: Path) -> str:
@@ -107,17 +94,27 @@ class Document:
         self.mistakes.append(Mistake(path, CURLY_ADVICE, node.start_mark.line + 1))
         return text.strip(CURLY_QUOTES)
 
-    def _slip(self, text: str, path: Path) -> str | None:
-        """Judges a secret as the file has it. What a variable holds is taken as it is, and offline is not known."""
-        written = VARIABLE.sub(lambda match: match[3] if match[3] and not match[1] else "0", text).strip()
+    def _check_for_slips(self, text: str, path: Path) -> None:
         match path:
             case ("keys", _, "key"):
-                return self._empty_variables(text) or slips.in_client_key(written)
-            case ("lanes", _, "api_key") | ("hosts", _, "agent_token"):
-                return slips.in_server_key(written)
+                if slip := self._empty_variables(text) or slips.in_client_key(self._as_written(text)):
+                    self.mistakes.append(Mistake(path, slip))
             case ("keys", _, setting, *_) if setting in RESTRICTIONS:
-                return self._empty_variables(text)
-        return None
+                if slip := self._empty_variables(text):
+                    self.mistakes.append(Mistake(path, slip))
+            case ("lanes", _, "api_key") | ("hosts", _, "agent_token"):
+                if slip := slips.in_server_key(self._as_written(text)):
+                    self.warnings.append(Mistake(path, slip, self.line_of(path)))
+
+    def _as_written(self, secret: str) -> str:
+        """The part of a secret that comes from the file. What a variable holds is never judged, so 0 stands for it."""
+
+        def stand_in(variable: re.Match[str]) -> str:
+            escaped, name, default = variable.groups()
+            uses_default = default and not escaped and not self._environment.get(name)
+            return default if uses_default else "0"
+
+        return VARIABLE.sub(stand_in, secret).strip()
 
     def _empty_variables(self, text: str) -> str | None:
         """`sk-${KEY}` with an empty KEY would be the key `sk-`."""
@@ -128,7 +125,10 @@ class Document:
 
     def _mapping(self, node: MappingNode, path: Path) -> dict[str, Any]:
         mapping = {}
-        for name, (key, value) in self._entries(node, path).items():
+        entries = self._entries(node, path)
+        if not path:
+            self._sections = entries
+        for name, (key, value) in entries.items():
             if not path and name.startswith("x-"):
                 continue  # a home for anchors
             self._lines[*path, name] = key.start_mark.line + 1
@@ -200,14 +200,30 @@ def _lifts_restriction(name: str, null: Node) -> bool:
     return name == "routes" or (name in RESTRICTIONS and null.value == "")
 
 
+def _text_of(raw: bytes) -> str:
+    """YAML's own reader decodes the file. Every kind of line ending becomes \\n."""
+    reader = Reader(None)
+    try:
+        reader.stream = raw.removesuffix(DOS_END_OF_FILE)
+    except ReaderError as error:
+        raise _character_error(error, raw, reader.encoding or "utf-8") from None
+    text: str = reader.prefix(len(raw)).strip("\ufeff\0")  # it keeps a byte order mark, and marks the end with NUL
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def _character_error(error: ReaderError, raw: bytes, encoding: str) -> Unreadable:
+    not_text = "this is not UTF-8, or UTF-16 with a byte order mark; save the file as UTF-8"
+    if error.encoding != "unicode":  # it could not be decoded, and the position counts bytes
+        return Unreadable(not_text, raw.count(b"\n", 0, error.position) + 1)
+    line = raw.decode(encoding).count("\n", 0, error.position) + 1
+    return Unreadable(not_text if error.character == 0 else "this line holds a control character; remove it", line)
+
+
 def _compose(text: str) -> Node:
     try:
         root: Node | None = YAML(typ="safe", pure=True).compose(text)
     except MarkedYAMLError as error:
         raise _syntax_error(error, text.split("\n")) from None
-    except YAMLError as error:
-        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
-        raise Unreadable("this line holds a control character; remove it", line) from None
     except RecursionError:
         raise Unreadable("this nests too deeply to be a routes file") from None
     if root is None:
@@ -218,7 +234,8 @@ def _compose(text: str) -> Node:
 def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
     """Never quotes the line, which may hold a secret."""
     index = min((error.problem_mark or error.context_mark).line, len(lines) - 1)
-    if "\t" in lines[index] and ("\\t" in str(error.problem) or "\t" in lines[index][: -len(lines[index].lstrip())]):
+    indentation = lines[index].removesuffix(lines[index].lstrip())
+    if "\t" in indentation or ("\t" in lines[index] and "\\t" in str(error.problem)):
         return Unreadable("YAML does not allow a tab here; use spaces", index + 1)
     if re.search(rf"[:,\[{{]\s*[{CURLY_QUOTES}]", lines[index]):
         return Unreadable(CURLY_ADVICE, index + 1)
@@ -227,9 +244,9 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> Unreadable:
         return Unreadable(f"a value cannot start with %, @, ` or {{{{; {fix}", index + 1)
     if re.search(r"[{\[].*[^\"']\$\{", lines[index]):
         return Unreadable('inside { } or [ ], put the variable in quotes: "${NAME}"', index + 1)
-    for index_of, line in enumerate(lines[: index + 1]):
+    for number, line in enumerate(lines[: index + 1], start=1):
         if re.match(r"\s*[\w-]+:\u00a0|\s*\u00a0", line):
-            return Unreadable("this line has a no-break space, as text copied from a page can; retype it", index_of + 1)
+            return Unreadable("this line has a no-break space, as text copied from a page can; retype it", number)
     if lines[index].startswith("```"):
         return Unreadable("this is a Markdown code fence, not YAML; remove it", index + 1)
     if "undefined alias" in str(error.problem):

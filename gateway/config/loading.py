@@ -1,5 +1,6 @@
 """Turns a file, or --lane flags, into a Config, or into a list of every mistake in it."""
 
+import logging
 import os
 import re
 import ssl
@@ -12,11 +13,13 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.config.document import Document, Unreadable, decode
+from gateway.config.document import Document, Unreadable
 from gateway.config.fields import base_url
 from gateway.config.mistakes import ConfigError, Mistake, Path, suggest
 from gateway.config.models import Config
 from gateway.config.references import check_references
+
+log = logging.getLogger("pacelane")
 
 FIXES = {
     "missing": "this key is required; add it",
@@ -51,9 +54,11 @@ def parse(
 ) -> Config:
     """`had_keys` says that this file is to replace one with API keys."""
     try:
-        document = Document(decode(raw), environment, offline)
+        document = Document(raw, environment, offline)
     except Unreadable as error:
         raise ConfigError(str(path), [error.mistake]) from None
+    for warning in document.warnings:
+        log.warning("%s", warning.describe(str(path)))
     mistakes = list(document.mistakes)
     mistakes += _misspelt(document.blank)
     if isinstance(document.data, dict):
@@ -94,10 +99,10 @@ def _resolve_ca_files(data: dict[str, Any], folder: FilePath, offline: bool) -> 
 
 def _emptied_sections(document: Document, had_keys: bool) -> Iterator[Mistake]:
     """Taking away the last entry of these would grant more, not less."""
-    if ("keys",) in document.blank and (had_keys or document.has_commented_entries("keys")):
+    if document.has_commented_entries("keys") or (had_keys and ("keys",) in document.blank):
         cause = "every key is commented out or gone, which would let anyone in as an admin"
         yield Mistake(("keys",), f"{cause}; add one, or write `keys: {{}}` if you mean that")
-    if ("routes",) in document.blank and document.data.get("keys") and document.has_commented_entries("routes"):
+    if document.data.get("keys") and document.has_commented_entries("routes"):
         cause = "every route is commented out, which would offer the keys every model"
         yield Mistake(("routes",), f"{cause}; add one, or write `routes: {{}}` if you mean that")
 

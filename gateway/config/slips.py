@@ -13,12 +13,19 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{pattern})" for pattern in patterns), re.DOTALL)
 
 
+# A word that says what it holds, as in OPS_KEY or apiToken. A random secret next to never spells one.
+_SECRETS_NAME = r"(?i:[a-z_]*(?:key|token|secret|password)\w*)"
+# Both cases, a digit and nothing else, as in abc123XYZ: a random secret, since nobody names a variable so.
+_RANDOM = r"(?=.*[a-z])(?=.*[A-Z])(?=.*[0-9])[A-Za-z0-9]+$"
+
 # Each is narrow enough that a random password with a $, % or { in it seldom matches.
 REFERENCE = _any_of(
     r"\$\s*\{",  # ${NAME:?x}, ${NAME-x}, ${env:NAME}, ${{ secrets.NAME }}, or an unclosed ${
     r"^\\?\$+\s*[(\[]|\$\(\w+\)",  # $(NAME), $(cat file)
-    r"^\\?\$+\s*[A-Za-z_][\w.:/-]*[})]?$",  # $NAME, $env:NAME
-    r"(?:^|[-_:.])\$[A-Z][A-Z0-9_]{2,}(?![A-Za-z0-9])|\$[A-Z]+_[A-Z]+",  # sk-$NAME
+    rf"^\\?\$+\s*(?!{_RANDOM})[A-Za-z_][\w.:/-]*[}})]?$",  # $NAME, $env:NAME
+    r"(?:^|[-_:. ])\$[A-Z][A-Z0-9_]{2,}(?![A-Za-z0-9])|\$[A-Z]+_[A-Z]+",  # sk-$NAME
+    r"^[A-Za-z]+[-_ ](?:\$[a-z_]{3,}|\{[A-Za-z_]{3,}\})$",  # sk-$name, sk-{name}
+    rf"\${_SECRETS_NAME}|\{{{_SECRETS_NAME}\}}|%{_SECRETS_NAME}%",  # $KEY, {OPS_KEY} or %OPS_KEY%, anywhere
     r"(?:^|[-_:.])%[A-Za-z_][\w()]*%|^%\(\w+\)s$|^![A-Z_][A-Z0-9_]*!$",  # %NAME%, %env(NAME)%, %(NAME)s, !NAME!
     r"^\{\{|\{\{.*\}\}|\{%.*%\}|<%.*%>|^\(\(.*\)\)$",  # template languages
     r"^[#%@&]?\{[^{}]*\}[#%@]?$",  # {NAME}, {$NAME}, {env:NAME}, #{NAME}
@@ -31,7 +38,7 @@ REFERENCE = _any_of(
 PLACEHOLDER = _any_of(
     r"<[A-Za-z][A-Za-z _.'-]*>$|^<.*>$|^\[.*\]$",  # <your key>, sk-<key>, [redacted]
     r"^(?:\w{2,4}-)?(?:\.{3,}|\*{3,}|[xX]{4,})$",  # sk-..., ****, xxxx
-    r"^(?:[A-Z]+_)+(?:KEY|TOKEN|SECRET|PASSWORD)$",  # a variable's bare name
+    r"^(?:[A-Z][A-Z0-9]{0,15}_)+(?:KEY|TOKEN|SECRET|PASSWORD)(?:_[A-Z]{1,7})?(?:_?[0-9]{1,2})?$",  # a variable's name
     r"(?i:^(?:\w{2,4}-)?(?:your|insert|paste|put|enter)[-_ ][a-z_ -]*(?:key|token|secret|password|here)$)",
     r"(?i:^(?:(?:change|replace)[-_ ]?(?:me|this)|todo|tbd|fixme|placeholder|redacted)$)",
     r"^(?:null|NULL|None|nil|undefined|[Tt]rue|[Ff]alse)$",  # what a template prints for a missing value
@@ -47,13 +54,18 @@ OTHER_HASH = _any_of(
 USE_A_VARIABLE = "write ${NAME} to read it from the environment"
 
 
+def _found(pattern: re.Pattern[str], text: str) -> bool:
+    """Also looks inside the quotes and punctuation that come along when a value is copied from a script."""
+    return bool(pattern.search(text) or pattern.search(text.strip("'\",;} ")))
+
+
 def in_client_key(text: str) -> str | None:
     """What is wrong with the `key` that a client must send, as the file has it."""
     way_in = f"If it really is the secret, give it through ${{NAME}}, or as {HASH_PREFIX} and its digest"
-    if REFERENCE.search(text):
+    if _found(REFERENCE, text):
         cause = "this looks like a variable or a reference in another tool's syntax, and would itself be the key"
         return f"{cause}; {USE_A_VARIABLE}. {way_in}"
-    if PLACEHOLDER.search(text):
+    if _found(PLACEHOLDER, text):
         cause = "this looks like a placeholder, and would itself be the key"
         return f"{cause}; make one with `pacelane key`, or {USE_A_VARIABLE}. {way_in}"
     return None
@@ -61,8 +73,8 @@ def in_client_key(text: str) -> str | None:
 
 def in_server_key(text: str) -> str | None:
     """The same for a secret that Pacelane sends. A placeholder is harmless there, and usual for a keyless server."""
-    if REFERENCE.search(text):
-        cause = "this looks like a variable or a reference in another tool's syntax, and would be sent as it stands"
+    if _found(REFERENCE, text):
+        cause = "this looks like a variable or a reference in another tool's syntax, and is sent as it stands"
         return f"{cause}; {USE_A_VARIABLE}. If it really is the secret, give it through ${{NAME}} too"
     return None
 

@@ -140,6 +140,9 @@ def test_every_kind_of_mistake_is_shown_at_once_in_line_order():
         (LANE + "---\n" + LANE, 4, "document"),
         (LANE + "keys: {k: {key: ${KEY}}}", 4, "quotes"),
         ((LANE + "    model: café").encode("latin-1"), 4, "UTF-8"),
+        ((LANE + "    model: a\x07b").encode("utf-16"), 4, "control character"),
+        (LANE.encode("utf-16-le"), 1, "UTF-8"),
+        (LANE.encode("utf-32"), 1, "UTF-8"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_where_and_why(text, line, fix):

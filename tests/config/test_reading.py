@@ -40,8 +40,8 @@ def test_the_shipped_file_is_valid_with_no_variables_set():
     assert read((Path(__file__).parents[2] / "routes.yaml").read_bytes()).routes
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_endings(encoding, newline):
     assert read(CLEAN.replace("\n", newline).encode(encoding)) == read(CLEAN)
 

@@ -23,8 +23,15 @@ REFERENCES = [
     "!ENV OPS_KEY", "!secret OPS_KEY", "${OPS_KEY:?x}", "${OPS_KEY-x}", "${OPS_KEY:=x}", "${OPS_KEY", "$OPS_KEY}",
     "${ OPS_KEY }", "{$OPS_KEY}", "{OPS_KEY}", "#{OPS_KEY}", "<%= ENV['OPS_KEY'] %>", "${UNSET:-$OPS_KEY}",
     "${UNSET:-${OPS_KEY}}", "/run/secrets/OPS_KEY", "file:OPS_KEY", "`cat OPS_KEY`",
+    "sk-$ops_key", "sk-{OPS_KEY}", "sk$KEY", "sk_$KEY1", "Bearer $KEY", "Bearer $OPS", "sk-{ops}", "sk%OPS_KEY%",
+    "$OpsKey2", "$OPS,", "sk-$ops_team",
 ]  # fmt: skip
 PLACEHOLDERS = ["<your key>", "sk-<key>", "your-api-key-here", "CHANGE_ME", "OPS_KEY", "sk-...", "None", "<no value>"]
+PLACEHOLDERS += ["OPS_KEY_2", "API_KEY2", "API_KEY_OPS", "K8S_TOKEN", "OPS_KEY}"]
+SECRETS = [
+    DIGEST, f"sk-or-v1-{DIGEST}", "pa$$word", "Xy7$kQ9!%a{", "$9fK!x", "50%off%now", "envoy-1", "a b", "YQ==",
+    "$abc123XYZ", "$ecretPassw0rd9x", "PROD_KEY_8F3A9C1D7E", "k9{Tz}4$mQ", "monkey$42",
+]  # fmt: skip
 HASHES = [prefix + DIGEST for prefix in ("SHA256:", "sha-256:", "sha256=", "sha265:", "sha256 ", "sha256", "sha:")]
 
 
@@ -46,7 +53,8 @@ def complaint(text):
 @pytest.mark.parametrize(
     ("written", "cause"),
     [(each, "another tool's syntax") for each in REFERENCES]
-    + [(each, "placeholder") for each in PLACEHOLDERS]
+    + [(each, "another tool's syntax") for each in ("'$KEY'", '"$OPS"', "'%OPS%'")]
+    + [(each, "placeholder") for each in [*PLACEHOLDERS, "'changeme'", "${UNSET:-changeme}", "${EMPTY:-changeme}"]]
     + [(each, "exact prefix") for each in [*HASHES, f"{DIGEST}  -"]]
     + [("sk-${EMPTY}", "EMPTY is empty"), ("sk-${UNSET:-}", "UNSET is empty")]
     + [(f"sha256:{hashlib.sha256(b'').hexdigest()}", "empty secret")],
@@ -75,10 +83,7 @@ def test_a_secret_that_looks_like_a_slip_comes_in_by_variable_or_digest(secret):
         assert read(f"{OPS}    key: {written}\n", environment={"KEY": secret}).keys["ops"].digest == digest.digest()
 
 
-@pytest.mark.parametrize(
-    "secret",
-    [DIGEST, f"sk-or-v1-{DIGEST}", "pa$$word", "Xy7$kQ9!%a{", "$9fK!x", "50%off%now", "envoy-1", "a b", "YQ=="],
-)
+@pytest.mark.parametrize("secret", SECRETS)
 def test_an_ordinary_secret_is_kept(secret):
     assert read(f"{OPS}    key: '{secret}'\n").keys["ops"].key.get_secret_value() == secret
 
@@ -88,10 +93,16 @@ def test_an_escape_and_a_tagged_variable_mean_what_they_say(written, secret):
     assert read(f"{OPS}    key: {written}\n").keys["ops"].key.get_secret_value() == secret
 
 
-def test_a_servers_key_may_be_a_placeholder_but_not_a_reference():
-    lane = "lanes: {a: {url: 'http://localhost:1', api_key: %s}}"
-    assert read(lane % "none").lanes["a"].api_key.get_secret_value() == "none"
-    assert "lanes.a.api_key: this looks like a variable" in complaint(lane % "$OPS_KEY")
+def test_a_default_that_is_not_used_is_not_judged():
+    assert read(f"{OPS}    key: ${{OPS_KEY:-changeme}}\n").keys["ops"].key.get_secret_value() == "s3cr3t"
+
+
+@pytest.mark.parametrize(("secret", "warns"), [("none", False), ("$abc123XYZ", False), ("$OPS_KEY", True)])
+def test_a_servers_key_widens_nothing_so_a_reference_there_is_only_warned_of(caplog, secret, warns):
+    config = read(f"lanes: {{a: {{url: 'http://localhost:1', api_key: '{secret}'}}}}")
+    assert config.lanes["a"].api_key.get_secret_value() == secret
+    assert ("routes.yaml:1: lanes.a.api_key: this looks like a variable" in caplog.text) is warns
+    assert secret not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -121,6 +132,37 @@ def test_an_empty_list_grants_no_route_and_a_written_null_no_limit():
 def test_keys_that_are_all_commented_out_do_not_open_the_gateway(entries):
     assert "`keys: {}`" in complaint(f"{START}keys:\n{entries}\n")
     assert read(f"{START}keys: {{}}\n{entries}\n").keys == {}
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "keys:\n# ops: {key: abc}",
+        "keys:\n#ops: {key: abc}",
+        "keys:\n# ops:\n# key: abc",
+        "keys: # {ops: {key: abc}}",
+        "keys: {\n  # ops: {key: abc}\n}",
+        "keys: {\n# ops: {key: abc},\n  }",
+        "keys: { # ops: {key: abc}\n}",
+    ],
+)
+def test_nor_do_they_in_the_first_column_or_inside_braces(section):
+    assert "`keys: {}`" in complaint(f"{START}{section}\n")
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "keys:\n# limits: {max_queue: 5}",
+        "keys:\n# limits:\n#   max_queue: 5",
+        "keys:\n# To add a key: run pacelane key",
+        "keys: # optional",
+        "keys: {} # ops: {key: abc}",
+        "keys: {\n  # none yet\n}",
+    ],
+)
+def test_other_comments_after_empty_keys_are_no_entries(section):
+    assert read(f"{START}{section}\n").keys == {}
 
 
 def test_routes_that_are_all_commented_out_do_not_give_keys_every_model():

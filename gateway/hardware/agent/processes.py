@@ -1,14 +1,15 @@
-"""Finds the engine behind a local port in Linux's /proc. Elsewhere, and where it may not look, it finds nothing."""
+"""Finds the engine behind a local port. Where it may not look, it finds nothing."""
 
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-PROC = Path("/proc")
-LISTENING = "0A"
+import psutil
+
+# By engine: its program's name, and its port when it has no --port. Ollama has no such flag, so any port may be its.
+PROGRAMS = {"llama.cpp": ("llama-server", 8080), "vllm": ("vllm", 8000), "ollama": ("ollama", None)}
 # No other variables are kept, since they may hold secrets.
 SETTINGS = re.compile(r"LLAMA_ARG_((N_)?CPU_MOE|OVERRIDE_TENSOR)|OLLAMA_NUM_PARALLEL|HF_HOME|HF_HUB_CACHE|HOME")
 IDLE_CONTEXT = 512 * 2**20  # bytes; CUDA takes about this much on a card that a process sees and does not use
@@ -74,65 +75,50 @@ class Process(NamedTuple):
         return [index for index, size in held.items() if size >= least]
 
 
-def behind(port: int, engine: str, proc: Path = PROC) -> Process | None:
-    parents = dict(_parents(proc))
-    pid = _owner(port, parents, proc) or _by_arguments(port, engine, parents, proc)
-    if pid is None:
+def behind(port: int, engine: str) -> Process | None:
+    try:
+        everyone = list(psutil.process_iter(["ppid", "cmdline"]))
+    except OSError:
+        return None  # /proc is not mounted
+    parents = {each.pid: each.info["ppid"] for each in everyone}
+    found = _eldest([each for each in everyone if _listens(each, port)])
+    # Another user's sockets are hidden, but not their command lines.
+    found = found or _eldest([each for each in everyone if _is_started_as(each.info["cmdline"] or [], engine, port)])
+    if found is None:
         return None
-    family = {pid}
+    family = {found.pid}
     while children := {child for child, parent in parents.items() if parent in family} - family:
         family |= children
-    variables = (entry.partition("=") for entry in _strings(proc / str(pid) / "environ"))
-    environment = {name: value for name, _, value in variables if SETTINGS.fullmatch(name)}
-    return Process(_strings(proc / str(pid) / "cmdline"), environment, proc / str(pid) / "cwd", frozenset(family))
+    folder = Path(f"/proc/{found.pid}/cwd")  # unlike the path that psutil gives, this link also leads into a container
+    return Process(found.info["cmdline"] or [], _settings(found), folder, frozenset(family))
 
 
-def _parents(proc: Path) -> Iterator[tuple[int, int]]:
-    for folder in proc.glob("[0-9]*"):
-        with suppress(OSError, ValueError, IndexError):  # it may end at any moment
-            yield int(folder.name), int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1])
+def _listens(process: psutil.Process, port: int) -> bool:
+    try:
+        sockets = process.net_connections("tcp")
+    except (psutil.Error, OSError):  # it has ended, or is another user's
+        return False
+    return any(socket.status == psutil.CONN_LISTEN and socket.laddr.port == port for socket in sockets)
 
 
-def _owner(port: int, parents: Mapping[int, int], proc: Path) -> int | None:
-    sockets = set()
-    for table in ("tcp", "tcp6"):
-        with suppress(OSError):
-            rows = map(str.split, (proc / "net" / table).read_text().splitlines()[1:])
-            sockets |= {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}") and row[3] == LISTENING}
-    owners = {pid for pid in parents if sockets and not sockets.isdisjoint(_open_files(proc / str(pid) / "fd"))}
-    return _eldest(owners, parents)
+def _is_started_as(arguments: Sequence[str], engine: str, port: int) -> bool:
+    if engine not in PROGRAMS or (engine == "ollama" and "serve" not in arguments):
+        return False
+    program, default_port = PROGRAMS[engine]
+    names = [Path(word).name.partition(".")[0] for word in arguments[:3]]  # an interpreter may come first
+    its_port = Process(arguments).option("--port") or default_port or port
+    return program in names and str(its_port) == str(port)
 
 
-def _open_files(folder: Path) -> Iterator[str]:
-    with suppress(OSError):
-        for entry in os.listdir(folder):
-            with suppress(OSError):
-                yield os.readlink(folder / entry)
-
-
-def _by_arguments(port: int, engine: str, parents: Mapping[int, int], proc: Path) -> int | None:
-    """Another user's sockets are hidden, but not their command lines."""
-    program, default = {"llama.cpp": ("llama-server", 8080), "vllm": ("vllm", 8000), "ollama": ("ollama", port)}.get(
-        engine, (None, None)
-    )
-    matches = set()
-    for pid in parents if program else ():
-        process = Process(_strings(proc / str(pid) / "cmdline"))
-        named = any(Path(word).name.partition(".")[0] == program for word in process.arguments[:3])
-        serves = engine != "ollama" or "serve" in process.arguments
-        if named and serves and (process.option("--port") or str(default)) == str(port):
-            matches.add(pid)
-    return _eldest(matches, parents)
-
-
-def _eldest(pids: set[int], parents: Mapping[int, int]) -> int | None:
+def _eldest(matches: list[psutil.Process]) -> psutil.Process | None:
     """Workers inherit their parent's socket and command line. Two unrelated matches say nothing."""
-    roots = [pid for pid in pids if parents[pid] not in pids]
+    pids = {each.pid for each in matches}
+    roots = [each for each in matches if each.info["ppid"] not in pids]
     return roots[0] if len(roots) == 1 else None
 
 
-def _strings(path: Path) -> list[str]:
+def _settings(process: psutil.Process) -> dict[str, str]:
     try:
-        return os.fsdecode(path.read_bytes()).rstrip("\0").split("\0")
-    except OSError:
-        return []
+        return {name: value for name, value in process.environ().items() if SETTINGS.fullmatch(name)}
+    except (psutil.Error, OSError):
+        return {}

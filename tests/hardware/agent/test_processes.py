@@ -1,5 +1,6 @@
 """Finding an engine's process, in a made-up /proc."""
 
+import psutil
 import pytest
 
 from gateway.hardware.agent.processes import Process, behind
@@ -8,38 +9,47 @@ MIB = 2**20
 
 
 @pytest.fixture
-def start(tmp_path):
+def proc(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    psutil.process_iter.cache_clear()
+    yield
+    psutil.process_iter.cache_clear()
+
+
+@pytest.fixture
+def start(tmp_path, proc):
     """Adds a process. Its open files are hidden, as another user's are, unless it is given a port."""
     (tmp_path / "net").mkdir()
-    (tmp_path / "net/tcp6").write_text("sl local_address rem_address st\n")
+    (tmp_path / "stat").write_text("btime 1\n")
+    (tmp_path / "net/tcp").write_text("sl local_address rem_address st\n")
 
     def start(pid, command, parent=1, port=None, environment=""):
         folder = tmp_path / str(pid)
         folder.mkdir()
-        (folder / "stat").write_text(f"{pid} (a) name) S {parent} 0")
+        (folder / "stat").write_text(f"{pid} (a) name) S {parent}" + " 0" * 48)
         (folder / "cmdline").write_text(command.replace(" ", "\0") + "\0")
-        (folder / "environ").write_text(environment.replace(" ", "\0"))
+        (folder / "environ").write_text(environment.replace(" ", "\0") + "\0")
         if port:
             (folder / "fd").mkdir()
             (folder / "fd/3").symlink_to(f"socket:[{port}1]")
-            with (tmp_path / "net/tcp6").open("a") as table:
-                table.write(f"0: 0000:{port:04X} 0000:0000 0A 0:0 0:0 0 0 0 {port}1\n")
+            with (tmp_path / "net/tcp").open("a") as table:
+                table.write(f"0: 00000000:{port:04X} 00000000:0000 0A 0:0 0:0 0 0 0 {port}1\n")
 
     return start
 
 
-def test_the_listener_is_found_with_its_workers_and_without_its_secrets(start, tmp_path):
+def test_the_listener_is_found_with_its_workers_and_without_its_secrets(start):
     start(10, "python -m server", port=8000, environment="HF_HOME=/hub HF_TOKEN=s3cret")
     start(11, "worker", parent=10, port=8000)
     start(12, "worker", parent=11)
     start(20, "vllm serve --port 8001", port=8001)
 
-    process = behind(8000, "vllm", tmp_path)
+    process = behind(8000, "vllm")
 
     assert (process.family, process.environment) == ({10, 11, 12}, {"HF_HOME": "/hub"})
 
 
-def test_another_users_engine_is_found_by_its_command_line(start, tmp_path):
+def test_another_users_engine_is_found_by_its_command_line(start):
     start(10, "/opt/llama-server -m a.gguf")
     start(20, "/opt/llama-server -m b.gguf --port 8081")
     start(30, "/usr/bin/ollama serve")
@@ -48,15 +58,16 @@ def test_another_users_engine_is_found_by_its_command_line(start, tmp_path):
     start(50, "python3 /venv/bin/vllm serve m --port=8002")
 
     asked = [(8080, "llama.cpp"), (8081, "llama.cpp"), (11434, "ollama"), (8002, "vllm")]
-    assert [behind(*each, tmp_path).family for each in asked] == [{10}, {20}, {30, 31}, {50}]
-    assert behind(8082, "llama.cpp", tmp_path) is behind(8080, "openai", tmp_path) is None
+    assert [behind(*each).family for each in asked] == [{10}, {20}, {30, 31}, {50}]
+    assert behind(8082, "llama.cpp") is behind(8080, "openai") is None
 
     start(60, "/usr/bin/ollama serve")
-    assert behind(11434, "ollama", tmp_path) is None  # either could be the one
+    assert behind(11434, "ollama") is None  # either could be the one
 
 
-def test_without_proc_nothing_is_found(tmp_path):
-    assert behind(8080, "llama.cpp", tmp_path / "absent") is None
+def test_without_proc_nothing_is_found(tmp_path, proc):
+    tmp_path.rmdir()
+    assert behind(8080, "llama.cpp") is None
 
 
 @pytest.mark.parametrize(
