@@ -15,6 +15,7 @@ from gateway.cli.survey import Found, Model, Usage, survey
 from gateway.config.fields import base_url, host_of
 from gateway.config.models import Host
 from gateway.domain import same_model
+from gateway.engines.connection import REFUSED
 from gateway.hardware.agent.nvml import Gpus, NoDriver
 from gateway.hardware.writing import comment, host_of_readings, hosts_block, key, scalar
 
@@ -74,8 +75,10 @@ def command(urls: list[str], usual: list[str], key_variable: str | None, output:
     if not servers:
         raise click.ClickException(f"No engine was found. Start one, or give its URL.{problems}")
     for found in results:
-        if found.problem != "connection refused":
-            click.echo(f"{found.url}: {f'left out: {found.problem}' if found.problem else _summary(found)}", err=True)
+        if not found.problem:
+            click.echo(f"{found.url}: {_summary(found)}", err=True)
+        elif found.problem != REFUSED:
+            click.echo(f"{found.url}: left out: {found.problem}", err=True)
     _write("\n".join(_lines(servers, host, key_variable)) + "\n", output, force)
 
 
@@ -103,7 +106,8 @@ async def _survey_all(urls: Sequence[str], secret: str | None, usage: Usage) -> 
 
 def _summary(found: Found) -> str:
     count = len(found.models)
-    return f"{found.engine or 'an engine that is loading'}, with {count or 'no'} model{'s' * (count != 1)}"
+    models = "1 model" if count == 1 else f"{count or 'no'} models"
+    return f"{found.engine or 'an engine that is loading'}, with {models}"
 
 
 def _write(text: str, output: str, force: bool) -> None:
@@ -144,7 +148,10 @@ def _lines(servers: Sequence[Found], host: Host | None, key_variable: str | None
 def _lane_name(found: Found, model: Model | None, taken: set[str]) -> str:
     text = model.facts.model.rpartition("/")[2] if model else found.engine or urlsplit(found.url).netloc
     stem = re.sub(r"[^\w.]+", "-", same_model(text).removesuffix(".gguf")).strip("-.")[:64] or "lane"
-    name = next(name for i in range(len(taken) + 1) if (name := f"{stem}-{i + 1}" if i else stem) not in taken)
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
     taken.add(name)
     return name
 
@@ -173,4 +180,6 @@ def _lane(found: Found, model: Model | None, key_variable: str | None) -> Iterat
         yield f"quantization: {scalar(model.quantization)}"
     if model and (model.experts or model.offloaded):
         fields = ["total: {}, active: {}".format(*model.experts)] if model.experts else []
-        yield f"experts: {{{', '.join(fields + ['offloaded: true'] * model.offloaded)}}}"
+        if model.offloaded:
+            fields.append("offloaded: true")
+        yield "experts: {" + ", ".join(fields) + "}"

@@ -136,12 +136,12 @@ def _check_lanes(name: str, route: dict[str, Any], lanes: Entries) -> Iterator[M
         for i, lane in _names(route.get(key)):
             if lane in seen:
                 yield Mistake(("routes", name, key, i), f"`{lane}` is listed twice in this route; keep one")
-            elif lane not in lanes and not any(lane.startswith(f"{server}/") for server in _open(lanes)):
+            elif lane not in lanes and not any(lane.startswith(f"{server}/") for server in _whole_servers(lanes)):
                 yield Mistake(("routes", name, key, i), f"there is no lane `{lane}`; {suggest(lane, lanes)}")
             seen.add(lane)
 
 
-def _open(lanes: Entries) -> Iterator[str]:
+def _whole_servers(lanes: Entries) -> Iterator[str]:
     """Lanes with no `model`, whose models a route may name as LANE/MODEL."""
     return (name for name, lane in lanes.items() if "model" not in lane)
 

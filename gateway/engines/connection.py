@@ -91,10 +91,11 @@ class Connection:
 
     async def open(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Reply:
         """POSTs `body`, or GETs. Any status but 200 is a Fault."""
-        url = self._urls.get(path) or self._urls.setdefault(path, httpx.URL(self.url + path))
+        if path not in self._urls:
+            self._urls[path] = httpx.URL(self.url + path)  # parsing it costs too much to repeat for each request
         request = httpx.Request(
             "GET" if body is None else "POST",
-            url,
+            self._urls[path],
             headers={**headers, **self._headers} if headers else self._headers,
             content=body,
             extensions=self._extensions,

@@ -72,13 +72,15 @@ class Ollama(Engine):
         info = shown.get("model_info") or {}
         family = info.get("general.architecture")
         parameter = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE)
-        trained = positive(info.get(f"{family}.context_length"))
+        context = int(parameter[1]) if parameter else None
+        if context and (trained := positive(info.get(f"{family}.context_length"))):
+            context = min(context, trained)
         self._shown[_identity(tag)] = {
             "capabilities": shown.get("capabilities"),
             "weights": tuple(
                 re.findall(r"^(?:FROM|ADAPTER) .*sha256.(\w+)", shown.get("modelfile") or "", re.MULTILINE)
             ),
-            "context": parameter and min(int(parameter[1]), trained or int(parameter[1])),
+            "context": context,
             "experts": (
                 positive(info.get(f"{family}.expert_count")),
                 positive(info.get(f"{family}.expert_used_count")),

@@ -35,18 +35,18 @@ PROMPT_FIELDS = (
 
 
 class Load(NamedTuple):
-    """One reading of its metrics. Steps and written tokens are counted from its start."""
+    """One reading of its metrics. Engine steps and generated tokens are counted from its start."""
 
     running: int = 0
     waiting: int = 0
     steps: int = 0
-    written: int = 0
+    generated: int = 0
 
     def full_since(self, before: "Load") -> bool:
-        """Requests also wait behind a long prefill. But then one of those that run writes nothing."""
-        steps, written = self.steps - before.steps, self.written - before.written
+        """Requests also wait behind a long prefill. But then one of those that run generates nothing."""
+        steps, generated = self.steps - before.steps, self.generated - before.generated
         steady = self.waiting > 0 and before.waiting > 0 and self.running == before.running > 0
-        return steady and steps > 0 and written / steps > self.running - 0.5
+        return steady and steps > 0 and generated / steps > self.running - 0.5
 
 
 class Vllm(Engine):

@@ -203,10 +203,12 @@ def _below_floor(lane: Seen) -> Iterator[Finding]:
 
 def _experts(lane: Seen) -> Iterator[Finding]:
     given, model = lane.settings.experts or models.Experts(), _model(lane)
-    counts = (given.total, given.active) if given.total else lane.facts.experts if lane.facts else None
+    detected = lane.facts.experts if lane.facts else None
+    counts = (given.total, given.active) if given.total else detected
     if lane.engine == "ollama" and not counts and not lane.facts:
         return  # Ollama tells, once it is asked
-    sparse = counts[0] != counts[1] if counts else lane.engine != "ollama" and weights.looks_sparse(model)
+    sparse_by_name = lane.engine != "ollama" and weights.looks_sparse(model)  # Ollama would have given the counts
+    sparse = counts[0] != counts[1] if counts else sparse_by_name
     if given.offloaded and not sparse:
         message = (
             "it is marked `offloaded`, but nothing shows its model to be a mixture of experts, and a dense model reads "
@@ -263,5 +265,7 @@ def _quantization(lane: Seen) -> str:
 
 
 def _some(names: list[str]) -> str:
-    shown = [*names[:MOST_NAMED], "others"] if len(names) > MOST_NAMED else names
-    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
+    if len(names) == 1:
+        return names[0]
+    *first, last = [*names[:MOST_NAMED], "others"] if len(names) > MOST_NAMED else names
+    return f"{', '.join(first)} and {last}"

@@ -19,7 +19,8 @@ def groups(peers: Mapping[int, Set[int]]) -> list[list[int]]:
     def grow(group: list[int], candidates: set[int], done: set[int]) -> Iterator[list[int]]:
         """Bron and Kerbosch's search, with a pivot so that a fully linked switch takes one pass."""
         if not candidates:
-            yield from [sorted(group)] if len(group) > 1 and not done else []
+            if len(group) > 1 and not done:
+                yield sorted(group)
             return
         pivot = max(candidates | done, key=lambda gpu: len(mutual[gpu] & candidates))
         for gpu in candidates - mutual[pivot]:

@@ -28,6 +28,7 @@ def place(lane: Lane, config: Config) -> Placement:
     gpus = None if lane.gpus is None else frozenset(lane.gpus)
     boards = host.nvlink if (host := config.hosts.get(lane.machine)) else []
     # GPUs that are on no board have no faster path to lose, so only leaving a board counts.
-    on_a_board = gpus and any(gpus.intersection(board) for board in boards)
-    spans = bool(gpus and on_a_board and not any(gpus.issubset(board) for board in boards))
+    known = gpus or frozenset()
+    on_a_board = any(known.intersection(board) for board in boards)
+    spans = on_a_board and not any(known.issubset(board) for board in boards)
     return Placement(lane.machine, gpus, bool(lane.experts and lane.experts.offloaded), spans)

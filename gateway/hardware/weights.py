@@ -55,7 +55,9 @@ def least_bytes(model: str, quantization: str) -> float | None:
 
 def _bits(text: str) -> int | None:
     found = [int(first or second) for first, second in BITS.findall(text)]
-    return min([*found, *([4] if re.search(r"awq|gptq", text) and 8 not in found else [])], default=None)
+    if re.search(r"awq|gptq", text) and 8 not in found:
+        found.append(4)  # these formats have 4 bits unless they say 8
+    return min(found, default=None)
 
 
 def kernel(text: str) -> tuple[str, float] | None:
