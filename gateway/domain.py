@@ -3,10 +3,13 @@
 Times are seconds on the process's monotonic clock, and speeds are tokens per second.
 """
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, StrEnum, auto
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+OWN_ROUTE = "(probe)"  # what status shows as the route of the gateway's own requests
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
 FLOOR_TOKENS = 16  # a floor applies to replies of at least this many tokens
 
@@ -134,15 +137,37 @@ class Usage(NamedTuple):
 NO_USAGE = Usage()
 
 
-@dataclass(slots=True, eq=False)
+class Purpose(Enum):
+    CLIENT = auto()
+    SPEED_PROBE = auto()
+    CANARY = auto()  # shows whether a lane that has failed requests fails a good one too
+    CALIBRATION = auto()
+
+
+class OwnRoute(NamedTuple):
+    """The route that has one lane alone, for the gateway's own requests."""
+
+    lane_id: str
+
+
+RouteId = str | OwnRoute
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Demand:
-    """What one request asks of a lane."""
+    """What a request asks of a lane for one attempt."""
 
     id: str
-    route: str
+    route: RouteId
+    arrived: float = 0  # the request, before its first attempt
+    deadline: float = math.inf  # when it is refused, if it still waits
+    max_wait: float = math.inf  # the setting behind that
+    retry: bool = False  # it has had a lease before
+    has_queued: bool = False  # before an earlier attempt
+    purpose: Purpose = Purpose.CLIENT
     api: Api = Api.CHAT
     prompt: Prompt = field(default_factory=Prompt)
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # 0 for an API that only reads
     choices: int = 1
     batch: bool = False  # its choices are separate prompts, which an engine with fewer slots takes in turn
     needs: frozenset[Feature] = frozenset()
@@ -153,8 +178,25 @@ class Demand:
     max_streams: int | None = None  # the key's limit
     set_aside: int = POOL_OUTPUT  # more once it has overflowed a pool
     only: frozenset[str] | None = None  # lane names, when it is pinned or continues an answer
-    counted: dict[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
-    failed: dict[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
+    counted: Mapping[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
+    failed: Mapping[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
+
+    @property
+    def writes(self) -> bool:
+        return self.max_tokens != 0
+
+    def again(self) -> "Demand":
+        return replace(self, retry=True)
+
+    @property
+    def synthetic(self) -> bool:
+        return self.purpose is not Purpose.CLIENT
+
+    @property
+    def own_lane(self) -> str:
+        """The id of the lane that a request of the gateway's own is for."""
+        assert isinstance(self.route, OwnRoute)
+        return self.route.lane_id
 
 
 @dataclass(slots=True, eq=False)
@@ -180,6 +222,10 @@ class Lease:
     request: str = ""  # the id of its request
     set_aside: int = POOL_OUTPUT
 
+    @property
+    def writes(self) -> bool:
+        return self.max_tokens != 0
+
     def reading(self, now: float) -> bool:
         """Whether the engine is still on its prompt. An unwatched lease's first token is a prediction."""
         return self.first_at is None or self.first_at > now
@@ -190,8 +236,11 @@ class Lease:
         return self.tokens + max(now - self.counted_at, 0) / self.step
 
 
-class Hold(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Hold:
     """A waiter's claim on a lane, which keeps later requests off it."""
+
+    KEY: ClassVar[str] = "key "  # with a key's name, what a hold or a claim covers in place of a lane
 
     lane: str  # the lane's id, or a key
     wide: bool  # whether it covers the lane's neighbours and exclusive partners too

@@ -74,9 +74,9 @@ async def _as_found(config: Config, state_dir: Path) -> tuple[Lanes, list[Findin
         await driver.ready.wait()
         lanes: Lanes = status.status(driver)["lanes"]
         for lane in lanes:
-            if not driver.fleet.lanes[lane["name"]].server.probed.is_set():
+            if not driver.discovery.watcher_of(driver.fleet.lanes[lane["name"]]).checked.is_set():
                 lane |= {"state": "down", "detail": "it does not answer"}
-        agents = {host["name"]: host["agent"] for host in driver.fleet.hosts.status() if host["agent"]}
+        agents = {host["name"]: host["agent"] for host in driver.hosts.status() if host["agent"]}
         silent = [
             Finding(
                 "agent_silent",

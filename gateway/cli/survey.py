@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from gateway.config.fields import host_of
 from gateway.domain import Facts, State
 from gateway.engines.faults import Fault
-from gateway.engines.watcher import Address, Server
+from gateway.engines.watcher import Address, Watcher
 from gateway.hardware.agent import model_files, processes
 from gateway.hardware.agent.model_files import ModelFile
 from gateway.hardware.agent.processes import Process
@@ -43,9 +43,9 @@ class Found:
 
 async def survey(url: str, api_key: str | None, usage: Usage) -> Found:
     """Loads and wakes no model. `usage` is NVML's list of this machine's processes."""
-    server = Server(Address(url, None, api_key, None, CONNECT_TIMEOUT))
+    server = Watcher(Address(url, None, api_key, None, CONNECT_TIMEOUT))
     try:
-        await server.probe()
+        await server.check()
         if server.state is State.DOWN:
             return Found(url, server.detail.replace("check the lane's `api_key`", "give --key-variable"))
         if server.state is State.UP and server.engine.name == "openai" and not server.models:
@@ -86,7 +86,7 @@ def _process(found: Found, usage: Usage) -> Process:
     return process
 
 
-async def _cards(server: Server) -> dict[str, dict[str, Any]]:
+async def _cards(server: Watcher) -> dict[str, dict[str, Any]]:
     """The server's own entries by model. llama.cpp's get vLLM's key `root` for the model's path."""
     cards = {}
     with suppress(Fault, LookupError, TypeError):

@@ -1,5 +1,5 @@
-"""Decides where and when a request may start. Pure and synchronous: it is handed the time.
+"""Every decision. Nothing here does I/O or reads a clock: it is handed facts and the time, and returns commands.
 
-Read in this order: `lane` (what is known), `rules` (what is allowed), `ranking` (what is best), `queue` (who is
-next). `profile` and `curve` hold what `gauge` has measured.
+Read in this order: `scheduler` (the facts), `commands`, `rules` (what is allowed), `ranking` (what is best) and `queue`
+(who is next). `fleet` builds the servers, lanes and devices that they decide about, and `speed/` learns from streams.
 """

@@ -1,6 +1,7 @@
-"""Rests a lane that keeps failing real requests, whatever its probes say. It is handed the time."""
+"""A circuit breaker: it rests a lane that keeps failing real requests, and holds back one that says it is busy."""
 
 FAILURES = 3  # in a row
+BUSY_ALONE, BUSY_BESIDE_OURS = 0.5, 30  # seconds for which a lane's word that it is busy stands
 FIRST_REST, LONGEST_REST = 2, 15  # seconds
 
 
@@ -9,7 +10,14 @@ class Breaker:
         self.failures = 0
         self.cause = ""
         self.until: float | None = None  # set from the start of a rest until a trial passes
+        self.busy_with = 0  # the streams that it had of ours when it last said that it was busy
+        self.busy_until = -float("inf")
         self._rest = FIRST_REST
+
+    def note_busy(self, streams: int, now: float) -> None:
+        """It has turned a request away. Our other `streams` show its real limit; with none, someone else has it."""
+        self.busy_with = streams
+        self.busy_until = now + (BUSY_BESIDE_OURS if streams else BUSY_ALONE)
 
     def resting(self, now: float) -> bool:
         return self.until is not None and now < self.until

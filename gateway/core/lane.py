@@ -1,18 +1,24 @@
-"""Lanes and routes as admission sees them. The driver keeps them up to date."""
+"""A lane: one model on one server. The fleet builds it, and only the scheduler and its parts change it."""
 
+import hashlib
 import math
 import sys
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.config import models
+from gateway.core.breaker import Breaker
 from gateway.core.prompts import PromptCache
+from gateway.core.server import Server
 from gateway.core.speed.profile import Profile
-from gateway.domain import POOL_OUTPUT, Api, Demand, Feature, Hold, Lease, State
+from gateway.domain import POOL_OUTPUT, Api, Demand, Facts, Feature, Hold, Lease, State, same_model
+from gateway.hardware.placement import Placement
 
-OWN_ROUTE = "\0"  # starts the name of a lane's route for probes; no configured name can
-BUSY_ALONE, BUSY_BESIDE_OURS = 0.5, 30  # seconds for which a lane's word that it is busy stands
+MAX_TOUCHED, MAX_TOUCHED_OFFLOADED = 0.5, 0.25  # default shares of the experts that a batch may touch
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
 class Sparsity(NamedTuple):
@@ -45,47 +51,143 @@ class Load(NamedTuple):
 IDLE = Load()
 
 
-@dataclass(slots=True, eq=False)
-class Lane:
-    id: str
+class Spec(NamedTuple):
+    """What routes.yaml says of a lane."""
+
     name: str
-    state: State = State.UP
-    detail: str = ""  # why it is not up
+    entry: str  # its key under `lanes`, which several lanes share if the server has several models
+    settings: models.Lane
+    timeouts: models.Timeouts
+    placement: Placement
+
+
+class Limits(NamedTuple):
+    """What a lane can take: the admin's word joined with the engine's."""
+
     slots: int = 1
-    on_trial: bool = False  # it has rested, and one request is to show whether it works
-    allowed: int | None = None  # fewer streams than its slots: on trial, or while replicas cannot see each other
     context: int | None = None
     context_pool: int | None = None
     sparsity: Sparsity | None = None
     lacks: frozenset[Api | Feature] = frozenset()
-    truncates: bool = False  # it cuts a long prompt instead of refusing it
-    counts: bool = True  # its engine can count a prompt
-    loaded: bool = True
-    probeable: bool = False  # a speed probe would be sent, if the lane were idle
-    # One stream says nothing about two, so under a floor of over half its speed, only a probe can find out.
-    next_pair: int = 0  # the profile's count of samples from which one may be sent
-    batch_wanted: int = 0  # the streams of its next probe, if more than one
-    down_at: float = -math.inf  # when it last went down
-    busy_with: int = 0  # the streams that it had of ours when it last said that it was busy
-    busy_until: float = -math.inf
-    spans_boards: bool = False
-    profile: Profile = field(default_factory=Profile)
-    cache: PromptCache = field(default_factory=PromptCache)
+
+
+class Condition(NamedTuple):
+    state: State = State.UP
+    detail: str = ""  # why it is not up
+    since: float = 0
+    allowed: int | None = None  # fewer streams than its slots: on trial, or while replicas cannot see each other
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    id: str  # from its server's address and its model, so that it outlives a change of name
+    # The fleet's:
+    spec: Spec
+    server: Server
+    facts: Facts | None = None  # None until the server has listed the model
+    limits: Limits = field(default_factory=Limits)
+    condition: Condition = field(default_factory=Condition)
+    gpu_fault: str = ""
     neighbours: tuple["Lane", ...] = ()
     partners: tuple["Lane", ...] = ()  # those with the same `exclusive` name
     routes: tuple[str, ...] = ()
-    leases: list[Lease] = field(default_factory=list)  # the ledger's own list
-    holds: list[Hold] = field(default_factory=list)  # those of other replicas; the ledger's own list
+    removed: bool = False  # from the config; it stays until its streams have ended
+    # The lease book's:
+    leases: list[Lease] = field(default_factory=list)  # of all replicas
+    holds: list[Hold] = field(default_factory=list)  # of the other replicas
+    cache: PromptCache = field(default_factory=PromptCache)
+    profile: Profile = field(default_factory=Profile)
+    # Kept by `health` and `probing`:
+    breaker: Breaker = field(default_factory=Breaker)
+    overflowed: bool = False  # its slots have turned out to share one context
+    probes_paused: bool = False
+    batch_to_probe: int = 1  # the streams of its next speed probe
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def settings(self) -> models.Lane:
+        return self.spec.settings
+
+    @property
+    def timeouts(self) -> models.Timeouts:
+        return self.spec.timeouts
+
+    @property
+    def placement(self) -> Placement:
+        return self.spec.placement
+
+    @property
+    def state(self) -> State:
+        return self.condition.state
+
+    @property
+    def slots(self) -> int:
+        return self.limits.slots
+
+    @property
+    def context(self) -> int | None:
+        return self.limits.context
+
+    @property
+    def listed_context(self) -> int | None:
+        """For display. Admission does not trust a figure that another client may have set."""
+        return self.context or (self.facts.context if self.facts else None)
+
+    @property
+    def loaded(self) -> bool:
+        return not self.facts or self.facts.loaded
+
+    @property
+    def model(self) -> str:
+        """The name that the server knows it by."""
+        return self.facts.model if self.facts else self.settings.model or ""
+
+    @property
+    def model_name(self) -> str:
+        """Equal for lanes that have the same model."""
+        return same_model(self.settings.model or self.model)
+
+    @property
+    def spellings(self) -> set[str]:
+        """The names that mean it, however many models its server has."""
+        entry = self.spec.entry
+        return {entry, f"{entry}/{self.model}", f"{entry}/{self.model.removesuffix(':latest')}"}
+
+    @property
+    def may_continue(self) -> bool:
+        return self.server.engine.may_continue if self.settings.continues is None else self.settings.continues
+
+    @property
+    def quantization(self) -> str | None:
+        return self.settings.quantization or (self.facts.quantization if self.facts else None)
+
+    @property
+    def most_streams(self) -> int:
+        """By its slots and its sparsity."""
+        sparsity = self.limits.sparsity
+        return min(self.slots, sparsity.largest_batch) if sparsity else self.slots
+
+    @property
+    def identity(self) -> str:
+        """What its speed depends on. Empty while the server has not said."""
+        if not self.facts:
+            return ""
+        place = self.placement
+        gpus = None if place.gpus is None else sorted(place.gpus)
+        return digest(self.server.engine.name, self.facts.build, self.model, self.quantization, gpus, place.offloaded)
+
+    @property
+    def probeable(self) -> bool:
+        """Whether a speed probe would be sent, if the lane were idle. A probe never loads a model."""
+        return self.state is State.UP and self.loaded and not self.probes_paused and Api.CHAT not in self.limits.lacks
 
     @property
     def idle(self) -> bool:
         """Whether its hardware is: neighbours count."""
         return not self.leases and not any(lane.leases for lane in self.neighbours)
-
-    def note_busy(self, now: float) -> None:
-        """It has turned one of its leases away. The others show its real limit; with none, someone else has it."""
-        self.busy_with = len(self.leases) - 1
-        self.busy_until = now + (BUSY_BESIDE_OURS if self.busy_with else BUSY_ALONE)
 
     def prompt_tokens(self, demand: Demand) -> int:
         return demand.counted.get(self.name) or self.profile.tokenizer.estimate(demand.prompt)
@@ -95,17 +197,16 @@ class Lane:
             return IDLE
         batch, context, pool, floor, stall, writing = 0, 0.0, 0.0, 0.0, 0.0, False
         for lease in self.leases:
-            tokens = lease.tokens if lease.watched else lease.tokens_at(now)
+            tokens = lease.tokens_at(now)
             batch += lease.slots
             context += (lease.prompt_tokens + tokens) * lease.slots
-            if self.context_pool:
+            if self.limits.context_pool:
                 pool += pool_need(lease.prompt_tokens, lease.max_tokens, lease.slots, lease.set_aside, tokens)
             if lease.floor > floor:
                 floor = lease.floor
-            if lease.first_at is None or lease.first_at > now:
+            if lease.reading(now):
                 stall += lease.stall
-            if lease.max_tokens != 0:
-                writing = True
+            writing = writing or lease.writes
         return Load(batch, context, pool, floor, stall, writing)
 
     def step(self, load: Load) -> tuple[float, float] | None:
@@ -121,35 +222,23 @@ def pool_need(
     return (prompt + (ahead if max_tokens is None else min(max_tokens, ahead))) * slots
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Route:
-    name: str
-    settings: models.Route
-    lanes: tuple[Lane, ...]
-    fallback: tuple[Lane, ...] = ()
-    members: dict[Lane, int] = field(init=False)  # each lane's place in `lanes`
-    least_context: float = field(init=False)
-    cursor: int = 0  # these two serve only a large route: see `shortlist`
-    homes: OrderedDict[bytes, Lane] = field(default_factory=OrderedDict)
-    _rivals: frozenset[str] | None = None
+def limits_of(lane: Lane) -> Limits:
+    settings, facts = lane.settings, lane.facts or Facts("")
+    context = _context(settings, facts, lane.server.engine.truncates)
+    pool = settings.context_pool or (context if lane.overflowed else facts.context_pool)
+    return Limits(settings.slots or facts.slots, context, pool, _sparsity(settings, facts), facts.lacks)
 
-    def __post_init__(self) -> None:
-        self.members = {lane: place for place, lane in enumerate(self.lanes)}
-        self.measure()
 
-    def measure(self) -> None:
-        """To be called when a lane's context changes."""
-        self.least_context = min((lane.context for lane in self.all_lanes if lane.context), default=float("inf"))
+def _context(settings: models.Lane, facts: Facts, truncates: bool) -> int | None:
+    if not facts.context_is_ours:
+        return None  # so the first request loads the model, and sees the context that we get
+    if truncates and not facts.loaded and settings.context:
+        return settings.context  # the engine's figure is only remembered, and the admin may know better
+    return min(filter(None, (settings.context, facts.context)), default=None)
 
-    @property
-    def all_lanes(self) -> tuple[Lane, ...]:
-        return self.lanes + self.fallback
 
-    @property
-    def rivals(self) -> frozenset[str]:
-        """The routes that want the same hardware, itself among them."""
-        if self._rivals is None:
-            near = {other for lane in self.all_lanes for other in (lane, *lane.neighbours, *lane.partners)}
-            own = (name for lane in near for name in lane.routes if not name.startswith(OWN_ROUTE))
-            self._rivals = frozenset({self.name, *own})
-        return self._rivals
+def _sparsity(settings: models.Lane, facts: Facts) -> Sparsity | None:
+    experts = settings.experts or models.Experts()
+    counts = (experts.total, experts.active) if experts.total and experts.active else facts.experts
+    limit = experts.max_touched or (MAX_TOUCHED_OFFLOADED if experts.offloaded else MAX_TOUCHED)
+    return Sparsity(*counts, limit) if counts else None

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from gateway.domain import CacheChange, Prompt
@@ -100,42 +100,26 @@ class PromptCache:
     def __init__(self) -> None:
         self.shared = False
         self._prompts: list[tuple[frozenset[bytes], int]] = []  # (hashes, tokens), oldest first
-        self._lane = ""
-        self._report: Callable[[CacheChange], None] | None = None
-
-    def report_to(self, listener: Callable[[CacheChange], None], lane_id: str) -> None:
-        """The listener hears of each `take` and `put`, so that other replicas can `replay` them."""
-        self._report, self._lane = listener, lane_id
 
     def share_of(self, prompt: Prompt) -> float:
         return self._best(prompt)[0] / prompt.length if self._prompts and prompt.prefixes else 0
 
-    def take(self, prompt: Prompt, idle_slots: int) -> None:
-        """A request has taken a slot, which leaves `idle_slots`."""
-        self._take(prompt, idle_slots)
-        if self._report:
-            self._report(CacheChange(self._lane, prompt.prefixes, prompt.length, idle_slots=idle_slots))
-
-    def put(self, prompt: Prompt, tokens: int, pool: int | None) -> None:
-        self._put(prompt, tokens, pool)
-        if self._report:
-            self._report(CacheChange(self._lane, prompt.prefixes, prompt.length, tokens=tokens))
-
-    def replay(self, change: CacheChange, pool: int | None) -> None:
+    def apply(self, change: CacheChange, pool: int | None) -> None:
         prompt = Prompt(length=change.length, prefixes=change.prefixes)
         if change.tokens is None:
-            self._take(prompt, change.idle_slots)
+            self.take(prompt, change.idle_slots)
         else:
-            self._put(prompt, change.tokens, pool)
+            self.put(prompt, change.tokens, pool)
 
-    def _take(self, prompt: Prompt, idle_slots: int) -> None:
+    def take(self, prompt: Prompt, idle_slots: int) -> None:
+        """A request has taken a slot, which leaves `idle_slots`."""
         if self._prompts:
             covered, index = self._best(prompt)
             if covered and (not self.shared or covered > prompt.length / 2):
                 del self._prompts[index]
             del self._prompts[: max(len(self._prompts) - (SHARED_PROMPTS if self.shared else idle_slots), 0)]
 
-    def _put(self, prompt: Prompt, tokens: int, pool: int | None) -> None:
+    def put(self, prompt: Prompt, tokens: int, pool: int | None) -> None:
         self._prompts.append((frozenset(digest for _, digest in prompt.prefixes), tokens))
         del self._prompts[:-SHARED_PROMPTS]
         while pool and len(self._prompts) > 1 and sum(size for _, size in self._prompts) > pool:

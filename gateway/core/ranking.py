@@ -1,12 +1,12 @@
 """Which of a route's lanes are in the running, and which of those that pass the rules is best."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from gateway.core.lane import Lane, Route
+from gateway.core.lane import Lane
+from gateway.core.route import Route
 from gateway.core.rules import Offer, unable
-from gateway.domain import POOL_OUTPUT, Code, Demand, Reason, Refusal
+from gateway.domain import POOL_OUTPUT, Code, Demand, Prompt, Reason, Refusal, State
 
 TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
@@ -24,14 +24,14 @@ class Tier(NamedTuple):
     floor: float
 
 
-def choose_tier(route: Route, demand: Demand, now: float, queued_since: float = math.inf) -> Tier | Refusal:
+def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = False) -> Tier | Refusal:
     """An empty tier means that a lane is loading, busy with others or perhaps restarting, and is worth waiting for."""
     reasons, after_trial = [], None
     for lanes in (route.lanes, route.fallback):
         for lane in lanes:
             if reason := unable(lane, demand, demand.floor, now):
                 reasons.append(reason)
-            elif lane.on_trial and lane.leases:  # it may hang again, so it is waited for only as the last hope
+            elif lane.breaker.on_trial and lane.leases:  # it may hang again, so it is waited for only as the last hope
                 after_trial = after_trial or Tier(lanes, demand.floor)
             else:
                 return Tier(lanes, demand.floor)
@@ -47,10 +47,30 @@ def choose_tier(route: Route, demand: Demand, now: float, queued_since: float = 
         if speeds:
             return Tier(tuple(lane for lane in speeds if speeds[lane] >= EQUALLY_FAST * max(speeds.values())), 0)
         reasons = [reason for reason in relaxed.values() if reason]
-    restarting = {lane.name for lane in route.all_lanes if queued_since < lane.down_at > now - RESTART}
+    restarting = {lane.name for lane in route.all_lanes if has_queued and _may_be_restarting(lane, demand, now)}
     if any(r.code in (Code.LOADING, Code.SLOTS) or (r.code is Code.DOWN and r.lane in restarting) for r in reasons):
         return Tier((), demand.floor)
     return _refusal(demand, reasons)
+
+
+def hopeless(route: Route, demand: Demand, now: float) -> Refusal | None:
+    tier = choose_tier(route, demand, now)
+    return tier if isinstance(tier, Refusal) else None
+
+
+def any_able(route: Route | None, demand: Demand, now: float) -> Lane:
+    """For work that needs no lease. Raises a Refusal if there is none."""
+    tier = choose_tier(route, demand, now) if route else Tier((), 0)
+    if isinstance(tier, Refusal):
+        raise tier
+    if able := [lane for lane in tier.lanes if not unable(lane, demand, 0, now)]:
+        return max(able, key=lambda lane: lane.loaded)
+    raise Refusal(503, "no_lane_available", f"The lanes of `{demand.route}` are loading.", retry_after=2)
+
+
+def _may_be_restarting(lane: Lane, demand: Demand, now: float) -> bool:
+    """Only a lane that went down under a request is waited for."""
+    return lane.state is State.DOWN and lane.condition.since > max(demand.arrived, now - RESTART)
 
 
 def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
@@ -67,23 +87,25 @@ def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
     return Refusal(400, "invalid_request", f"No lane can serve this request. {why}")
 
 
-def shortlist(route: Route, demand: Demand, dry: bool) -> Iterator[Lane]:
+def shortlist(route: Route, prompt: Prompt) -> Iterator[Lane]:
     """A large route's lanes, in the order to look at them until there are ENOUGH_OFFERS: the one that had this
     conversation, and then the rest in rotation."""
-    home = next((route.homes[digest] for _, digest in reversed(demand.prompt.prefixes) if digest in route.homes), None)
+    home = next((route.homes[digest] for _, digest in reversed(prompt.prefixes) if digest in route.homes), None)
     if home:
         yield home
-    start = route.cursor
     for step in range(1, len(route.lanes) + 1):
-        place = (start + step) % len(route.lanes)
-        route.cursor = start if dry else place
-        if (lane := route.lanes[place]) is not home:
+        if (lane := route.lanes[(route.cursor + step) % len(route.lanes)]) is not home:
             yield lane
 
 
-def note_home(route: Route, demand: Demand, lane: Lane) -> None:
-    if demand.prompt.prefixes and lane in route.members:
-        route.homes[demand.prompt.prefixes[-1][1]] = lane
+def note_choice(route: Route, prompt: Prompt, chosen: Lane, last_offered: Lane) -> None:
+    route.cursor = route.members.get(last_offered, route.cursor)
+    note_home(route, prompt, chosen)
+
+
+def note_home(route: Route, prompt: Prompt, lane: Lane) -> None:
+    if len(route.lanes) > LARGE_ROUTE and prompt.prefixes and lane in route.members:
+        route.homes[prompt.prefixes[-1][1]] = lane
         if len(route.homes) > HOMES_PER_LANE * len(route.lanes):
             route.homes.popitem(last=False)
 
@@ -110,7 +132,7 @@ def finish(offer: Offer, demand: Demand) -> float:
 def best(offers: list[Offer], demand: Demand) -> Offer:
     def rank(offer: Offer) -> tuple[float, bool, int]:
         lane = offer.lane
-        unproven = lane.spans_boards and not all(each.lane.profile.count for each in offers)
+        unproven = lane.placement.spans_boards and not all(each.lane.profile.count for each in offers)
         return finish(offer, demand) * (1.1 if unproven else 1), unproven, len(lane.leases)
 
     return min(offers, key=rank) if len(offers) > 1 else offers[0]
@@ -127,7 +149,23 @@ def finish_after_waiting(lane: Lane, reason: Reason, demand: Demand, now: float)
     return load.stall + wait + prefill + reply_length(demand.max_tokens) * step
 
 
-def cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
+def worth_waiting_for(
+    offer: Offer, awaited: Mapping[Lane, Reason], demand: Demand, now: float
+) -> tuple[Lane, Reason | None] | None:
+    """A lane to wait for instead of taking the offer, and perhaps the reason to give for the offer's lane."""
+    for lane, reason in awaited.items():
+        if (left := _cache_patience(offer, lane, reason, demand, now) - (now - demand.arrived)) > 0:
+            message = f"free, but {lane.name} has this prompt cached and is waited for, {left:.1f} s at most"
+            return lane, Reason(Code.CACHE, offer.lane.name, message, left)
+    for lane, reason in awaited.items():
+        # An idle neighbour gets its first probe now. Under steady load it would never be idle again.
+        never_measured = reason.code is Code.UNMEASURED and not lane.profile.count
+        if never_measured and lane.probeable and lane.idle and lane in offer.lane.neighbours:
+            return lane, None
+    return None
+
+
+def _cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
     """How long a busy lane's cache is worth waiting for instead of taking the offer: the prefill that it saves."""
     share = lane.cache.share_of(demand.prompt)
     if not share or offer.prefill is None:

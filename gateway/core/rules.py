@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gateway.core.lane import Lane, Load, pool_need
 from gateway.core.speed.curve import KNOWN
-from gateway.domain import FLOOR_TOKENS, Code, Demand, Lease, Reason, State
+from gateway.domain import FLOOR_TOKENS, OWN_ROUTE, Code, Demand, Lease, Reason, State
 
 RESERVE_MARGIN = 1.03  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
@@ -43,7 +43,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
         return demand.failed[name]
     if demand.only is not None and name not in demand.only:
         return Reason(Code.UNSUPPORTED, name, "cannot take over this conversation")
-    if lane.lacks and (missing := lane.lacks & {demand.api, *demand.needs}):
+    if lane.limits.lacks and (missing := lane.limits.lacks & {demand.api, *demand.needs}):
         what = f"/v1/{demand.api}" if demand.api in missing else " or ".join(sorted(missing))
         return Reason(Code.UNSUPPORTED, name, f"does not serve {what}")
     if lane.context and (tokens := needed_context(lane, demand)) >= lane.context:
@@ -55,11 +55,13 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
         if speed is not None and speed < floor and certain and not lapsed:
             return Reason(Code.TOO_SLOW, name, f"reaches {speed:.1f} tok/s alone, under the floor of {floor:g}")
     if lane.state is not State.UP:
-        return Reason(Code(lane.state), name, f"{lane.state} ({lane.detail})" if lane.detail else lane.state)
+        return Reason(
+            Code(lane.state), name, f"{lane.state} ({lane.condition.detail})" if lane.condition.detail else lane.state
+        )
     if demand.choices > lane.slots and not demand.batch:
         return Reason(Code.UNSUPPORTED, name, f"has {lane.slots} slots for {demand.choices} choices")
-    if now < lane.busy_until and not lane.busy_with:
-        return Reason(Code.SLOTS, name, "says that it is busy", lane.busy_until - now)
+    if now < lane.breaker.busy_until and not lane.breaker.busy_with:
+        return Reason(Code.SLOTS, name, "says that it is busy", lane.breaker.busy_until - now)
     return _unable_for_choices(lane, demand, floor) if demand.choices > 1 else None
 
 
@@ -84,11 +86,11 @@ def _speed_of_choices(lane: Lane, demand: Demand) -> float | None:
 def needed_context(lane: Lane, demand: Demand) -> int:
     if lane.name in demand.counted:
         return demand.counted[lane.name]
-    if lane.truncates:
+    if lane.server.engine.truncates:
         return lane.profile.tokenizer.at_most(demand.prompt)
     # This lane refuses what is too long, so it gets the benefit of the doubt: a wide one if it will be asked to count.
     estimate = int(lane.profile.tokenizer.estimate(demand.prompt) * demand.prompt.longest)
-    return estimate if estimate > (2 if lane.counts else 1.1) * (lane.context or 0) else 0
+    return estimate if estimate > (2 if lane.server.engine.counts else 1.1) * (lane.context or 0) else 0
 
 
 def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Reason:
@@ -105,7 +107,7 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
     if demand.choices > 1 and lane.idle and (_speed_of_choices(lane, demand) or floor) < floor:
         return Reason(Code.UNMEASURED, lane.name, f"its speed with {demand.choices} choices is being measured")
     batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
-    writing = load.writing or demand.max_tokens != 0
+    writing = load.writing or demand.writes
     loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}
     for other in lane.neighbours:
         if other.leases:
@@ -121,32 +123,32 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Re
 
 
 def _room(lane: Lane, load: Load, demand: Demand, prompt: int, now: float) -> Reason | None:
-    if load.batch and load.batch + demand.choices > (slots := lane.allowed or lane.slots):
+    if load.batch and load.batch + demand.choices > (slots := lane.condition.allowed or lane.slots):
         return Reason(Code.SLOTS, lane.name, f"{load.batch} of {slots} slots are taken")
-    if now < lane.busy_until and load.batch >= lane.busy_with:
-        return Reason(Code.SLOTS, lane.name, f"says that it is busy with {lane.busy_with} streams")
+    if now < lane.breaker.busy_until and load.batch >= lane.breaker.busy_with:
+        return Reason(Code.SLOTS, lane.name, f"says that it is busy with {lane.breaker.busy_with} streams")
     for partner in lane.partners:
         if partner.leases:
             return Reason(Code.EXCLUSIVE, lane.name, f"its exclusive partner {partner.name} is running")
-    if lane.context_pool and load.batch:
+    if lane.limits.context_pool and load.batch:
         need = pool_need(prompt, demand.max_tokens, demand.choices, demand.set_aside)
-        if load.pool + need > lane.context_pool:
-            message = f"needs {need:.0f} tokens of context, and {load.pool:.0f} of {lane.context_pool} are taken"
+        if load.pool + need > lane.limits.context_pool:
+            message = f"needs {need:.0f} tokens of context, and {load.pool:.0f} of {lane.limits.context_pool} are taken"
             return Reason(Code.POOL, lane.name, message)
     return None
 
 
 def _sparsity(lane: Lane, running: int, joining: int) -> Reason | None:
-    if not (lane.sparsity and running) or running + joining <= lane.sparsity.largest_batch:
+    if not (lane.limits.sparsity and running) or running + joining <= lane.limits.sparsity.largest_batch:
         return None
-    touched, limit = lane.sparsity.touched(running + joining), lane.sparsity.max_touched
+    touched, limit = lane.limits.sparsity.touched(running + joining), lane.limits.sparsity.max_touched
     message = f"{running + joining} streams would touch {touched:.0%} of the experts, over {limit:.0%}"
     return Reason(Code.SPARSITY, lane.name, message)
 
 
 def _in_doubt(lane: Lane, prompt: int, floor: float, now: float) -> bool:
     """A probe is cheaper than a broken floor. Where none can be sent, the request is the trial."""
-    if lane.profile.suspect or (lane.batch_wanted and lane.idle):
+    if lane.profile.suspect or (lane.batch_to_probe > 1 and lane.idle):
         return True
     speed = lane.profile.solo_speed(prompt, now)[0]
     return lane.idle if speed is None else speed < floor
@@ -220,24 +222,35 @@ def _stall(offer: Offer, demand: Demand, loads: dict[Lane, Load], now: float) ->
     return None
 
 
-def grant(offer: Offer, demand: Demand, lease_id: str, now: float) -> Lease:
+def lease_for(offer: Offer, demand: Demand, lease_id: str, now: float) -> Lease:
     step = offer.steps[offer.lane]
     return Lease(
-        lease_id, offer.lane.id, now, demand.key, demand.route, offer.floor, demand.choices,
-        offer.prompt_tokens, demand.max_tokens, offer.uncached, offer.stall, step.planned if step else 0,
-        request=demand.id, set_aside=demand.set_aside,
-    )  # fmt: skip
+        id=lease_id,
+        lane=offer.lane.id,
+        admitted_at=now,
+        key=demand.key,
+        route=demand.route if isinstance(demand.route, str) else OWN_ROUTE,
+        floor=offer.floor,
+        slots=demand.choices,
+        prompt_tokens=offer.prompt_tokens,
+        max_tokens=demand.max_tokens,
+        uncached=offer.uncached,
+        stall=offer.stall,
+        step=step.planned if step else 0,
+        request=demand.id,
+        set_aside=demand.set_aside,
+    )
 
 
-def credit(lease: Lease, offer: Offer) -> None:
-    """Marks a lease whose tokens will not be seen, so that they are credited from its predicted first one."""
+def mark_unobserved(lease: Lease, first_at: float) -> None:
+    """Its tokens will not be seen, so they are credited from its predicted first one."""
     lease.watched = False
-    if lease.max_tokens != 0:
-        lease.first_at = lease.counted_at = lease.admitted_at + offer.ahead + (offer.prefill or 0)
+    if lease.writes:
+        lease.first_at = lease.counted_at = first_at
         lease.tokens = 1
 
 
-def charge(lane: Lane, newcomer: Lease, now: float) -> None:
+def apply_stall(lane: Lane, newcomer: Lease, now: float) -> None:
     """Applies an admission, already among the lane's leases, to the streams whose progress is only credited."""
     for each in (lane, *lane.neighbours):
         unwatched = [lease for lease in each.leases if not lease.watched and lease is not newcomer]

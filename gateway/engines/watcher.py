@@ -1,4 +1,4 @@
-"""One engine process: what it is, whether it is up, and which models it has."""
+"""Watches one server: what it is, whether it is up, and which models it has."""
 
 import asyncio
 import copy
@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gateway.config.models import Config, Lane
+from gateway.core.server import ServerReport
 from gateway.domain import Facts, Kind, State
 from gateway.engines.connection import REFUSED, Connection, changed_at
 from gateway.engines.faults import Fault
@@ -23,12 +24,12 @@ log = logging.getLogger("pacelane")
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (LlamaCpp, Ollama, Vllm, Engine)}
 # By `owned_by`. koboldcpp and TabbyAPI imitate the pages by which Ollama and llama.cpp are otherwise known.
 OWNERS = {"llamacpp": LlamaCpp, "vllm": Vllm, "llama-swap": Engine, "koboldcpp": Engine, "tabbyAPI": Engine}
-BLIP = 1.5  # seconds for which probes must get errors, since going down refuses the whole queue
-INTERVAL, INTERVAL_WHEN_OUT = 5, 0.5  # seconds between probes
+FAILING_TO_BE_DOWN = 1.5  # seconds for which checks must get errors, since going down refuses the whole queue
+INTERVAL, INTERVAL_WHEN_OUT = 5, 0.5  # seconds between health checks
 
 
 class Address(NamedTuple):
-    """Lanes that agree on all of this share a Server."""
+    """Lanes that agree on all of this share a Watcher."""
 
     url: str
     engine: str | None
@@ -42,22 +43,34 @@ class Address(NamedTuple):
         key = lane.api_key.get_secret_value() if lane.api_key else None
         return cls(lane.url, lane.engine, key, lane.ca_file, config.timeouts_of(lane).connect, changed_at(lane.ca_file))
 
+    def same_process(self, other: "Address") -> bool:
+        return (self.url, self.engine) == (other.url, other.engine)
 
-class Server:
-    def __init__(self, address: Address, on_change: Callable[["Server"], None] = lambda _: None) -> None:
+
+class Watcher:
+    def __init__(
+        self, address: Address, number: int = 0, on_change: Callable[[ServerReport], None] = lambda _: None
+    ) -> None:
+        self.address, self.id = address, number
         self.connection = Connection(address.url, address.api_key, address.ca_file, address.connect_timeout)
         self.engine = ENGINES[address.engine or "openai"](self.connection)
         self.state, self.detail = State.LOADING, "not probed yet"
         self.models: list[Facts] = []  # the last known, which outlive an outage
-        self.probed = asyncio.Event()
+        self.checked = asyncio.Event()
         self.starts = 0  # how often it has come up
         self.identified = address.engine is not None
         self._configured = address.engine is not None
-        self._failing_since: float | None = None  # while probes fail and the server still counts as up
+        self._failing_since: float | None = None  # while checks fail and the server still counts as up
         self._on_change = on_change
         self._asked = asyncio.Event()
+        self._jitter = random.Random(number)
 
-    def inherit(self, other: "Server") -> None:
+    @property
+    def report(self) -> ServerReport:
+        traits, models = self.engine.traits, tuple(self.models)
+        return ServerReport(self.id, self.state, self.detail, traits, self.identified, models, self.starts)
+
+    def inherit(self, other: "Watcher") -> None:
         """Starts from what is known of the same process under other settings."""
         self.engine = copy.copy(other.engine)
         self.engine.attach(self.connection)
@@ -76,19 +89,19 @@ class Server:
         pause = INTERVAL_WHEN_OUT
         while True:
             self._asked.clear()
-            await self.probe()
-            # Fast after a change, slower while nothing happens; jittered so that a fleet is not probed in step.
+            await self.check()
+            # Fast after a change, slower while nothing happens; jittered so that a fleet is not asked in step.
             sound = self.state is State.UP and not self._failing_since
             pause = INTERVAL if sound else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
             with suppress(TimeoutError):
-                async with asyncio.timeout(pause * random.uniform(0.8, 1)):
+                async with asyncio.timeout(pause * self._jitter.uniform(0.8, 1)):
                     await self._asked.wait()
                 await asyncio.sleep(0.05)  # many requests may ask at once
 
-    def probe_soon(self) -> None:
+    def check_soon(self) -> None:
         self._asked.set()
 
-    async def probe(self) -> None:
+    async def check(self) -> None:
         now, since, self._failing_since = time.monotonic(), self._failing_since, None
         try:
             if not self._configured and self.state is not State.UP:
@@ -106,19 +119,20 @@ class Server:
                 self._set(State.DOWN, fault.summary)
             elif fault.kind is not Kind.TIMEOUT:  # a busy engine can be slow to answer
                 self._failing_since = since or now
-                if now - self._failing_since >= BLIP:
+                if now - self._failing_since >= FAILING_TO_BE_DOWN:
                     self._set(State.DOWN, fault.summary)
-        except Exception:  # if probing ended here, the lane would never be heard of again
+        except Exception:  # if checking ended here, the lane would never be heard of again
             self._set(State.DOWN, f"its answers are not those of {self.engine.name}; check `url` and `engine`")
-        self.probed.set()
+        self.checked.set()
 
-    def report(self, fault: Fault) -> None:
-        """A real request has shown the server to be out, which is news sooner than a probe would bring it."""
-        if fault.kind is Kind.UNREACHABLE:
-            self._set(State.DOWN, fault.summary)
-        elif fault.kind is Kind.LOADING:
+    def note_failure(self, kind: Kind, summary: str) -> None:
+        """A real request can show the server to be out, which is news sooner than a check would bring it."""
+        if kind is Kind.UNREACHABLE:
+            self._set(State.DOWN, summary)
+        elif kind is Kind.LOADING:
             self._set(State.LOADING, "")
-        self.probe_soon()
+        if kind in (Kind.UNREACHABLE, Kind.LOADING, Kind.BROKEN, Kind.TIMEOUT, Kind.ERROR):
+            self.check_soon()
 
     async def _identify(self) -> None:
         kind: type[Engine] | None = None
@@ -154,4 +168,4 @@ class Server:
             level = logging.WARNING if state is State.DOWN else logging.INFO
             log.log(level, "%s is %s%s", self.connection.url, state, f": {detail}" if detail else "")
         self.state, self.detail, self.models = state, detail, models
-        self._on_change(self)
+        self._on_change(self.report)

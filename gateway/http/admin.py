@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from litestar import Response, get, post
 from litestar.response import Stream
 
-from gateway.core.lane import Route
+from gateway.core.lane import Lane
+from gateway.core.route import Route
 from gateway.domain import Prompt, Refusal, invalid
 from gateway.http.gateway import Gateway
 from gateway.http.pages import AnyRequest, gateway_of, tail_of
@@ -17,7 +19,6 @@ from gateway.protocols.chat import Chat
 from gateway.relay.call import Call
 from gateway.relay.demand import demand_of
 from gateway.runtime.calibration import calibrate
-from gateway.runtime.lane import LiveLane
 from gateway.runtime.ledger.local import Kept
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
@@ -78,7 +79,8 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
     settings, driver = route.settings, gateway.driver
     demand = demand_of(call, chat, route, final)
     if size is not None:
-        demand.prompt, demand.counted = Prompt(fixed=size), {lane.name: max(size, 1) for lane in route.all_lanes}
+        counted = {lane.name: max(size, 1) for lane in route.all_lanes}
+        demand = replace(demand, prompt=Prompt(fixed=size), counted=counted)
     if settings.kind == "lanes":
         return driver.explain(route, demand)
     names = settings.parts(asked=True)
@@ -120,7 +122,7 @@ async def lane_action(request: AnyRequest) -> Response[Any]:
     return json({"lane": name, "state": lanes[0].state, "streams": streams})
 
 
-async def _calibration(gateway: Gateway, lanes: list[LiveLane]) -> AsyncIterator[bytes]:
+async def _calibration(gateway: Gateway, lanes: list[Lane]) -> AsyncIterator[bytes]:
     try:
         for lane in lanes:
             async for news in calibrate(gateway.driver, lane):

@@ -9,10 +9,10 @@ from litestar import Request, Response, get
 from litestar.datastructures import State
 from litestar.response import Redirect
 
+from gateway.core.fleet import Fleet
 from gateway.domain import Refusal
 from gateway.http.gateway import Gateway
 from gateway.relay.call import may_use, split_suffix
-from gateway.runtime.fleet import Fleet
 
 AnyRequest = Request[Any, Any, State]
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -104,4 +104,4 @@ def _context(fleet: Fleet, name: str) -> int | None:
     route = fleet.routes[name]
     if parts := route.settings.parts(asked=False):
         return min(filter(None, (_context(fleet, part) for part in parts)), default=None)
-    return max(filter(None, (fleet.by_id[lane.id].listed_context for lane in route.all_lanes)), default=None)
+    return max(filter(None, (lane.listed_context for lane in route.all_lanes)), default=None)

@@ -17,9 +17,7 @@ from gateway.protocols.sse import EventReader
 from gateway.relay.alarm import Alarm
 from gateway.relay.call import Outlet
 from gateway.relay.offload import off_loop_if_large
-from gateway.runtime.desk import Admission
-from gateway.runtime.driver import Driver
-from gateway.runtime.outcomes import Unreadable
+from gateway.runtime.lease import HeldLease
 
 log = logging.getLogger("pacelane")
 
@@ -27,10 +25,9 @@ AFTER_FINISH = 2  # seconds that a lane gets for its usage and its last byte
 
 
 class Attempt:
-    def __init__(self, driver: Driver, admission: Admission, adapter: Adapter, outlet: Outlet) -> None:
-        self._driver = driver
-        self._admission = admission
-        self._lane = admission.lane
+    def __init__(self, held: HeldLease, adapter: Adapter, outlet: Outlet) -> None:
+        self._held = held
+        self._lane = held.lane
         self._adapter = adapter
         self._outlet = outlet
         self._idle = self._lane.timeouts.idle
@@ -42,8 +39,8 @@ class Attempt:
         adapter, lane = self._adapter, self._lane
         if isinstance(adapter, Chat) and adapter.uncounted:
             with suppress(Fault):
-                adapter.recount(await lane.server.engine.count_text(lane.model, adapter.uncounted) or 0)
-            if end := adapter.end_if_spent(self._admission.lease.prompt_tokens):
+                adapter.recount(await self._held.watcher.engine.count_text(lane.model, adapter.uncounted) or 0)
+            if end := adapter.end_if_spent(self._held.lease.prompt_tokens):
                 return end
         body, self.sent = self._prepare(), True
         try:
@@ -56,7 +53,7 @@ class Attempt:
             log.warning(
                 "%s: %s at %s:%s, reading its reply", lane.name, type(error).__name__, place.filename, place.lineno
             )
-            raise Unreadable(Kind.ERROR, "sent a reply that the gateway could not read") from None
+            raise Fault(Kind.UNREADABLE, "sent a reply that the gateway could not read") from None
 
     async def _forward(self, body: Body, headers: dict[str, str]) -> bytes:
         adapter, lane = self._adapter, self._lane
@@ -66,7 +63,7 @@ class Attempt:
                 try:
                     await self._check_fit(body)
                     adapter.context = lane.context
-                    reply = await lane.server.connection.open(f"/v1/{adapter.api}", encode(body), headers)
+                    reply = await self._held.watcher.connection.open(f"/v1/{adapter.api}", encode(body), headers)
                     try:
                         if not adapter.streamed or (not adapter.stream and reply.is_json):
                             data = await reply.read_all()
@@ -78,7 +75,7 @@ class Attempt:
                     alarm.stop()
         except TimeoutError:
             if not adapter.finished or adapter.may_go_on:
-                what = "was silent" if self._admission.meter.events else "sent no token"
+                what = "was silent" if self._held.progress.events else "sent no token"
                 raise Fault(Kind.TIMEOUT, f"{what} for {alarm.seconds:g} s") from None
         except Fault as fault:
             # A finished answer needs no tidy end.
@@ -89,8 +86,8 @@ class Attempt:
         return adapter.end()
 
     def _prepare(self) -> Body:
-        adapter, lane, demand = self._adapter, self._lane, self._admission.demand
-        engine = lane.server.engine
+        adapter, lane, demand = self._adapter, self._lane, self._held.demand
+        engine = self._held.watcher.engine
         body = adapter.prepare(engine, lane.model)
         if engine.limit_must_fit and demand.max_tokens and lane.context:
             room = lane.context - (demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt))
@@ -101,21 +98,21 @@ class Attempt:
         if has_tools:  # any engine's parser may hold an argument back until it is complete
             self._idle = max(self._idle, lane.timeouts.first_token)
         if (has_tools and engine.buffers_tools) or not adapter.streamed:
-            self._driver.desk.credit(self._admission)
+            self._held.unobserved()
         return body
 
     async def _check_fit(self, body: Body) -> None:
         """What only the lane can tell. It is asked under the lease, since asking may load the model."""
-        adapter, lane, demand = self._adapter, self._lane, self._admission.demand
-        engine = lane.server.engine
-        if lane.truncates and not (lane.context and lane.loaded):
+        adapter, lane, demand = self._adapter, self._lane, self._held.demand
+        engine = self._held.watcher.engine
+        if lane.server.engine.truncates and not (lane.context and lane.loaded):
             await self._load_and_look()
-        if lane.truncates and lane.context:
+        if lane.server.engine.truncates and lane.context:
             if (tokens := needed_context(lane, demand)) >= lane.context:
                 summary = f"maximum context length is {lane.context} tokens, the prompt has an estimated {tokens}"
                 raise Fault(Kind.CONTEXT, summary)
             if adapter.api is Api.CHAT:
-                self._room = lane.context - min(self._admission.lease.prompt_tokens, tokens)
+                self._room = lane.context - min(self._held.lease.prompt_tokens, tokens)
         if isinstance(adapter, Chat) and (seam := adapter.seam) and seam.prefix and not lane.settings.continues:
             try:
                 able = await engine.continues(body, seam.prefix, seam.in_reasoning)
@@ -125,23 +122,23 @@ class Attempt:
                 able = False
             if not able:
                 raise Fault(Kind.UNSUPPORTED, "would start the answer again instead of continuing it")
-            lane.gauge.disturb(time.monotonic(), prefill=True)
+            self._held.disturbed()
 
     async def _load_and_look(self) -> None:
         lane = self._lane
-        await lane.server.engine.load(lane.model, lane.timeouts.first_token)
+        await self._held.watcher.engine.load(lane.model, lane.timeouts.first_token)
         for pause in (0, 0.05, 0.2, 1):  # Ollama may list a model only a moment after saying that it has loaded it
             await asyncio.sleep(pause)
-            await lane.server.probe()
+            await self._held.watcher.check()
             if lane.loaded:
                 break
-        lane.gauge.disturb(time.monotonic(), prefill=True)
+        self._held.disturbed()
         if not lane.context:
             raise Fault(Kind.ERROR, "does not tell its context; set `context` for it")
 
     async def _relay(self, reply: Reply, alarm: Alarm) -> None:
-        adapter, admission, outlet = self._adapter, self._admission, self._outlet
-        reader, progress, meter = EventReader(), self._driver.desk.progress, admission.meter
+        adapter, held, outlet = self._adapter, self._held, self._outlet
+        reader, meter = EventReader(), held.progress
         while True:
             chunk = await reply.read()
             out = b""
@@ -151,21 +148,20 @@ class Attempt:
             finally:  # what came before an error in the same read is part of the answer
                 if events := adapter.events:
                     adapter.events = 0
-                    alarm.since = now = time.monotonic()
+                    alarm.since = time.monotonic()
                     if not meter.events:
                         alarm.change(self._idle)
-                        self._driver.outcomes.answered(self._lane, whole=False)
-                    progress(admission, events, adapter.count, now)
+                    held.progressed(events, adapter.count)
                 if out:
                     outlet.write(out)
             if not chunk:
                 return
             if adapter.loading:
-                self._lane.gauge.disturb(time.monotonic(), prefill=True)
+                self._held.disturbed()
             if adapter.finished and adapter.closed:
                 alarm.since = time.monotonic() if alarm.seconds != AFTER_FINISH else alarm.since
                 alarm.change(AFTER_FINISH)
             elif not adapter.finished and self._room and meter.tokens >= self._room and isinstance(adapter, Chat):
-                adapter.cut(Usage(admission.lease.prompt_tokens, round(meter.tokens)))
+                adapter.cut(Usage(held.lease.prompt_tokens, round(meter.tokens)))
                 adapter.usage = NO_USAGE  # an estimate is nothing to learn from
                 return

@@ -4,28 +4,29 @@ from gateway.domain import Api, Code, Demand, Kind, Reason
 from gateway.engines.faults import Fault, LaneRefusal
 from gateway.protocols.adapter import Adapter
 from gateway.relay.call import Call, Outlet
-from gateway.runtime.desk import Desk
+from gateway.runtime.driver import Driver
 from gateway.telemetry import record
 
 
-async def count_tokens(desk: Desk, call: Call, adapter: Adapter, route: str, outlet: Outlet) -> bytes:
-    demand = Demand(call.record.id, route, Api.COUNT_TOKENS)
+async def count_tokens(driver: Driver, call: Call, adapter: Adapter, route: str, outlet: Outlet) -> bytes:
+    failed: dict[str, Reason] = {}
     while True:
-        lane = desk.any_able(demand)
+        lane = driver.any_able(Demand(call.record.id, route, api=Api.COUNT_TOKENS, failed=failed))
+        watcher = driver.discovery.watcher_of(lane)
         entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, route)
         call.record.attempts.append(entry)
         outlet.headers["x-pacelane-lane"] = lane.name
-        body, headers = adapter.prepare(lane.server.engine, lane.model), call.trace.start_attempt(call.headers)
+        body, headers = adapter.prepare(watcher.engine, lane.model), call.trace.start_attempt(call.headers)
         try:
             reply = adapter.whole(
-                await lane.server.connection.fetch(f"/v1/{adapter.api}", body, lane.timeouts.idle, headers)
+                await watcher.connection.fetch(f"/v1/{adapter.api}", body, lane.timeouts.idle, headers)
             )
         except Fault as fault:
             entry.outcome = fault.summary
             if fault.kind is Kind.REFUSED:
                 raise LaneRefusal(fault) from None
             code = Code.UNSUPPORTED if fault.kind is Kind.UNSUPPORTED else Code.FAILED
-            demand.failed[lane.name] = Reason(code, lane.name, fault.summary)
+            failed[lane.name] = Reason(code, lane.name, fault.summary)
         else:
             entry.outcome = record.OK
             return reply

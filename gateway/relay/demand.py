@@ -1,7 +1,9 @@
 """Turns a client's request into what admission sees of it, which holds no text."""
 
-from gateway.core.lane import Route
+import time
+
 from gateway.core.prompts import measure
+from gateway.core.route import Route
 from gateway.domain import Demand, Feature, Prompt
 from gateway.protocols.adapter import Adapter
 from gateway.protocols.fields import Text
@@ -16,16 +18,28 @@ def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, si
     """
     key = call.key
     prompt, needs = (prompt_of(adapter.text), frozenset(adapter.text.needs)) if sized else (Prompt(), frozenset())
-    if Feature.TOOLS in needs and all(Feature.TOOLS in lane.lacks for lane in route.all_lanes):
+    if Feature.TOOLS in needs and all(Feature.TOOLS in lane.limits.lacks for lane in route.all_lanes):
         needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
     floors = (call.floor, key.floor if key else None) if final else ()
     floor = next((floor for floor in floors if floor is not None), route.settings.floor)
     priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
     return Demand(
-        call.record.id, route.name, adapter.api, prompt, adapter.max_tokens, adapter.choices,
-        adapter.text.batch, needs, 0 if adapter.max_tokens == 0 else floor, final and call.floor is not None, priority,
-        call.key_name, key.max_streams if key and call.limited else None,
-    )  # fmt: skip
+        id=call.record.id,
+        route=route.name,
+        arrived=time.monotonic(),
+        max_wait=route.settings.max_wait,
+        api=adapter.api,
+        prompt=prompt,
+        max_tokens=adapter.max_tokens,
+        choices=adapter.choices,
+        batch=adapter.text.batch,
+        needs=needs,
+        floor=0 if adapter.max_tokens == 0 else floor,
+        own_floor=final and call.floor is not None,
+        priority=priority,
+        key=call.key_name,
+        max_streams=key.max_streams if key and call.limited else None,
+    )
 
 
 def prompt_of(text: Text) -> Prompt:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from gateway.config.models import Dispatch
-from gateway.core.lane import Route
+from gateway.core.route import Route
 from gateway.domain import Refusal
 from gateway.protocols.chat import Chat
 from gateway.relay.aside import Answer, Aside, text_of

@@ -5,7 +5,7 @@ import difflib
 import time
 from dataclasses import replace
 
-from gateway.core.lane import Route
+from gateway.core.route import DEFAULT_SETTINGS, Route
 from gateway.domain import Api, Refusal, State, invalid
 from gateway.protocols.adapter import Adapter
 from gateway.protocols.chat import Chat
@@ -13,11 +13,10 @@ from gateway.relay.call import PRIORITIES, Call, Outlet, may_use, split_suffix
 from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
-from gateway.relay.life import Life
+from gateway.relay.lanes import LaneRequest
 from gateway.relay.offload import off_loop_if_large
 from gateway.relay.steps import run_steps
 from gateway.runtime.driver import Driver
-from gateway.runtime.fleet import DEFAULT_ROUTE
 
 LOOK_AGAIN = 0.1  # seconds between looks for a model that a loading server may yet list
 
@@ -40,13 +39,13 @@ class Relay:
                     raise Refusal(403, "route_forbidden", f"This key may not use `{name}`.", param="model")
                 return route, suffix
             silent = [lane for lane in fleet.undiscovered() if lane.server.state is not State.UP]
-            loading = any(lane.state is State.LOADING for lane in silent) or fleet.rebuilding
-            if not (wait and loading and time.monotonic() - began < DEFAULT_ROUTE.max_wait):
+            loading = any(lane.state is State.LOADING for lane in silent) or self._driver.scheduler.rebuilding
+            if not (wait and loading and time.monotonic() - began < DEFAULT_SETTINGS.max_wait):
                 break
             await asyncio.sleep(LOOK_AGAIN)
         shown = model[:100].encode(errors="replace").decode()
         if silent:
-            why = "; ".join(f"{lane.name}: {lane.state} {lane.detail}".strip() for lane in silent[:20])
+            why = "; ".join(f"{lane.name}: {lane.state} {lane.condition.detail}".strip() for lane in silent[:20])
             raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
         allowed = [name for name, route in fleet.names.items() if may_use(call.key, route, fleet.names)]
         nearest = ", ".join(difflib.get_close_matches(shown, allowed, n=5, cutoff=0))
@@ -60,10 +59,10 @@ class Relay:
         settings = route.settings
         if not (settings.dispatch or settings.steps):
             if adapter.api is Api.COUNT_TOKENS:
-                return await count_tokens(self._driver.desk, call, adapter, name, outlet)
+                return await count_tokens(self._driver, call, adapter, name, outlet)
             size = sum(map(len, adapter.text.pieces))
             demand = await off_loop_if_large(size, lambda: demand_of(call, adapter, route, final=part is None))
-            return await Life(self._driver, call, adapter, demand, route, outlet, part).run()
+            return await LaneRequest(self._driver, call, adapter, demand, route, outlet, part).run()
         if not isinstance(adapter, Chat):
             raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
         if call.priority is None and "priority" in settings.model_fields_set:
@@ -74,6 +73,6 @@ class Relay:
         for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
             if (used := self._fleet.routes[each.route]).lanes:
                 final = part is None and index == settings.author
-                self._driver.desk.refuse_if_hopeless(demand_of(call, adapter, used, final, sized=False))
+                self._driver.refuse_if_hopeless(demand_of(call, adapter, used, final, sized=False))
         heartbeat = self._fleet.config.timeouts.heartbeat
         return await run_steps(self.answer, call, adapter, settings, outlet, part, heartbeat)

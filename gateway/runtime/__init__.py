@@ -1,1 +1,1 @@
-"""The asynchronous shell around admission: the fleet, the queue, commits and probes."""
+"""The asyncio shell round the scheduler: its driver, discovery, the gateway's own requests, stores and the ledger."""

@@ -5,13 +5,12 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from gateway.core.queue import Waiter
+from gateway.core.commands import Failed
+from gateway.core.lane import Lane
 from gateway.core.speed.curve import KNOWN
-from gateway.domain import Api, Priority, Refusal, invalid
-from gateway.engines.faults import Fault
+from gateway.domain import Api, Demand, OwnRoute, Priority, Prompt, Purpose, Refusal, invalid
+from gateway.runtime import synthetic
 from gateway.runtime.driver import Driver
-from gateway.runtime.lane import LiveLane
-from gateway.runtime.synthetic import Synthetic
 
 BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 SHORT, CONTEXTS = 128, (1024, 4096)  # prompt tokens
@@ -19,9 +18,9 @@ REPLY_TOKENS = 64
 MAX_WAIT = 600  # seconds
 
 
-async def calibrate(driver: Driver, lane: LiveLane) -> AsyncIterator[dict[str, Any]]:
+async def calibrate(driver: Driver, lane: Lane) -> AsyncIterator[dict[str, Any]]:
     """Yields progress, and then the result."""
-    if Api.CHAT in lane.lacks:
+    if Api.CHAT in lane.limits.lacks:
         raise invalid(f"{lane.name} writes no text, so it has no speed to measure.")
     rounds = _plan(lane)
     for done, (batch, prompt) in enumerate(rounds):
@@ -31,20 +30,18 @@ async def calibrate(driver: Driver, lane: LiveLane) -> AsyncIterator[dict[str, A
                 for _ in range(batch):
                     group.create_task(_one(driver, lane, prompt))
         except ExceptionGroup as errors:
-            if isinstance(error := errors.exceptions[0], Fault):
-                raise Refusal(502, "lane_failed", f"{lane.name} {error.summary}.") from None
-            raise error from None
+            raise errors.exceptions[0] from None
         if not lane.loaded:
-            await lane.server.probe()
+            await driver.discovery.watcher_of(lane).check()
             rounds[:] = _plan(lane)  # its context is known only now
     yield {"saved": await driver.save() and driver.store.folder is not None, "result": _result(lane)}
 
 
-def _plan(lane: LiveLane) -> list[tuple[int, int]]:
+def _plan(lane: Lane) -> list[tuple[int, int]]:
     """(streams, prompt tokens). The first round loads the model, if need be."""
     context = lane.context or 2048
     short = min(SHORT, context // 4)
-    most = min(lane.most_streams, BATCHES[-1], (lane.context_pool or 10**9) // (2 * short + REPLY_TOKENS))
+    most = min(lane.most_streams, BATCHES[-1], (lane.limits.context_pool or 10**9) // (2 * short + REPLY_TOKENS))
     batches = sorted({*(batch for batch in BATCHES if batch < most), max(most, 1)})
     longer = sorted({min(size, context // 2) for size in CONTEXTS})
     return (
@@ -55,18 +52,31 @@ def _plan(lane: LiveLane) -> list[tuple[int, int]]:
     )
 
 
-async def _one(driver: Driver, lane: LiveLane, prompt: int) -> None:
-    request = Synthetic(lane, prompt, REPLY_TOKENS, Priority.LOW)
-    admission = await driver.desk.admit(Waiter(request.demand, time.monotonic()), MAX_WAIT)
-    await request.run(driver.desk, admission, lane.timeouts.first_token)
+async def _one(driver: Driver, lane: Lane, prompt: int) -> None:
+    now = time.monotonic()
+    demand = Demand(
+        "probe",
+        OwnRoute(lane.id),
+        arrived=now,
+        deadline=now + MAX_WAIT,
+        max_wait=MAX_WAIT,
+        purpose=Purpose.CALIBRATION,
+        prompt=Prompt(fixed=prompt),
+        max_tokens=REPLY_TOKENS,
+        priority=Priority.LOW,
+    )
+    async with driver.lease(demand) as held:
+        await synthetic.send(held)
+    if isinstance(held.outcome, Failed):
+        raise Refusal(502, "lane_failed", f"{lane.name} {held.outcome.summary}.")
 
 
-def _result(lane: LiveLane) -> dict[str, Any]:
+def _result(lane: Lane) -> dict[str, Any]:
     curve, context = lane.profile.curve, min(512, lane.profile.curve.longest)
     rows = []
     for batch in range(1, min(max(curve.batches, default=0), lane.slots) + 1):
         if step := curve.predict(batch, batch * context):
-            touched = lane.sparsity.touched(batch) if lane.sparsity else None
+            touched = lane.limits.sparsity.touched(batch) if lane.limits.sparsity else None
             measured = curve.evidence(batch) >= KNOWN
             rows.append(
                 {

@@ -1,141 +1,289 @@
-"""Puts the driver's parts together, and owns their background tasks."""
+"""Drives the scheduler: gives it facts and the time, and carries out its commands. It decides nothing."""
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Coroutine, Iterable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self
 
 from gateway.config.models import Config
-from gateway.core.lane import Lane, Route
-from gateway.core.queue import KEY
-from gateway.core.ranking import LARGE_ROUTE, note_home
-from gateway.core.rules import charge
-from gateway.domain import CacheChange, Demand, Lease, Prompt
-from gateway.runtime.desk import Desk
-from gateway.runtime.explain import explain
-from gateway.runtime.fleet import Fleet
-from gateway.runtime.lane import LiveLane
+from gateway.core import ranking
+from gateway.core.commands import (
+    Command,
+    Dropped,
+    Failed,
+    Grant,
+    Outcome,
+    Probe,
+    Refuse,
+    SaveProfile,
+    ShareCache,
+    Start,
+    Wait,
+    Warn,
+)
+from gateway.core.explain import explain
+from gateway.core.lane import Lane
+from gateway.core.route import Route
+from gateway.core.scheduler import Scheduler
+from gateway.core.server import ServerReport
+from gateway.domain import Demand, Hold, Purpose
+from gateway.runtime import synthetic
+from gateway.runtime.discovery import Discovery
+from gateway.runtime.hosts import Hosts
+from gateway.runtime.lease import HeldLease
 from gateway.runtime.ledger.local import Kept, Ledger
-from gateway.runtime.outcomes import Outcomes
-from gateway.runtime.probes import Prober
-from gateway.runtime.profiles import Store, decode
+from gateway.runtime.profiles import Store
+from gateway.runtime.tasks import Tasks
 
 log = logging.getLogger("pacelane")
 
+FIRST_ROUND = 5  # seconds after which the gateway is ready, whatever servers have not answered
 SAVE_EVERY = 5  # seconds
+PULSE = 0.1  # seconds between wakes while streams run; one that is as late again shows that this process has stalled
 
 
 class Driver:
     """Use it with `async with`."""
 
     def __init__(self, config: Config, ledger: Ledger, store: Store) -> None:
+        self.scheduler = Scheduler(config, store.get)
+        self.fleet = self.scheduler.fleet
         self.ledger = ledger
         self.store = store
-        self.ready = asyncio.Event()  # the first round of health probes has ended
-        self.fleet = Fleet(config, ledger, store, self.spawn)
-        self.desk = Desk(self.fleet, ledger)
-        self.outcomes = Outcomes(self.fleet, self.desk, self.spawn)
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._closing = False
-        self.desk.on_probe = Prober(self.fleet, self.desk, self.spawn).ask
-        self.fleet.on_change = self._lanes_changed
-        ledger.on_state, ledger.on_leases = self.fleet.refresh_all, self._others_changed
-        ledger.on_admission, ledger.on_keys = self._admitted_elsewhere, self._keys_changed
-        ledger.on_cache, ledger.capacities = self._cached_elsewhere, self._capacities
-        store.on_save = partial(ledger.keep, Kept.PROFILES)
+        self.ready = asyncio.Event()  # the first round of health checks has ended
+        self._tasks = Tasks()
+        self.discovery = Discovery(self._tasks, self._server_reported)
+        self.hosts = Hosts(self._reconfigure, self._energy_used)
+        self._config = config
+        self._waiting: dict[Demand, asyncio.Future[Start | Refuse]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
 
     async def __aenter__(self) -> Self:
-        self.fleet.configure(self.fleet.config)
-        self.spawn(self.ledger.run())
+        self.configure(self._config)
+        self.spawn(self.ledger.run(self))
         self.spawn(self._keep_house())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.save()
-        self._closing = True
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.fleet.close()
+        await self._tasks.close()
+        if self._timer:
+            self._timer.cancel()
+        await self.hosts.close()
+        await self.discovery.close()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._ended)
-        if self._closing:
-            task.cancel()
-        return task
+        return self._tasks.spawn(work)
 
-    def configure(self, config: Config) -> None:
-        self.fleet.configure(config)
+    # Commands and the clock
 
-    async def drain(self, lanes: list[LiveLane], drained: bool) -> None:
-        await self.fleet.drain(lanes, drained)
+    def _carry_out(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            match command:
+                case ShareCache(change):
+                    self.ledger.cache_changed(change)
+                case Start(grant):
+                    self.ledger.claim(grant.lease, _scopes(grant))
+                    self._answer(grant.demand, command)
+                case Refuse(demand):
+                    self._answer(demand, command)
+                case Probe(grants):
+                    for grant in grants:
+                        self.ledger.claim(grant.lease, _scopes(grant))
+                    self.spawn(synthetic.probe([HeldLease(self, grant) for grant in grants]))
+                case SaveProfile(lane):
+                    self._snapshot(lane)
+                case Warn(message):
+                    log.warning("%s", message)
+        self.ledger.holds_changed()
+        self._set_timer()
+
+    def _answer(self, demand: Demand, command: Start | Refuse) -> None:
+        self._waiting[demand].set_result(command)
+
+    def _set_timer(self) -> None:
+        when = self.scheduler.next_wake
+        if self.scheduler.book.own:
+            when = min(when, time.monotonic() + PULSE)
+        if when < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, self._timer_at = self._loop.call_at(when, self._wake), when
+
+    def _wake(self) -> None:
+        now = self._now()
+        self._timer_at = math.inf
+        self._carry_out(self.scheduler.time_passed(now))
+
+    def _now(self) -> float:
+        """The time of a fact. After a stall, sockets are read before timers ring, so each fact must look for one."""
+        now = time.monotonic()
+        if now > self._timer_at + PULSE:
+            self.scheduler.stalled(now)
+        return now
+
+    # Requests
+
+    def lease(self, demand: Demand, on_wait: Callable[[Wait], None] = lambda wait: None) -> "_Leasing":
+        """`async with` it. Entering waits for a lane, or raises a Refusal; either way `on_wait` is told why."""
+        return _Leasing(self, demand, on_wait)
+
+    async def acquire(self, demand: Demand, on_wait: Callable[[Wait], None]) -> HeldLease:
+        """What entering `lease` does. The caller must release the result."""
+        while True:
+            answer = await self._ask(demand, on_wait)
+            on_wait(answer.wait)
+            if isinstance(answer, Refuse):
+                raise answer.refusal
+            if await (held := HeldLease(self, answer.grant)).confirm():
+                return held
+            demand = demand.again()  # another replica was first
+
+    async def _ask(self, demand: Demand, on_wait: Callable[[Wait], None]) -> Start | Refuse:
+        answer: asyncio.Future[Start | Refuse] = self._loop.create_future()
+        self._waiting[demand] = answer
+        try:
+            self._carry_out(self.scheduler.arrived(demand, self._now()))
+            # Shielded, so that an answer can always be set, and is never lost to a cancellation.
+            return answer.result() if answer.done() else await asyncio.shield(answer)
+        except asyncio.CancelledError:
+            if not answer.done():
+                on_wait(self.scheduler.queue.waiters[demand].account())
+                self._carry_out(self.scheduler.left(demand, self._now()))
+            elif isinstance(start := answer.result(), Start):
+                self.ended(start.grant, Dropped(sent=False))
+            raise
+        finally:
+            del self._waiting[demand]
+
+    def progressed(self, grant: Grant, events: int, count: int | None) -> None:
+        if not (grant.progress.events or grant.lane.loaded):
+            self.discovery.watcher_of(grant.lane).check_soon()
+        if (commands := self.scheduler.progressed(grant, events, count, self._now())) is not None:
+            self.ledger.progressed()
+            self._carry_out(commands)
+
+    def unobserved(self, grant: Grant) -> None:
+        self.ledger.progressed()
+        self._carry_out(self.scheduler.unobserved(grant, self._now()))
+
+    def disturbed(self, lane: Lane) -> None:
+        self._carry_out(self.scheduler.disturbed(lane, self._now()))
+
+    def ended(self, grant: Grant, outcome: Outcome) -> None:
+        if isinstance(outcome, Failed) and grant.demand.purpose is not Purpose.CANARY:
+            self.discovery.watcher_of(grant.lane).note_failure(outcome.kind, outcome.summary)
+        self.ledger.release(grant.lease)
+        self._carry_out(self.scheduler.ended(grant, outcome, self._now()))
+
+    def refuse_if_hopeless(self, demand: Demand) -> None:
+        """Raises the Refusal that the request would get at once."""
+        route, now = self.fleet.route(demand.route), self._now()
+        if route and (refusal := ranking.hopeless(route, demand, now)):
+            self._carry_out(self.scheduler.turned_away(demand, now))
+            raise refusal
+
+    def any_able(self, demand: Demand) -> Lane:
+        """A lane for work that needs no lease. Raises a Refusal if there is none."""
+        return ranking.any_able(self.fleet.route(demand.route), demand, self._now())
 
     def explain(self, route: Route, demand: Demand) -> dict[str, Any]:
-        return explain(self.desk.queue, route, demand)
+        return explain(self.scheduler.queue, route, demand, self._now())
+
+    # The fleet
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self.discovery.configure(config)
+        self.hosts.configure(config)
+        self._reconfigure()
+
+    async def drain(self, lanes: list[Lane], drained: bool) -> None:
+        for names, drain in self.fleet.names_to_drain(lanes, drained):
+            self.ledger.drain(names, drain)
+        self.hear_replicas()
+
+    def _reconfigure(self) -> None:
+        config, servers = self.hosts.with_links(self._config), self.discovery.reports()
+        self._carry_out(self.scheduler.configured(config, servers, self.hosts.gpu_faults(), self._now()))
+        self.discovery.keep_only(self.fleet.servers)
+
+    def _server_reported(self, report: ServerReport) -> None:
+        self._carry_out(self.scheduler.server_reported(report, self._now()))
+
+    def _energy_used(self, host: str, joules: dict[int, float]) -> None:
+        # Other replicas' tokens are not counted here, so the energy cannot be shared out.
+        self.scheduler.energy_used(host, {} if self.ledger.shared else joules)
+
+    # What the ledger asks of its replica
+
+    def hear_replicas(self) -> None:
+        self._carry_out(self.scheduler.replicas_reported(self.ledger.news(), self._now()))
+
+    def holds(self, now: float) -> list[Hold]:
+        return self.scheduler.queue.holds.listed(now)
+
+    def capacities(self) -> dict[str, int]:
+        return {lane.id: lane.most_streams for lane in self.fleet.by_id.values()}
+
+    # Housekeeping
 
     async def save(self) -> bool:
         for lane in self.fleet.by_id.values():
-            self.fleet.snapshot(lane)
+            self._snapshot(lane)
         return not self.store.unwritten or await asyncio.to_thread(self.store.write)
 
+    def _snapshot(self, lane: Lane) -> None:
+        if self.store.is_behind(lane):
+            self.ledger.keep(Kept.PROFILES, lane.id, self.store.put(lane, self.hosts.inventory(lane.placement.host)))
+
     async def _keep_house(self) -> None:
-        await self.fleet.first_round()
-        self.ready.set()
+        await self._first_round()
         while True:
             await self._borrow_profiles()
             await asyncio.sleep(SAVE_EVERY)
-            self.fleet.tidy()
+            self.discovery.keep_only(self.fleet.servers)
             await self.save()
+
+    async def _first_round(self) -> None:
+        try:
+            async with asyncio.timeout(FIRST_ROUND):
+                for event in (*self.discovery.checked(), *self.hosts.polled()):
+                    await event.wait()
+        except TimeoutError:
+            pass  # their lanes stay `loading`
+        self._reconfigure()
+        self.ready.set()
 
     async def _borrow_profiles(self) -> None:
         """A lane that this replica has not measured starts from what another has."""
         for lane in [lane for lane in self.fleet.lanes.values() if not lane.profile.count]:
-            if (data := await self.ledger.fetch(Kept.PROFILES, lane.id)) and not lane.profile.count:
-                with suppress(ValueError):  # another release's format
-                    if (saved := decode(data)).identity == lane.identity:
-                        lane.profile = saved.profile()
-                        lane.take_facts()
+            if (data := await self.ledger.fetch(Kept.PROFILES, lane.id)) and (profile := self.store.read(data)):
+                self.scheduler.profile_found(lane, profile)
 
-    def _capacities(self) -> dict[str, int]:
-        return {lane.id: lane.most_streams for lane in self.fleet.by_id.values()}
 
-    def _lanes_changed(self, lanes: Iterable[Lane]) -> None:
-        lanes = list(lanes)
-        if self.ledger.kind != "local":
-            for lane in lanes:  # a new lane passes here before it serves
-                lane.cache.report_to(self.ledger.cache_changed, lane.id)
-        self.desk.changed(lanes)
+class _Leasing:
+    def __init__(self, driver: Driver, demand: Demand, on_wait: Callable[[Wait], None]) -> None:
+        self._driver, self._demand, self._on_wait = driver, demand, on_wait
 
-    def _cached_elsewhere(self, change: CacheChange) -> None:
-        if lane := self.fleet.by_id.get(change.lane):
-            lane.cache.replay(change, lane.context_pool)
-            for route in filter(None, map(self.fleet.routes.get, lane.routes)):
-                if len(route.lanes) > LARGE_ROUTE:
-                    note_home(route, Demand("", route.name, prompt=Prompt(prefixes=change.prefixes)), lane)
+    async def __aenter__(self) -> HeldLease:
+        self._held = await self._driver.acquire(self._demand, self._on_wait)
+        return self._held
 
-    def _admitted_elsewhere(self, lease: Lease) -> None:
-        if lane := self.fleet.by_id.get(lease.lane):
-            charge(lane, lease, time.monotonic())
+    async def __aexit__(self, *_: object) -> None:
+        self._held.release()
 
-    def _keys_changed(self, keys: set[str]) -> None:
-        for name in keys:
-            if (key := self.fleet.config.keys.get(name)) and key.max_streams:
-                self.desk.queue.touch_key(name)
 
-    def _others_changed(self, lane_ids: set[str], batches: set[str]) -> None:
-        lanes = [lane for lane_id in lane_ids if (lane := self.fleet.by_id.get(lane_id))]
-        for lane in lanes:
-            if lane.id in batches:
-                lane.gauge.disturb(time.monotonic(), prefill=True)
-        self._keys_changed({name.removeprefix(KEY) for name in lane_ids if name.startswith(KEY)})
-        self.desk.changed(lanes)
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            log.error("a background task failed", exc_info=error)
+def _scopes(grant: Grant) -> tuple[str, ...]:
+    """What an admission depended on, for replicas to agree about."""
+    lane, demand = grant.lane, grant.demand
+    scopes = [f"host {lane.placement.host}"]
+    if lane.settings.exclusive:
+        scopes.append(f"exclusive {lane.settings.exclusive}")
+    if demand.max_streams:
+        scopes.append(Hold.KEY + demand.key)
+    return tuple(scopes)

@@ -15,11 +15,11 @@ import msgspec
 
 from gateway.config import models
 from gateway.config.models import Config
+from gateway.core.device import GpuFaults
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.hardware.cards import describe
 from gateway.hardware.links import groups_of
-from gateway.hardware.placement import Placement
 from gateway.hardware.readings import PATH, Reading, Report, number
 
 log = logging.getLogger("pacelane")
@@ -111,14 +111,12 @@ class Hosts:
         self._agents, self._readings = {}, {}
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def fault(self, placement: Placement) -> str:
-        """Why a lane there must be taken out, or nothing. One whose GPUs are unknown stays while any is sound."""
-        faults = self._faults(placement.host)
-        if placement.gpus is not None:
-            faults = {index: fault for index, fault in faults.items() if index in placement.gpus}
-        elif len(faults) < len(self._readings.get(placement.host, ())):
-            return ""
-        return "; ".join(f"GPU {index} {fault}" for index, fault in faults.items())
+    def gpu_faults(self) -> GpuFaults:
+        return {name: {i: each.fault or "" for i, each in found.items()} for name, found in self._readings.items()}
+
+    def inventory(self, name: str) -> dict[int, models.Gpu]:
+        """What the file lists, and what the agent adds."""
+        return self._settings[name].inventory | self._cards(name) if name in self._settings else {}
 
     def cards(self) -> dict[str, dict[int, models.Gpu]]:
         return {name: self._cards(name) for name, readings in self._readings.items() if readings}

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.config.models import Gpu
+from gateway.core.lane import Lane
 from gateway.core.speed.curve import Curve, Sample
 from gateway.core.speed.profile import Profile, Solo
-from gateway.runtime.lane import LiveLane
 
 log = logging.getLogger("pacelane")
 
@@ -90,7 +90,6 @@ class Store:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder / "profiles" if folder else None
-        self.on_save: Callable[[str, bytes], None] = lambda lane_id, data: None
         self._known: dict[str, Saved] = {}  # by lane id
         self.unwritten: dict[str, bytes] = {}
         self._warned = False
@@ -108,14 +107,21 @@ class Store:
         saved = self._known.get(lane_id)
         return saved.profile() if saved and saved.identity == identity else Profile(identity)
 
-    def is_behind(self, lane: LiveLane) -> bool:
+    def read(self, data: bytes) -> Profile | None:
+        """Another replica's snapshot, unless it has another release's format."""
+        try:
+            return decode(data).profile()
+        except ValueError:
+            return None
+
+    def is_behind(self, lane: Lane) -> bool:
         profile, known = lane.profile, self._known.get(lane.id)
         return bool(profile.count) and not (
             known and (known.identity, known.count) == (profile.identity, profile.count)
         )
 
-    def put(self, lane: LiveLane, cards: Mapping[int, Gpu]) -> None:
-        """Takes a snapshot for `write`. `cards` are its host's."""
+    def put(self, lane: Lane, cards: Mapping[int, Gpu]) -> bytes:
+        """Takes a snapshot for `write`, and returns it. `cards` are its host's."""
         profile = lane.profile
         gpus = lane.placement.gpus
         names = None if gpus is None else [cards.get(index, Gpu()).name or "unknown" for index in sorted(gpus)]
@@ -131,7 +137,7 @@ class Store:
             joules=profile.joules, metered=profile.metered,
         )  # fmt: skip
         self.unwritten[lane.id] = msgspec.json.encode(saved)
-        self.on_save(lane.id, self.unwritten[lane.id])
+        return self.unwritten[lane.id]
 
     def write(self) -> bool:
         """Whether all were written. It blocks, so it belongs in a thread."""

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.core.lane import OWN_ROUTE, Route
-from gateway.core.queue import Waiter
+from gateway.core.lane import Lane
+from gateway.core.route import Route
 from gateway.core.rules import reserve
 from gateway.core.speed.curve import KNOWN
-from gateway.domain import Api, Lease
+from gateway.core.waiter import Waiter
+from gateway.domain import OWN_ROUTE, Api, Lease
 from gateway.hardware.findings import Finding, Seen, find
 from gateway.runtime.driver import Driver
-from gateway.runtime.lane import LiveLane
 
 SHOWN_WAITERS = 100
 TYPICAL_PROMPT = 512  # tokens; speeds are shown for this much context in each stream
@@ -21,15 +21,15 @@ CURVE_POINTS = 16
 
 
 def status(driver: Driver) -> dict[str, Any]:
-    fleet, queue, now = driver.fleet, driver.desk.queue, time.monotonic()
+    fleet, queue, now = driver.fleet, driver.scheduler.queue.waiters.values(), time.monotonic()
     queued = Counter(waiter.demand.route for waiter in queue)
     return {
         "ledger": {"kind": driver.ledger.kind, "connected": driver.ledger.connected},
-        "hosts": fleet.hosts.status(),
+        "hosts": driver.hosts.status(),
         "lanes": [
-            describe_lane(lane, fleet.routes, now) for lane in fleet.by_id.values() if lane.routes or lane.leases
+            describe_lane(lane, fleet.routes, now) for lane in fleet.by_id.values() if lane.leases or not lane.removed
         ],
-        "routes": [_route(route, queued[name]) for name, route in fleet.routes.items() if name in fleet.names],
+        "routes": [_route(route, queued[name]) for name, route in fleet.routes.items()],
         "queued": len(queue),
         "queue": [_waiter(waiter, now) for waiter in heapq.nsmallest(SHOWN_WAITERS, queue, lambda w: w.order(now))],
     }
@@ -38,16 +38,16 @@ def status(driver: Driver) -> dict[str, Any]:
 def findings(driver: Driver) -> list[Finding]:
     fleet, seen = driver.fleet, []
     for lane in fleet.lanes.values():
-        engine = lane.server.engine.name if lane.server.identified else None
+        engine = lane.server.engine.name if lane.server.report.identified else None
         speed, certain = lane.profile.solo_speed(0, time.monotonic())
         seen.append(
             Seen(lane.name, lane.settings, engine, lane.facts, speed if certain else None, _floors(lane, fleet.routes))
         )
-    return find(fleet.hosts.with_links(fleet.config), seen, fleet.hosts.cards())
+    return find(driver.hosts.with_links(fleet.config), seen, driver.hosts.cards())
 
 
-def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> dict[str, Any]:
-    profile, sparsity, gpus = lane.profile, lane.sparsity, lane.placement.gpus
+def describe_lane(lane: Lane, routes: Mapping[str, Route], now: float) -> dict[str, Any]:
+    profile, sparsity, gpus = lane.profile, lane.limits.sparsity, lane.placement.gpus
     floor = max(_floors(lane, routes).values(), default=0)
     alone = profile.curve.predict(1, min(TYPICAL_PROMPT, profile.curve.longest))
     prefill = profile.prefill_seconds(TYPICAL_PROMPT) if profile.declared_prefill or any(profile.prefills) else None
@@ -56,20 +56,20 @@ def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> di
         "name": lane.name,
         "url": lane.settings.url,
         "state": lane.state,
-        "detail": lane.detail if lane.routes else "removed from the config; its streams are finishing",
-        "since": lane.since,
-        "engine": lane.server.engine.name if lane.server.identified else None,
+        "detail": "removed from the config; its streams are finishing" if lane.removed else lane.condition.detail,
+        "since": _wall_time(lane.condition.since),
+        "engine": lane.server.engine.name if lane.server.report.identified else None,
         "model": lane.model or None,
         "quantization": lane.quantization,
         "host": lane.placement.host,
         "gpus": None if gpus is None else sorted(gpus),
         "slots": lane.slots,
         "context": lane.listed_context,
-        "context_pool": lane.context_pool,
+        "context_pool": lane.limits.context_pool,
         "loaded": lane.loaded,
-        "writes": Api.CHAT not in lane.lacks,
+        "writes": Api.CHAT not in lane.limits.lacks,
         "neighbours": [other.name for other in lane.neighbours],
-        "routes": [name for name in lane.routes if not name.startswith(OWN_ROUTE)],
+        "routes": list(lane.routes),
         "floor": floor,
         "experts": sparsity and sparsity._asdict() | {"touched": sparsity.touched(lane.load(now).batch)},
         "speed": {
@@ -77,7 +77,7 @@ def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> di
             "prefill": TYPICAL_PROMPT / prefill if prefill else None,
             "samples": profile.count,
             "source": "measured" if profile.curve.batches else "declared" if alone else "unknown",
-            "slow_since": time.time() - (now - slow) if slow else None,
+            "slow_since": _wall_time(slow) if slow else None,
         },
         "curve": _curve(lane),
         "joules_per_token": profile.joules_per_token,
@@ -85,13 +85,13 @@ def describe_lane(lane: LiveLane, routes: Mapping[str, Route], now: float) -> di
     }
 
 
-def _floors(lane: LiveLane, routes: Mapping[str, Route]) -> dict[str, float]:
+def _floors(lane: Lane, routes: Mapping[str, Route]) -> dict[str, float]:
     """Of the routes for which it is more than a fallback."""
-    own = (routes[name] for name in lane.routes if not name.startswith(OWN_ROUTE))
+    own = (routes[name] for name in lane.routes)
     return {route.name: route.settings.floor for route in own if lane in route.members}
 
 
-def _curve(lane: LiveLane) -> list[dict[str, Any]]:
+def _curve(lane: Lane) -> list[dict[str, Any]]:
     curve = lane.profile.curve
     last = min(max(curve.batches, default=0) + 2, lane.slots)
     points = []
@@ -105,7 +105,7 @@ def _stream(lease: Lease, now: float) -> dict[str, Any]:
     elapsed = 0 if lease.first_at is None else lease.counted_at - lease.first_at
     return {
         "id": lease.request,
-        "route": _public(lease.route),
+        "route": lease.route,
         "key": lease.key or None,
         "floor": lease.floor,
         "tokens": round(lease.tokens_at(now)),
@@ -131,15 +131,16 @@ def _waiter(waiter: Waiter, now: float) -> dict[str, Any]:
     demand = waiter.demand
     return {
         "id": demand.id,
-        "route": _public(demand.route),
+        "route": demand.route if isinstance(demand.route, str) else OWN_ROUTE,
         "key": demand.key or None,
         "priority": demand.priority.name.lower(),
         "floor": demand.floor,
-        "waited": now - waiter.arrived,
+        "waited": now - demand.arrived,
         "cause": waiter.cause,
-        "reasons": [{"lane": r.lane, "code": r.code, "message": r.message} for r in list(waiter.reasons.values())[:20]],
+        "reasons": [{"lane": r.lane, "code": r.code, "message": r.message} for r in waiter.obstacles[:20]],
     }
 
 
-def _public(route: str) -> str:
-    return "(probe)" if route.startswith(OWN_ROUTE) else route
+def _wall_time(moment: float) -> float:
+    """The offset is rounded, so that one moment reads the same each time."""
+    return moment + round(time.time() - time.monotonic(), 2)

@@ -1,56 +1,93 @@
 """The requests that the gateway makes up, to time a lane or to see whether it works. They hold no client's text."""
 
 import asyncio
+import logging
+import math
 import random
 import time
 from collections.abc import Callable
 
 import msgspec
 
-from gateway.core.prompts import measure
-from gateway.domain import Api, Demand, Kind, Priority, Usage
+from gateway.core.commands import Dropped, Failed, Finished
+from gateway.domain import NO_USAGE, Api, Kind, Purpose, Usage
 from gateway.engines.faults import Fault
 from gateway.protocols.chunks import read_choices, read_object, read_usage
 from gateway.protocols.sse import DONE, EventReader
-from gateway.runtime.desk import Admission, Desk
-from gateway.runtime.lane import LiveLane
+from gateway.runtime.lease import HeldLease
+
+log = logging.getLogger("pacelane")
 
 WORDS = "river stone lamp garden window market winter bridge paper forest engine harbor letter mountain".split()  # noqa: SIM905
 TASK = "Write a long story that uses these words, at least a thousand words of it."
-ENOUGH_EVENTS = 12  # on a slow lane, an impatient request ends with this many
+TASK_TOKENS = 40  # with the template
+SPEED_PROBE_PATIENCE, ENOUGH_EVENTS = 1.5, 12  # on a slow lane, a speed probe ends after so many seconds and events
+SILENCE = {Purpose.SPEED_PROBE: 20, Purpose.CANARY: 30}  # seconds, on a lane whose model is loaded
+SMALL_REQUESTS: dict[Api, dict[str, object]] = {
+    Api.COMPLETIONS: {"prompt": "river", "max_tokens": 16},
+    Api.EMBEDDINGS: {"input": "river"},
+    Api.RERANK: {"query": "river", "documents": ["stone"]},
+}
 
 
-class Synthetic:
-    def __init__(self, lane: LiveLane, prompt_tokens: int, max_tokens: int, priority: Priority) -> None:
-        # Random, so that no cache makes reading it look fast.
-        self._text = " ".join(random.choices(WORDS, k=max(prompt_tokens - 40, 1))) + f". {TASK}"
-        prompt = measure([self._text], 1, 0, b"")._replace(prefixes=())
-        self.demand = Demand("probe", lane.own_route, prompt=prompt, max_tokens=max_tokens, priority=priority)
-
-    async def run(self, desk: Desk, admission: Admission, timeout: float, patience: float = float("inf")) -> None:
-        """Releases the lease, and raises a Fault if the lane fails. It may stop after `patience` seconds of tokens."""
-        lane, usage = admission.lane, Usage()
-        admission.meter.trusted = True
-        body = {"model": lane.model, "messages": [{"role": "user", "content": self._text}], "stream": True}
-        body |= {"max_tokens": self.demand.max_tokens, "stream_options": {"include_usage": True}}
-        body |= lane.server.engine.steady_probe
-        lane.server.engine.ask_running_count(body)
-        try:
-            async with asyncio.timeout(timeout) as limit:
-
-                def heard() -> None:
-                    limit.reschedule(time.monotonic() + min(timeout, lane.timeouts.idle))
-
-                usage = await _stream(desk, admission, msgspec.json.encode(body), patience, heard)
-        except TimeoutError:
-            raise Fault(Kind.TIMEOUT, "went silent on a request of the gateway's own") from None
-        finally:
-            desk.release(admission, usage)
+async def probe(leases: list[HeldLease]) -> None:
+    """Carries out a `Probe` command."""
+    lane, watcher = leases[0].lane, leases[0].watcher
+    try:
+        wanted = all(await asyncio.gather(*(held.confirm() for held in leases)))
+        if wanted and leases[0].demand.purpose is Purpose.SPEED_PROBE:
+            await watcher.check()  # the model may have been unloaded since the last look
+            wanted = lane.probeable
+        if wanted:
+            await asyncio.gather(*map(send, leases))
+    finally:
+        for held in leases:
+            held.outcome = Dropped(sent=False)
+            held.release()
 
 
-async def _stream(desk: Desk, admission: Admission, body: bytes, patience: float, heard: Callable[[], None]) -> Usage:
-    reply = await admission.lane.server.connection.open(f"/v1/{Api.CHAT}", body)
-    reader, usage, finished, meter = EventReader(), Usage(), False, admission.meter
+async def send(held: HeldLease) -> None:
+    """Sends a request of the size that the lease is for, and releases it."""
+    lane, demand = held.lane, held.demand
+    timeout = min(SILENCE.get(demand.purpose, math.inf) if lane.loaded else math.inf, lane.timeouts.first_token)
+    held.lease.admitted_at = time.monotonic()  # its prefill is timed from here
+    try:
+        if fields := SMALL_REQUESTS.get(demand.api):
+            await held.watcher.connection.json(f"/v1/{demand.api}", {"model": lane.model, **fields}, timeout)
+            held.outcome = Finished()
+        else:
+            held.outcome = Finished(await _chat(held, timeout))
+    except Fault as fault:
+        log.debug("%s: a request of the gateway's own failed: %s", lane.name, fault.summary)
+        held.outcome = Failed(fault.kind, fault.summary)
+    finally:
+        held.release()
+
+
+async def _chat(held: HeldLease, timeout: float) -> Usage:
+    lane, demand, engine = held.lane, held.demand, held.watcher.engine
+    # Different each time, so that no cache makes reading it look fast.
+    dice = random.Random(f"{held.lease.id} {held.lease.admitted_at}")
+    text = " ".join(dice.choices(WORDS, k=max(demand.prompt.fixed - TASK_TOKENS, 1))) + f". {TASK}"
+    body = {"model": lane.model, "messages": [{"role": "user", "content": text}], "stream": True}
+    body |= {"max_tokens": demand.max_tokens, "stream_options": {"include_usage": True}}
+    body |= engine.steady_probe
+    engine.ask_running_count(body)
+    try:
+        async with asyncio.timeout(timeout) as limit:
+
+            def heard() -> None:
+                limit.reschedule(time.monotonic() + min(timeout, lane.timeouts.idle))
+
+            return await _stream(held, msgspec.json.encode(body), heard)
+    except TimeoutError:
+        raise Fault(Kind.TIMEOUT, "went silent on a request of the gateway's own") from None
+
+
+async def _stream(held: HeldLease, body: bytes, heard: Callable[[], None]) -> Usage:
+    reply = await held.watcher.connection.open(f"/v1/{Api.CHAT}", body)
+    reader, usage, finished, progress = EventReader(), NO_USAGE, False, held.progress
+    patience = SPEED_PROBE_PATIENCE if held.demand.purpose is Purpose.SPEED_PROBE else math.inf
     try:
         while chunk := await reply.read():
             events, count = 0, None
@@ -65,8 +102,8 @@ async def _stream(desk: Desk, admission: Admission, body: bytes, patience: float
                         events, count = events + 1, counts.completion if counts else None
             if events:
                 heard()
-                desk.progress(admission, events, count, time.monotonic())
-            if meter.events >= ENOUGH_EVENTS and meter.last_at - meter.first_at > patience:
+                held.progressed(events, count)
+            if progress.events >= ENOUGH_EVENTS and progress.last_at - progress.first_at > patience:
                 return usage
     finally:
         await reply.close()

@@ -109,24 +109,19 @@ class Scenario:
         for name, spec in oracle.specs.items():
             speeds = {batch: 1 / oracle.step(name, batch) for batch in range(1, 7)}
             sparsity = spec["experts"] and Sparsity(*spec["experts"])
-            lanes[name] = lane(
-                name, speeds, spec["prefill"], spec["slots"], context_pool=spec["pool"], sparsity=sparsity
-            )
-        for name, each in lanes.items():
-            each.neighbours = tuple(map(lanes.get, oracle.neighbours(name)))
-            each.partners = tuple(map(lanes.get, oracle.partners(name)))
+            placed = {"gpus": spec["gpus"], "exclusive": spec["exclusive"], "context_pool": spec["pool"]}
+            lanes[name] = lane(name, speeds, spec["prefill"], spec["slots"], sparsity=sparsity, **placed)
         self.world = World(*lanes.values())
         self.waiting = []
 
     def play(self, events):
         for name, *arguments in events:
             getattr(self, name)(*arguments)
-            self.waiting = [request for request in self.waiting if not (request.offer or request.refusal)]
-            assert set(self.world.queue) == {request.waiter for request in self.waiting}
-            assert len(self.world.queue) == len(self.waiting)
+            self.waiting = [request for request in self.waiting if not (request.grant or request.refusal)]
+            assert set(self.world.queue.waiters) == {request.demand for request in self.waiting}
 
     def ask(self, number, fields):
-        route = pick(["all", *self.world.routes], number)
+        route = pick(["all", *self.world.scheduler.fleet.routes], number)
         self.waiting.append(self.world.ask(route, max_streams=2 if fields["key"] == "limited" else None, **fields))
 
     def flood(self, number, fields, times):
@@ -159,9 +154,7 @@ class Scenario:
         world.wait(seconds)
 
     def turn(self, number, state):
-        each = pick(list(self.world.lanes.values()), number)
-        each.state = state
-        self.world.changed(each)
+        self.world.turn(pick(list(self.world.lanes.values()), number), state)
 
 
 def pick(items, number):
@@ -172,7 +165,9 @@ def pick(items, number):
 def test_no_admission_breaks_a_rule(specs, events):
     scenario = Scenario(specs)
     world = scenario.world
-    world.on_offer = lambda request, offer: scenario.oracle.check(world, request.demand, offer.lane.name, offer.floor)
+    world.on_start = lambda request, grant: scenario.oracle.check(
+        world, request.demand, grant.lane.name, grant.lease.floor
+    )
     scenario.play(events)
     world.serve_all()
 
@@ -182,10 +177,10 @@ def test_every_waiter_ends_with_no_help_from_a_timer(specs, events):
     scenario = Scenario(specs)
     world = scenario.world
     scenario.play(events)
-    loading = [number for number, each in enumerate(world.lanes.values()) if each.state is State.LOADING]
+    loading = [number for number, each in enumerate(world.lanes.values()) if each.state is not State.UP]
     scenario.play(("turn", number, State.UP) for number in loading)
     world.serve_all()
-    assert all(request.offer or request.refusal for request in scenario.waiting)
-    assert not world.queue
-    assert world.queue.holds(world.now) == []
+    assert all(request.grant or request.refusal for request in scenario.waiting)
+    assert not world.queue.waiters
+    assert world.queue.holds.listed(world.now) == []
     assert not any(each.leases for each in world.lanes.values())

@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.domain import Code, Hold, Priority, State
-from tests.core.world import World, flat, lane, link
+from tests.core.world import World, flat, lane
 
 LOW, NORMAL, HIGH = Priority
 
@@ -38,11 +38,10 @@ def test_each_minute_of_waiting_raises_priority_a_level(busy, waited, place):
 def test_requests_that_lose_their_lane_keep_their_places():
     world = World(only := lane(slots=2))
     requests = [world.ask() for _ in range(4)]
-    only.state = State.LOADING
+    world.turn(only, State.LOADING)
     for request in requests[:2]:
         world.retry(request)
-    only.state, only.slots = State.UP, 1
-    world.changed(only)
+    world.turn(only, State.UP, slots=1)
     assert world.serve_all() == requests
 
 
@@ -85,7 +84,7 @@ def test_a_key_at_its_limit_holds_no_lane_and_goes_on_when_any_of_its_streams_en
 def stalled():
     """A long prompt waits on `a` for a stream's reserve. `near` is a neighbour, and `far` is not."""
     world = World(*(lane(name, flat(200), 1000) for name in ("a", "near", "far")))
-    link(world.lanes["a"], world.lanes["near"])
+    world.link(world.lanes["a"], world.lanes["near"])
     world.write(world.ask("a", floor=40), 51, seconds=0.25)
     world.long = world.ask("a", prompt=8000)
     assert world.long.cause is Code.STALL
@@ -95,7 +94,9 @@ def stalled():
 def test_a_waiter_holds_its_lane_and_the_neighbours_and_leaves_the_rest(stalled):
     assert [stalled.ask(name).cause for name in ("a", "near", "far")] == [Code.HELD, Code.HELD, None]
     assert stalled.ask("all").lane == "far"
-    assert [(hold.lane, hold.wide) for hold in stalled.queue.holds(stalled.now)] == [("a", True)]
+    assert [(hold.lane, hold.wide) for hold in stalled.queue.holds.listed(stalled.now)] == [
+        (stalled.lanes["a"].id, True)
+    ]
 
 
 def test_a_higher_priority_passes_a_hold(stalled):
@@ -106,15 +107,15 @@ def test_a_waiter_that_leaves_frees_what_it_held(stalled):
     behind = [stalled.ask("a"), stalled.ask("near")]
     stalled.leave(stalled.long)
     assert [request.lane for request in behind] == ["a", "near"]
-    assert stalled.queue.holds(stalled.now) == []
+    assert stalled.queue.holds.listed(stalled.now) == []
 
 
 def test_a_waiter_holds_one_lane_but_takes_whichever_comes_free():
     world = World(lane("a", slots=1), lane("b", slots=1))
     running = {name: world.ask(name) for name in "ab"}
     waiter = world.ask()
-    [hold] = world.queue.holds(world.now)
-    other = "ab".replace(hold.lane, "")
+    [hold] = world.queue.holds.listed(world.now)
+    other = next(name for name in "ab" if world.lanes[name].id != hold.lane)
     world.finish(running[other])
     assert waiter.lane == other
 
@@ -132,7 +133,7 @@ def test_small_requests_do_not_starve_one_that_needs_the_whole_lane():
 
 def test_a_busy_exclusive_partner_does_not_keep_the_card_for_ever():
     world = World(a := lane("a"), b := lane("b"))
-    link(a, b, relation="partners")
+    world.link(a, b, exclusive=True)
     first, waiter, later = world.ask("a"), world.ask("b"), world.ask("a")
     assert world.serve_all() == [first, waiter, later]
 
@@ -150,15 +151,14 @@ def test_a_line_that_only_a_large_lane_can_serve_does_not_block_a_small_one():
 )
 def test_another_replicas_hold_binds_the_requests_that_come_after_it(priority, age, wide, held):
     world = World(a := lane("a"), b := lane("b"))
-    link(a, b)
-    a.holds.append(Hold("a", wide, priority, world.now - age))
+    world.link(a, b)
+    world.hear(holds=[Hold(a.id, wide, priority, world.now - age)])
     assert {name for name in "ab" if world.ask(name).cause is Code.HELD} == held
 
 
 def test_every_waiter_is_refused_when_its_last_lane_stays_down(busy):
     waiters = [busy.ask("a") for _ in range(50)]
-    busy.lanes["a"].state = State.DOWN
-    busy.lanes["a"].down_at = busy.now + 0.001
+    busy.turn(busy.lanes["a"], State.DOWN)
     busy.wait(11)
     assert not any(request.error for request in waiters)
     busy.wait(2)
@@ -169,6 +169,5 @@ def test_every_waiter_moves_to_the_fallback_when_its_lane_goes_down():
     world = World(main := lane("main", slots=1), fallback=[lane("spare", slots=50)])
     waiters = [world.ask() for _ in range(41)][1:]
     assert not any(request.lane for request in waiters)
-    main.state = State.DOWN
-    world.changed(main)
+    world.turn(main, State.DOWN)
     assert {request.lane for request in waiters} == {"spare"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.domain import Code, State
+from gateway.domain import Code
 from tests.core.world import World, flat, lane, text
 
 DOCUMENT = "the quick brown fox jumps over the lazy dog " * 400  # about 4,000 tokens
@@ -43,7 +43,7 @@ def test_the_fallback_serves_when_the_lanes_are_unable_and_never_because_they_ar
     world = World(main := lane("main", {1: 50}, slots=1), fallback=[lane("spare", flat(500))])
     assert world.ask(floor=100).lane == "spare"
     assert [world.ask().lane for _ in range(2)] == ["main", None]
-    main.state = State.DRAINED
+    world.hear(drained=frozenset({main.name}))
     assert world.ask().lane == "spare"
 
 

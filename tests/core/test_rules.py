@@ -6,7 +6,7 @@ from gateway.core import rules
 from gateway.core.lane import Sparsity
 from gateway.core.speed.profile import Solo
 from gateway.domain import Api, Code, Feature, Lease, Reason, State
-from tests.core.world import World, flat, lane, link
+from tests.core.world import World, flat, lane
 
 
 def started(requests):
@@ -35,7 +35,7 @@ def test_a_request_that_no_lane_is_able_to_serve_is_refused_at_once(about, asked
     request = world.ask(**asked)
     assert request.error == error
     assert words in request.refusal.message
-    assert not world.queue
+    assert not world.queue.waiters
 
 
 def test_more_choices_than_slots_do_not_close_a_busy_lane():
@@ -49,8 +49,7 @@ def test_a_loading_lane_is_waited_for():
     world = World(lane("a", state=State.DOWN), loading := lane("b", state=State.LOADING))
     request = world.ask()
     assert request.cause is Code.LOADING
-    loading.state = State.UP
-    world.changed(loading)
+    world.turn(loading, State.UP)
     assert request.lane == "b"
 
 
@@ -82,7 +81,7 @@ def test_a_verdict_of_too_slow_lapses_when_the_model_unloads_or_it_grows_old():
 def test_a_floor_waits_for_a_probe_where_one_can_be_sent():
     world = World(unknown := lane(probeable=True))
     assert world.ask(floor=40).cause is Code.UNMEASURED
-    assert world.queue.to_probe == {unknown: True}
+    assert [probe.lane.name for probe in world.probes] == [unknown.name]
     assert World(lane(probeable=True)).ask().lane == "a"
 
 
@@ -96,7 +95,7 @@ def test_each_choice_takes_a_slot():
 
 def test_exclusive_partners_take_turns():
     world = World(a := lane("a"), b := lane("b"))
-    link(a, b, relation="partners")
+    world.link(a, b, exclusive=True)
     first, second = world.ask("a"), world.ask("b")
     assert second.cause is Code.EXCLUSIVE
     world.finish(first)
@@ -151,7 +150,7 @@ def test_the_strictest_floor_running_binds_a_request_that_has_none():
 @pytest.mark.parametrize("floored", ["a", "b"])
 def test_busy_neighbours_add_their_steps(floor, correction, fits, floored):
     world = World(a := lane("a", {1: 100}, 1e6), b := lane("b", {1: 100}, 1e6))
-    link(a, b)
+    world.link(a, b)
     for each in (a, b) * 8:
         each.profile.add_sharing(correction, 64)
     _, second = (world.ask(name, floor=floor * (name == floored)) for name in "ab")
@@ -160,7 +159,7 @@ def test_busy_neighbours_add_their_steps(floor, correction, fits, floored):
 
 def test_an_unmeasured_neighbour_does_not_run_beside_a_floor():
     world = World(a := lane("a", {1: 100}, 1e6), b := lane("b"), lane("apart"))
-    link(a, b)
+    world.link(a, b)
     world.ask("a", floor=10)
     assert world.ask("b").cause is Code.UNMEASURED
     assert world.ask("apart").lane == "apart"
@@ -180,11 +179,11 @@ def test_a_young_stream_counts_what_it_will_gain_by_its_sixteenth_token():
 @pytest.mark.parametrize("where", ["a", "b"])
 def test_a_long_prompt_waits_until_the_streams_can_afford_its_stall(where):
     world = World(a := lane("a", flat(200), 1000), b := lane("b", flat(200), 1000))
-    link(a, b)
+    world.link(a, b)
     stream = world.write(world.ask("a", floor=40), 51, seconds=0.25)  # 1 s ahead
     long = world.ask(where, prompt=3000)
     assert long.cause is Code.STALL
-    assert 0 < min(world.queue.retries.values()) <= 1
+    assert 0 < world.scheduler.next_wake - world.now < 1
     world.write(stream, 201, seconds=1)  # 4 s ahead
     assert long.lane == where
 
@@ -204,7 +203,7 @@ def test_short_prompts_start_together():
 def test_a_stream_that_cannot_be_watched_is_credited_at_its_predicted_speed():
     world = World(lane("a", flat(200), 1000))
     silent = world.ask(floor=40)
-    rules.credit(silent.lease, silent.offer)
+    world.hide(silent)
     first = world.ask(prompt=3000)
     world.wait(0.3)
     assert first.cause is Code.STALL

@@ -5,37 +5,37 @@ from itertools import count
 import pytest
 
 from gateway.core.speed.sampler import SpeedSampler
-from gateway.domain import Lease, Prompt, Usage
-from tests.core.world import START, lane, text
+from gateway.domain import Facts, Lease, Prompt, Usage
+from tests.core.world import START, World, lane, text
 
 STEP = 0.01
 
 
 class Engine:
-    """Plays one lane's streams to its gauge. Neighbours share a clock."""
+    """Plays one lane's streams to a sampler. Neighbours share a clock."""
 
     def __init__(self, name="a", beside=None, **fields):
-        self.lane = lane(name, **fields)
-        self.gauge, self.profile = SpeedSampler(self.lane), self.lane.profile
+        self.lane, self.sampler = World(lane(name, **fields)).lanes[name], beside.sampler if beside else SpeedSampler()
+        self.profile = self.lane.profile
         self.clock = beside.clock if beside else [START]
         self._numbers = count()
         for one, other in [(self, beside), (beside, self)] if beside else []:
-            one.lane.neighbours, one.gauge.neighbours = (other.lane,), (other.gauge,)
+            one.lane.neighbours = (other.lane,)
 
     def start(self, tokens=100, prompt=None, **fields):
         lease = Lease(str(next(self._numbers)), "a", self.clock[0], prompt_tokens=tokens, uncached=tokens, **fields)
         self.lane.leases.append(lease)
-        return self.gauge.start(lease, prompt or Prompt(fixed=tokens), self.clock[0])
+        return self.sampler.start(self.lane, lease, prompt or Prompt(fixed=tokens), self.clock[0])
 
     def step(self, *meters, seconds=STEP, times=1):
         """Every so many seconds, an event for each stream."""
         for _ in range(times):
             self.clock[0] += seconds
             for meter in meters:
-                meter.gauge.advance(meter, 1, None, self.clock[0])
+                self.sampler.advance(meter, 1, None, self.clock[0])
 
     def finish(self, meter, completion=None, cached=0):
-        self.gauge.finish(meter, Usage(meter.lease.prompt_tokens, completion or meter.events, cached), self.clock[0])
+        self.sampler.finish(meter, Usage(meter.lease.prompt_tokens, completion or meter.events, cached), self.clock[0])
         self.lane.leases.remove(meter.lease)
 
     def reply(self, events=100, seconds=STEP, per_event=1):
@@ -103,7 +103,7 @@ def test_nor_when_the_first_streams_that_a_lane_sees_run_together(engine):
 def test_a_running_count_is_believed(engine):
     meter = engine.start()
     for event in range(50):
-        engine.gauge.advance(meter, 1, 1 + 3 * event, START + 3 * STEP * event)
+        engine.sampler.advance(meter, 1, 1 + 3 * event, START + 3 * STEP * event)
     assert (engine.speed(), meter.lease.tokens) == (near(100), 148)
 
 
@@ -181,7 +181,7 @@ def test_a_fivefold_slowdown_is_a_verdict_within_three_replies(engine):
 
 def test_a_cached_prompt_or_a_model_that_loads_does_not_set_the_prefill_speed(engine):
     for loaded, cached, seconds in [(True, 1990, 0.02), (False, 0, 30)]:
-        engine.lane.loaded = loaded
+        engine.lane.facts = Facts("m", loaded=loaded)
         meter = engine.start(2000)
         engine.step(meter, seconds=seconds)
         engine.finish(meter, cached=cached)
@@ -191,5 +191,5 @@ def test_a_cached_prompt_or_a_model_that_loads_does_not_set_the_prefill_speed(en
 def test_a_prompt_that_was_cut_does_not_shrink_later_estimates():
     engine, prompt = Engine(truncates=True, context=2048), text("word " * 1500)
     before = engine.profile.tokenizer.estimate(prompt)
-    engine.gauge.finish(engine.start(before, prompt), Usage(200, 1), START)
+    engine.sampler.finish(engine.start(before, prompt), Usage(200, 1), START)
     assert engine.profile.tokenizer.estimate(prompt) == before

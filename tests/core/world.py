@@ -1,29 +1,43 @@
-"""The real queue and rules on a clock that the test turns, with no engine and no event loop."""
+"""Gives the real scheduler its facts, on a clock that the test turns, and notes what it commands."""
 
-from collections import Counter
 from itertools import count
 
-from gateway.config import models
-from gateway.core import rules
-from gateway.core.lane import Lane, Route
+from gateway.config.models import Config
+from gateway.core.commands import Dropped, Finished, Probe, Refuse, Start
+from gateway.core.leases import Replicas
 from gateway.core.prompts import measure
-from gateway.core.queue import Queue, Waiter
+from gateway.core.scheduler import Scheduler
+from gateway.core.server import ServerReport, Traits
 from gateway.core.speed.curve import Sample
-from gateway.core.speed.profile import Solo
-from gateway.domain import Demand, Prompt, Refusal
+from gateway.core.speed.profile import Profile, Solo
+from gateway.domain import Demand, Facts, Prompt, State, Usage
 
 START = 1000.0
+_gpus = count()
+
+
+class Plan:
+    """What a test says of a lane. Once a World has built the lane, this stands for it."""
+
+    def __init__(self, name, speeds, prefill, slots, **fields):
+        self.name, self.speeds, self.world = name, speeds, None
+        self.probeable = fields.pop("probeable", False)
+        self.settings = {"url": f"http://{name}", "host": "box", "speed": {"prefill": prefill}}
+        self.settings |= {"gpus": sorted(fields.pop("gpus", [next(_gpus) % 500]))}
+        self.settings |= {"exclusive": fields.pop("exclusive", None)}
+        if sparsity := fields.pop("sparsity", None):
+            self.settings["experts"] = sparsity._asdict()
+        self.report = {"state": fields.pop("state", State.UP), "detail": fields.pop("detail", "")}
+        self.report["engine"] = Traits(truncates=fields.pop("truncates", False), counts=True)
+        self.report["models"] = (Facts("m", slots=slots, **fields),)
+
+    def __getattr__(self, name):
+        return getattr((self.world or World(self)).lanes[self.name], name)
 
 
 def lane(name="a", speeds=None, prefill=None, slots=8, **fields):
     """`speeds` are what has been measured, in tokens/s for each stream, by batch size."""
-    made = Lane(name, name, slots=slots, **fields)
-    made.profile.declared_prefill = prefill
-    for _ in range(3 if speeds else 0):
-        for batch, speed in speeds.items():
-            made.profile.add_step(Sample(batch, 0, 1 / speed, 64))
-        made.profile.add_solo(Solo(START, 1 / speeds[1], 0))
-    return made
+    return Plan(name, speeds, prefill, slots, **fields)
 
 
 def flat(speed, slots=8):
@@ -31,30 +45,33 @@ def flat(speed, slots=8):
     return dict.fromkeys(range(1, slots + 1), speed)
 
 
-def link(*lanes, relation="neighbours"):
-    for each in lanes:
-        setattr(each, relation, (*getattr(each, relation), *(other for other in lanes if other is not each)))
-
-
 def text(*messages):
     return measure(messages, len(messages), 0, b"secret")
 
 
 class Request:
-    def __init__(self, demand, now):
+    def __init__(self, demand, queue):
         self.demand = demand
-        self.waiter = Waiter(demand, now)
-        self.offer = self.lease = self.refusal = None
+        self.grant = self.refusal = None
+        self._queue = queue
+
+    @property
+    def waiter(self):
+        return self._queue.waiters[self.demand]
+
+    @property
+    def lease(self):
+        return self.grant.lease
 
     @property
     def lane(self):
         """The name of the lane that it started on, if it has."""
-        return self.offer and self.offer.lane.name
+        return self.grant and self.grant.lane.name
 
     @property
     def cause(self):
         """The rule that it waits on, if it waits."""
-        return None if self.offer or self.refusal else self.waiter.cause
+        return None if self.grant or self.refusal else self.waiter.cause
 
     @property
     def error(self):
@@ -64,74 +81,112 @@ class Request:
 class World:
     """The route `all` has every lane but the fallback, and each lane has a route of its own name."""
 
-    def __init__(self, *lanes, fallback=(), **settings):
+    def __init__(self, *lanes, fallback=(), routes=None, **settings):
         self.now = START
-        self.lanes = {each.name: each for each in (*lanes, *fallback)}
-        self.routes = {name: Route(name, models.Route(**settings), (each,)) for name, each in self.lanes.items()}
-        self.routes["all"] = Route("all", models.Route(**settings), lanes, tuple(fallback))
-        for each in self.lanes.values():
-            each.routes = (each.name, "all")
-        self.streams = Counter()
-        self.queue = Queue(self.routes, self.streams)
         self.running = []  # in the order in which they started
-        self.on_offer = lambda request, offer: None
+        self.probes = []  # grants
+        self.on_start = lambda request, grant: None
+        self._plans = {plan.name: plan for plan in (*lanes, *fallback)}
+        every = {"lanes": [each.name for each in lanes], "fallback": [each.name for each in fallback]}
+        routes = routes or {name: {"lanes": [name]} for name in self._plans} | {"all": every}
+        self._routes = {name: route | settings for name, route in routes.items()}
         self._requests = {}
         self._numbers = count()
+        self.scheduler = Scheduler(self._config(), lambda lane_id, identity: Profile(identity))
+        self.queue = self.scheduler.queue
+        self._configure()
+        self.lanes = self.scheduler.fleet.lanes
+        for plan in self._plans.values():
+            plan.world = self
+            self.lanes[plan.name].probes_paused = not plan.probeable
+            self.measure(plan.name, plan.speeds)
+
+    def _config(self):
+        lanes = {name: plan.settings for name, plan in self._plans.items()}
+        return Config.model_validate({"lanes": lanes, "routes": self._routes, "limits": {"max_queue": 10**6}})
+
+    def _reports(self):
+        return {name: ServerReport(n, **plan.report) for n, (name, plan) in enumerate(self._plans.items())}
+
+    def _configure(self):
+        self._note(self.scheduler.configured(self._config(), self._reports(), {}, self.now))
+
+    def measure(self, name, speeds):
+        profile = self.lanes[name].profile
+        for _ in range(3 if speeds else 0):
+            for batch, speed in speeds.items():
+                profile.add_step(Sample(batch, 0, 1 / speed, 64))
+            profile.add_solo(Solo(self.now, 1 / speeds[1], 0))
+
+    def link(self, *lanes, exclusive=False):
+        """Makes them neighbours, or partners."""
+        gpu = 500 + next(_gpus) % 500
+        for each in lanes:
+            settings = self._plans[each.name].settings
+            settings |= {"exclusive": "card"} if exclusive else {"gpus": [*settings["gpus"], gpu]}
+        self._configure()
+        for each in lanes:  # a profile belongs to a placement
+            if not each.profile.count:
+                self.measure(each.name, self._plans[each.name].speeds)
+
+    def turn(self, which, state, slots=None):
+        """Its server reports a new state."""
+        report = self._plans[which.name].report
+        report["state"] = state
+        report["models"] = (Facts("m", slots=slots),) if slots else report["models"]
+        self.now += 1e-6
+        self._note(self.scheduler.server_reported(self._reports()[which.name], self.now))
+
+    def hear(self, **news):
+        self._note(self.scheduler.replicas_reported(Replicas(**news), self.now))
 
     def ask(self, route="all", prompt=10, **fields):
         """`prompt` is a Prompt, or a number of tokens."""
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(fixed=prompt)
         self.now += 1e-6
-        request = Request(Demand(str(next(self._numbers)), route, prompt=prompt, **fields), self.now)
-        self._requests[request.waiter] = request
-        return self._arrive(request)
+        demand = Demand(str(next(self._numbers)), route, arrived=self.now, prompt=prompt, **fields)
+        return self._arrive(Request(demand, self.queue))
 
     def retry(self, request):
         """It has lost its lane, to a failure or to another replica, and asks again."""
-        self._release(request)
-        request.offer = request.lease = None
+        grant, request.grant, request.demand = request.grant, None, request.demand.again()
+        self.running.remove(request)
+        self._note(self.scheduler.ended(grant, Dropped(sent=False), self.now))
         self._arrive(request)
-        self.changed()
+        self.wait(0)
 
     def _arrive(self, request):
-        if (outcome := self.queue.arrive(request.waiter, self.now)) is not None:
-            self._settle(request, outcome)
+        self._requests[request.demand] = request
+        self._note(self.scheduler.arrived(request.demand, self.now))
         return request
 
     def write(self, request, tokens, seconds=0):
-        """The request has had this many tokens, the first of them so many seconds ago."""
+        """The request has had this many tokens, the first of them so many seconds ago. The profile learns nothing."""
+        self.scheduler.stalled(self.now)
         request.lease.first_at, request.lease.tokens = self.now - seconds, tokens
         request.lease.counted_at = self.now
-        self.changed(request.offer.lane)
+        self._note(self.scheduler.disturbed(request.grant.lane, self.now))
         return request
 
-    def finish(self, request):
-        on = request.offer.lane
-        on.cache.put(request.demand.prompt, request.lease.prompt_tokens, on.context_pool)
-        self._release(request)
-        self.changed()
+    def hide(self, request):
+        self._note(self.scheduler.unobserved(request.grant, self.now))
 
-    def _release(self, request):
-        on = request.offer.lane
+    def finish(self, request):
         self.running.remove(request)
-        on.leases.remove(request.lease)
-        self.streams[request.demand.key] -= 1
-        self.queue.touch_key(request.demand.key)
-        self.queue.touch(on)
+        self.scheduler.stalled(self.now)
+        self.end(request)
+
+    def end(self, request):
+        self._note(self.scheduler.ended(request.grant, Finished(Usage(request.lease.prompt_tokens)), self.now))
 
     def leave(self, request):
-        self.queue.remove(request.waiter)
-        self.changed()
+        del self._requests[request.demand]
+        self._note(self.scheduler.left(request.demand, self.now))
 
     def wait(self, seconds):
         self.now += seconds
-        self.changed(everyone=True)
-
-    def changed(self, *lanes, everyone=False):
-        for each in lanes:
-            self.queue.touch(each)
-        for waiter, outcome in self.queue.advance(self.now, everyone):
-            self._settle(self._requests[waiter], outcome)
+        if self.scheduler.next_wake <= self.now:
+            self._note(self.scheduler.time_passed(self.now))
 
     def serve_all(self):
         """Finishes the oldest request until none runs, and returns them in that order."""
@@ -141,16 +196,15 @@ class World:
             self.finish(served[-1])
         return served
 
-    def _settle(self, request, outcome):
-        assert not (request.offer or request.refusal), "a request was answered twice"
-        if isinstance(outcome, Refusal):
-            request.refusal = outcome
-            return
-        self.on_offer(request, outcome)
-        on, demand = outcome.lane, request.demand
-        request.offer, request.lease = outcome, rules.grant(outcome, demand, demand.id, self.now)
-        on.leases.append(request.lease)
-        self.streams[demand.key] += 1
-        rules.charge(on, request.lease, self.now)
-        on.cache.take(demand.prompt, on.slots - len(on.leases))
-        self.running.append(request)
+    def _note(self, commands):
+        for command in commands:
+            match command:
+                case Start(grant):
+                    request = self._requests.pop(grant.demand)  # so no request is answered twice
+                    self.on_start(request, grant)
+                    request.grant = grant
+                    self.running.append(request)
+                case Refuse(demand, refusal):
+                    self._requests.pop(demand).refusal = refusal
+                case Probe(grants):
+                    self.probes += grants

@@ -31,7 +31,7 @@ def patient(monkeypatch):
 
     Waiters get no second look either, so that only a message from another replica can wake them.
     """
-    monkeypatch.setattr("gateway.runtime.desk.LOOK_AGAIN", 600)
+    monkeypatch.setattr("gateway.core.scheduler.LOOK_AGAIN", 600)
     monkeypatch.setattr("gateway.runtime.ledger.link.PATIENCE", 20)
     monkeypatch.setattr("gateway.runtime.ledger.link.CONNECTING", 20)
 
@@ -46,7 +46,7 @@ async def join(rig, stopped_redis, caplog):
             ledger = RedisLedger(connect(url or stopped_redis.url, password), expected, refuse)
             joined.append(await stack.enter_async_context(Replica.open(config, ledger)))
             if wait:
-                await until(lambda: ledger.connected and ledger.share(1) is None, every=0.005)
+                await until(lambda: ledger.connected and ledger.sharers is None, every=0.005)
             return joined[-1]
 
         yield join

@@ -10,7 +10,7 @@ import pytest
 from gateway.domain import Code, Priority, Refusal, State
 from gateway.simulator import Curve
 from tests.harness import leave, until
-from tests.runtime.replica import Replica, config_of, waiter
+from tests.runtime.replica import Replica, config_of, demand_for
 
 
 @pytest.fixture(params=["local", "redis"])
@@ -31,7 +31,7 @@ async def fleet(request, engines, stopped_redis, join, patient):
 
 
 def queued(replicas):
-    return sum(len(replica.desk.queue) for replica in set(replicas))
+    return sum(len(replica.waiters) for replica in set(replicas))
 
 
 async def until_held(holder, seen_by, lane="a"):
@@ -105,7 +105,7 @@ async def test_a_reserve_that_is_only_credited_is_spent_once(fleet):
     for replica in replicas:
         replica.knows("a", {1: 10, 2: 10, 3: 10}, prefill=100)
     silent = await one.ask(floor=0.1)  # it has about 146 s in hand by its sixteenth token
-    one.desk.credit(silent)
+    silent.unobserved()
     await until(lambda: all(each.leases() and not each.lane().leases[0].watched for each in replicas), every=0.005)
     reading = await two.ask(prompt=10_000)
     await until(lambda: one.leases() == three.leases() == 2, every=0.005)
@@ -148,13 +148,13 @@ async def test_a_drain_and_a_resume_reach_every_replica(fleet):
     one, two, three = await fleet(a={"slots": 1})
     stream = await two.ask()
     waiting = await three.waits(Code.SLOTS)
-    await one.ledger.drain({"a"}, True)
+    await one.set_drained({"a"}, True)
     with pytest.raises(Refusal, match="drained"):
         await waiting
     await two.until_state(State.DRAINED)
     assert two.leases() == 1
     two.release(stream)
-    await two.ledger.drain({"a"}, False)
+    await two.set_drained({"a"}, False)
     await one.until_state(State.UP)
     await one.ask()
 
@@ -195,7 +195,7 @@ async def test_however_requests_end_each_lease_is_released_once_and_no_limit_is_
     chance, running, endings, seen = random.Random(1), Counter(), Counter(), set()
 
     async def request(replica, lane):
-        admission = await replica.desk.admit(waiter(lane), max_wait=chance.choice([0, 0.01, 30]))
+        admission = await replica.take(demand_for(lane, max_wait=chance.choice([0, 0.01, 30])))
         try:
             running[lane] += 1
             seen.add((running["a"], running["b"]))
@@ -221,4 +221,4 @@ async def test_however_requests_end_each_lease_is_released_once_and_no_limit_is_
     assert seen <= {(1, 0), (2, 0), (0, 1), (0, 2), (0, 3)}
     assert not queued(replicas)
     await until(lambda: not any(lane.leases or lane.holds for each in replicas for lane in each.fleet.lanes.values()))
-    assert not any(count for replica in replicas for count in replica.ledger.streams.values())
+    assert not any(count for replica in replicas for count in replica.scheduler.book.streams.values())

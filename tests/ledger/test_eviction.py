@@ -36,7 +36,7 @@ async def test_the_loss_of_any_one_key_heals(config, redis, join, key, monkeypat
     one, two = await join(config), await join(config)
     for kind in Kept:
         one.ledger.keep(kind, "name", b"{}")
-    await one.ledger.drain({"b"}, True)
+    await one.set_drained({"b"}, True)
     for replica in (one, two) * 30:
         replica.release(await replica.ask())
     lasting = await one.ask()
@@ -61,7 +61,7 @@ async def test_a_claim_that_crosses_the_loss_of_the_scopes_is_still_checked(conf
     await until(far.leases, every=0.005)
     await near.ask(choices=2)
     await redis.send("DEL", wire.PREFIX + "scopes")
-    await until(lambda: crossing.done() or len(far.desk.queue))
+    await until(lambda: crossing.done() or len(far.waiters))
     assert not crossing.done()
 
 

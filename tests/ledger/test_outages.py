@@ -18,9 +18,9 @@ async def config(engines):
 
 async def healed(*replicas, leases):
     def agree():
-        return all(n.ledger.connected and n.ledger.share(1) is None and n.leases() == leases for n in replicas)
+        return all(n.ledger.connected and n.ledger.sharers is None and n.leases() == leases for n in replicas)
 
-    await until(agree, describe=lambda: [(n.ledger.connected, n.ledger.share(1), n.leases()) for n in replicas])
+    await until(agree, describe=lambda: [(n.ledger.connected, n.ledger.sharers, n.leases()) for n in replicas])
 
 
 @pytest.mark.parametrize("trouble", ["frozen", "restarted", "late"])
@@ -37,7 +37,7 @@ async def test_in_an_outage_each_replica_serves_its_share_and_then_the_counts_he
     await until(lambda: not two.ledger.connected)
     await asyncio.wait_for(two.ask(), PROMPTLY)
     over_its_share = await two.waits(Code.SLOTS)
-    await one.ledger.drain({"b"}, True)
+    await one.set_drained({"b"}, True)
 
     path.delay = 0
     redis.thaw()
@@ -54,13 +54,13 @@ async def test_in_an_outage_each_replica_serves_its_share_and_then_the_counts_he
 async def test_a_flush_frees_no_slot_and_forgets_no_drain(config, redis, path, join, patient):
     one, two = await join(config, path.url), await join(config)
     streams = [await one.ask() for _ in range(4)]
-    await one.ledger.drain({"b"}, True)
+    await one.set_drained({"b"}, True)
     await two.until_state(State.DRAINED, "b")
     waiting = await two.waits(Code.SLOTS)
 
     path.delay = 0.2  # so that the replica with the waiter is the first to register again
     await redis.send("FLUSHALL")
-    await two.ledger.drain({"another"}, True)
+    await two.set_drained({"another"}, True)
     await until(lambda: redis_has(redis, " lease ", 4))
     path.delay = 0
     late = await join(config)
@@ -165,11 +165,11 @@ async def test_what_cannot_be_read_in_redis_stops_nothing(config, redis, join, p
 
 async def test_a_resume_during_an_outage_outlasts_the_others_memory_of_the_drain(config, redis, join):
     one, two = await join(config), await join(config)
-    await one.ledger.drain({"b"}, True)
+    await one.set_drained({"b"}, True)
     await two.until_state(State.DRAINED, "b")
     redis.kill()
     await until(lambda: not (one.ledger.connected or two.ledger.connected))
-    await one.ledger.drain({"b"}, False)
+    await one.set_drained({"b"}, False)
     await redis.up()
     await healed(one, two, leases=0)
     for replica in (two, one):

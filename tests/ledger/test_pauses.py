@@ -65,7 +65,7 @@ async def test_a_pause_exceeds_no_lanes_slots(engines, redis, join, load, how, s
     if choices == 1:
         await until(lambda: load.served >= 6)  # the free slots are still used
     redis.thaw()
-    await until(lambda: all(replica.ledger.share(1) is None for replica in replicas))
+    await until(lambda: all(replica.ledger.sharers is None for replica in replicas))
     load.count(-len(lasting))
     for admission in lasting:
         replicas[0].release(admission)
@@ -82,7 +82,7 @@ async def test_a_pause_that_only_one_replica_notices_exceeds_no_lanes_slots(engi
     await until(lambda: not troubled.ledger.connected, every=0.005)
     path.cut = False
     asked = [replica.ask() for replica in (troubled, unaware, unaware)]
-    await until(lambda: troubled.ledger.share(1) is None and sum(task.done() for task in asked) >= 2)
+    await until(lambda: troubled.ledger.sharers is None and sum(task.done() for task in asked) >= 2)
     assert sum(task.done() for task in asked) == 2
 
 

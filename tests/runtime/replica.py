@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from itertools import count
 
 from gateway.config.models import Config
-from gateway.core.queue import Waiter
+from gateway.core.commands import Finished
 from gateway.core.speed.curve import Sample
 from gateway.core.speed.profile import Solo
 from gateway.domain import Demand, Prompt
@@ -25,8 +25,10 @@ def config_of(**lanes):
     return Config.model_validate({"lanes": entries, "routes": routes, "keys": keys})
 
 
-def waiter(route, prompt=10, **fields):
-    return Waiter(Demand(f"r{next(_numbers)}", route, prompt=Prompt(fixed=prompt), **fields), time.monotonic())
+def demand_for(route, prompt=10, max_wait=30, **fields):
+    now = time.monotonic()
+    times = {"arrived": now, "deadline": now + max_wait, "max_wait": max_wait}
+    return Demand(f"r{next(_numbers)}", route, prompt=Prompt(fixed=prompt), **times, **fields)
 
 
 class Replica(Driver):
@@ -53,27 +55,39 @@ class Replica(Driver):
             profile.add_solo(Solo(time.monotonic(), 1 / speeds[1], 0))
         profile.declared_prefill = prefill
 
-    def ask(self, route="a", max_wait=30, **fields):
-        """A task that gives the Admission."""
-        return asyncio.create_task(self.desk.admit(waiter(route, **fields), max_wait))
+    @property
+    def waiters(self):
+        return self.scheduler.queue.waiters
+
+    def take(self, demand):
+        return self.acquire(demand, lambda wait: None)
+
+    def ask(self, route="a", **fields):
+        """A task that gives the HeldLease."""
+        return asyncio.create_task(self.take(demand_for(route, **fields)))
 
     async def waits(self, cause, route="a", **fields):
         """Asks, and returns the task once it is queued for this cause."""
-        asking = waiter(route, **fields)
-        task = asyncio.create_task(self.desk.admit(asking, 30))
-        await until(
-            lambda: task.done() or (asking.cause is cause and asking in set(self.desk.queue)),
-            every=0.005,
-            describe=lambda: f"it waits on {cause}, and not on {asking.cause}",
-        )
+        demand = demand_for(route, **fields)
+        task = asyncio.create_task(self.take(demand))
+
+        def causes():
+            return [waiter.cause for waiter in self.waiters.values() if waiter.demand.id == demand.id]
+
+        await until(lambda: task.done() or causes() == [cause], every=0.005, describe=lambda: f"{cause}: {causes()}")
         assert not task.done(), task.result()
         return task
 
-    def write(self, admission, tokens=1):
-        self.desk.progress(admission, tokens, None, time.monotonic())
+    def write(self, held, tokens=1):
+        held.progressed(tokens)
 
-    def release(self, admission):
-        self.desk.release(admission)
+    def release(self, held):
+        held.outcome = Finished()
+        held.release()
+
+    async def set_drained(self, names, drained):
+        self.ledger.drain(names, drained)
+        self.hear_replicas()
 
     async def until_state(self, state, name="a"):
         await until(lambda: self.lane(name).state is state, every=0.005)

@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gateway.config.models import Config
+from gateway.core.device import hosts_of
 from gateway.hardware.placement import Placement, place
 from gateway.runtime import hosts as polling
 from gateway.runtime.hosts import Hosts
@@ -43,7 +44,10 @@ class Bench:
         await until(lambda: len(self.energy) > polls + 1, every=0.005)
 
     def fault(self, *gpus):
-        return self.hosts.fault(Placement("rig", frozenset(gpus)))
+        return self.fault_under(Placement("rig", frozenset(gpus)))
+
+    def fault_under(self, placement):
+        return hosts_of([placement], self.hosts.gpu_faults())[placement.host].fault_under(placement)
 
     @property
     def state(self):
@@ -73,10 +77,10 @@ async def test_a_fault_concerns_only_the_lanes_on_that_card(bench):
     await bench.report(gpu(0), gpu(1, fault="is lost"))
     assert bench.changes == changes + 1
     assert [bench.fault(1), bench.fault(0, 1), bench.fault(0), bench.fault()] == ["GPU 1 is lost"] * 2 + [""] * 2
-    assert bench.hosts.fault(Placement("plain", frozenset({1}))) == bench.hosts.fault(Placement("rig")) == ""
+    assert bench.fault_under(Placement("plain", frozenset({1}))) == bench.fault_under(Placement("rig")) == ""
 
     await bench.report(gpu(0, fault="is lost"), gpu(1, fault="is lost"))
-    assert bench.hosts.fault(Placement("rig")) == "GPU 0 is lost; GPU 1 is lost"
+    assert bench.fault_under(Placement("rig")) == "GPU 0 is lost; GPU 1 is lost"
 
     await bench.report(gpu(0), gpu(1))
     assert (bench.fault(0, 1), bench.changes) == ("", changes + 3)

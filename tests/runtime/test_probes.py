@@ -23,7 +23,7 @@ async def test_only_a_floor_causes_a_probe_and_only_the_first(engines, behind):
     replica.release(await replica.ask())
     assert engine.requests == []
     replica.release(admission := await replica.ask(floor=10))
-    assert admission.offer.speed > 10
+    assert admission.predicted_speed > 10
     probes = len(engine.requests)
     await replica.ask(floor=10)
     assert len(engine.requests) == probes > 0
@@ -34,7 +34,7 @@ async def test_a_busy_lane_or_its_neighbour_is_never_probed(engines):
     async with Replica.open(config_of(a={"url": first}, b={"url": second})) as replica:
         running = await replica.ask("a")
         waiting = [await replica.waits(Code.UNMEASURED, "b", floor=10), replica.ask("a", floor=10)]
-        await until(lambda: len(replica.desk.queue) == 2)
+        await until(lambda: len(replica.waiters) == 2)
         assert (replica.leases("a"), replica.leases("b")) == (1, 0)
         replica.release(running)
         replica.release(await waiting[0])
@@ -64,7 +64,7 @@ async def test_a_verdict_lapses_when_the_model_unloads_and_the_next_request_is_i
     replica = await behind(engine := await engines(dialect="ollama"))
     replica.knows("a", {1: 5})
     engine.unload()
-    await replica.lane().server.probe()
+    await replica.discovery.watcher_of(replica.lane()).check()
     await replica.ask(floor=50, own_floor=True)
     assert engine.requests == []
 

@@ -75,7 +75,7 @@ async def test_also_while_the_gateway_runs(saved, restart, replace):
     async with restart() as replica:
         for build, known in [("current", 100), ("old", None)]:
             await replace(version=build)
-            await replica.lane().server.probe()
+            await replica.discovery.watcher_of(replica.lane()).check()
             assert (replica.lane().state, speed(replica, 1)) == ("up", known)
 
 

@@ -15,7 +15,7 @@ async def test_one_failed_health_probe_refuses_no_waiter(engines):
         running = await replica.ask()
         waiting = await replica.waits(Code.SLOTS)
         engine.scripts = {"/props": Script([b"Bad gateway"], status=502, content_type="text/plain")}
-        await replica.lane().server.probe()
+        await replica.discovery.watcher_of(replica.lane()).check()
         assert replica.lane().server.state is State.UP
         engine.scripts = {}
         replica.release(running)
@@ -42,4 +42,4 @@ async def test_a_request_that_may_not_wait_outlasts_the_probe_for_its_floor(engi
     async with Replica.open(config_of(a={"url": engine})) as replica:
         admission = await replica.ask(floor=10, max_wait=0)
     assert engine.requests
-    assert admission.offer.speed > 10
+    assert admission.predicted_speed > 10

@@ -1,31 +1,29 @@
-"""This replica's copy of what the others have in Redis, kept in the lists that admission reads."""
+"""This replica's copy of what the others have in Redis."""
 
 import logging
 from collections.abc import Iterable
 
-from gateway.domain import Hold, Lease
+from gateway.domain import CacheChange, Hold, Lease
 from gateway.runtime.ledger import wire
-from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.ledger.secret import Keyring
 
 log = logging.getLogger("pacelane")
 
 
 class Mirror:
-    def __init__(self, ledger: Ledger, replica: str, keyring: Keyring) -> None:
+    def __init__(self, drained: set[str], replica: str, keyring: Keyring) -> None:
         self.epoch = ""  # changes when Redis loses its data
         self.seen = 0  # the sequence number of the last change applied
         self.offset = 0.0  # Redis's clock less this process's
         self.replicas: set[str] = set()  # the others
         self.leases: dict[str, Lease] = {}  # by field
         self.holds: dict[str, list[Hold]] = {}  # by field
-        self._ledger = ledger
+        self._drained = drained  # the ledger's own set
         self._replica = replica
         self._keyring = keyring
-        self._lanes: set[str] = set()  # changed since the ledger's listeners were last told
-        self._batches: set[str] = set()  # of those, where a stream began, ended or had its first token
-        self._keys: set[str] = set()  # those that have had a stream end
-        self._drains = False
+        self.changed = False  # since `take_events`
+        self._admitted: list[Lease] = []
+        self._cache_changes: list[CacheChange] = []
 
     def follow(self, message: str) -> bool:
         """Applies the next change. False if some have been missed, or it cannot be read."""
@@ -41,7 +39,7 @@ class Mirror:
             self._apply(zip(pairs[::2], pairs[1::2], strict=False))
             for lease in filter(None, map(self.leases.get, fresh)):
                 if lease.first_at is None:  # else it is an old one, registered again
-                    self._ledger.on_admission(lease)
+                    self._admitted.append(lease)
             self._replay_caches(zip(pairs[::2], pairs[1::2], strict=False))
         return True
 
@@ -52,21 +50,17 @@ class Mirror:
         if keep_absent:
             fields = [field for field in fields if f"{field.partition(' ')[0]} here" in state]
         else:
-            fields += wire.write_drains(self._ledger.drained, True)
+            fields += wire.write_drains(self._drained, True)
         self._apply([*((field, "") for field in fields if field not in state), *state.items()])
 
     def clear(self) -> None:
         self._apply((field, "") for field in [*self.leases, *self.holds])
 
-    def announce(self) -> None:
-        lanes, batches, keys, drains = self._lanes, self._batches, self._keys, self._drains
-        self._lanes, self._batches, self._keys, self._drains = set(), set(), set(), False
-        if keys:
-            self._ledger.on_keys(keys)
-        if drains:
-            self._ledger.on_state()
-        if lanes:
-            self._ledger.on_leases(lanes, batches)
+    def take_events(self) -> tuple[list[Lease], list[CacheChange]]:
+        """The leases that have begun and the caches that have changed since it was last asked."""
+        events = self._admitted, self._cache_changes
+        self._admitted, self._cache_changes, self.changed = [], [], False
+        return events
 
     def _apply(self, changes: Iterable[tuple[str, str]]) -> None:
         for field, value in changes:
@@ -74,6 +68,7 @@ class Mirror:
             try:
                 if owner == self._replica:
                     continue
+                self.changed = True
                 if kind == "lease":
                     self._set_lease(field, value)
                 elif kind == "holds":
@@ -84,9 +79,8 @@ class Mirror:
                         self._keyring.hear(owner, "")
                 elif kind == "secret":
                     self._keyring.hear(owner, value)
-                elif kind == "drain" and bool(value) != (name in self._ledger.drained):
-                    self._ledger.drained ^= {name}
-                    self._drains = True
+                elif kind == "drain" and bool(value) != (name in self._drained):
+                    self._drained ^= {name}
             except ValueError:
                 log.warning("ignoring a value in Redis that cannot be read: %s", field)
 
@@ -96,31 +90,18 @@ class Mirror:
             owner, _, kind = field.partition(" ")
             if kind == "caches" and value and owner != self._replica:
                 try:
-                    for change in self._keyring.open(value):
-                        self._ledger.on_cache(change)
+                    self._cache_changes += self._keyring.open(value)
                 except ValueError:
                     log.warning("ignoring a value in Redis that cannot be read: %s", field)
 
     def _set_lease(self, field: str, value: str) -> None:
-        old, new = self.leases.get(field), wire.read_lease(value, self.offset) if value else None
-        if old:
-            self._ledger.remove(self.leases.pop(field))
-        if new:
-            self.leases[field] = new
-            self._ledger.add(new)
-        elif old:
-            self._keys.add(old.key)
-        if lease := new or old:
-            self._lanes.add(lease.lane)
-            if not (old and new) or (old.first_at is None) != (new.first_at is None):
-                self._batches.add(lease.lane)
+        if value:
+            self.leases[field] = wire.read_lease(value, self.offset)
+        else:
+            self.leases.pop(field, None)
 
     def _set_holds(self, field: str, value: str) -> None:
-        new = wire.read_holds(value, self.offset)
-        for hold in self.holds.pop(field, ()):
-            self._ledger.holds[hold.lane].remove(hold)
-            self._lanes.add(hold.lane)
-        for hold in new:
-            self._ledger.holds[hold.lane].append(hold)
-        if new:
-            self.holds[field] = new
+        if holds := wire.read_holds(value, self.offset):
+            self.holds[field] = holds
+        else:
+            self.holds.pop(field, None)

@@ -14,7 +14,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from gateway.domain import Hold, Lease
-from gateway.runtime.ledger.local import Ledger
 
 LONGEST_PAUSE = 10  # seconds; after them, serving on every replica matters more than streams that have probably ended
 LOOK_AGAIN = 0.1  # seconds between looks at what changes with time
@@ -24,8 +23,8 @@ SLOWER, LATER = 3, 2  # a reply is surely over after so many times its predicted
 class Outage:
     """Lasts from the loss of Redis until the replicas have all registered again, or for LONGEST_PAUSE."""
 
-    def __init__(self, ledger: Ledger, replica: str, own: Callable[[], Iterable[Lease]]) -> None:
-        self._ledger = ledger
+    def __init__(self, replica: str, own: Callable[[], Iterable[Lease]], on_change: Callable[[], None]) -> None:
+        self._on_change = on_change  # of `holds`
         self._replica = replica
         self._own = own  # the leases that stand for this replica now
         self._replicas = {replica}
@@ -37,7 +36,11 @@ class Outage:
         self._noticed_at = self._ends_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def begin(self, others: set[str], theirs: dict[str, Lease], noticed_in: float) -> None:
+    @property
+    def holds(self) -> Iterable[Hold]:
+        return self._holds.values()
+
+    def begin(self, others: set[str], theirs: dict[str, Lease], slots: dict[str, int], noticed_in: float) -> None:
         """`theirs` are by field. For `noticed_in` seconds the others may still think all slots theirs to claim."""
         if not self._slots:  # else Redis was back only for a moment, and the first deal stands
             for lease in self._own():
@@ -45,7 +48,7 @@ class Outage:
         for field, lease in theirs.items():
             self._held[lease.lane][field] = lease
         self._replicas |= others
-        self._slots = self._ledger.capacities()
+        self._slots = slots
         self._noticed_at, self._ends_at = time.monotonic() + noticed_in, time.monotonic() + LONGEST_PAUSE
         self._look()
 
@@ -65,9 +68,10 @@ class Outage:
         full = lane_id in self._allowances and self._used(lane_id) >= self._allowances[lane_id]
         if full and lane_id not in self._holds:
             self._holds[lane_id] = Hold(lane_id, wide=False, priority=sys.maxsize, since=-math.inf)
-            self._ledger.holds[lane_id].append(self._holds[lane_id])
+            self._announce_soon()
         elif not full and lane_id in self._holds:
-            self._ledger.holds[lane_id].remove(self._holds.pop(lane_id))
+            del self._holds[lane_id]
+            self._announce_soon()
 
     def defer_if_over(self, lease: Lease) -> bool:
         """Holds do not stop a probe, nor a request for more slots than are left. Those must `wait`."""
@@ -104,7 +108,10 @@ class Outage:
             self.recount(lane_id)
         if lane_ids:
             self._wake(lane_ids)
-            self._ledger.on_leases(lane_ids, set())
+
+    def _announce_soon(self) -> None:
+        """Not at once, since claims and releases come while the scheduler's commands are being carried out."""
+        asyncio.get_running_loop().call_soon(self._on_change)
 
     def _wake(self, lane_ids: set[str]) -> None:
         for lease, waiting in self._deferred.items():

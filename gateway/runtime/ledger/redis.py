@@ -8,16 +8,17 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
 from redis.asyncio import Redis
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
-from gateway.domain import CacheChange, Hold, Lease
+from gateway.core.leases import Replicas
+from gateway.domain import CacheChange, Lease
 from gateway.runtime.ledger import wire
 from gateway.runtime.ledger.link import PATIENCE, TROUBLE, Answer, Link, connect
-from gateway.runtime.ledger.local import Kept, Ledger
+from gateway.runtime.ledger.local import Kept, Ledger, Replica
 from gateway.runtime.ledger.mirror import Mirror
 from gateway.runtime.ledger.outage import Outage
 from gateway.runtime.ledger.outbox import Claim, Outbox
@@ -47,9 +48,9 @@ class RedisLedger(Ledger):
         self._replica = secrets.token_hex(6)
         self._keyring = Keyring(self._replica, PROMPT_SECRET)
         self._link, self._outbox = Link(client), Outbox(self._replica)
-        self._mirror = Mirror(self, self._replica, self._keyring)
-        self._outage = Outage(self, self._replica, self._outbox.leases)
-        self._holds: Callable[[float], list[Hold]] = lambda now: []
+        self._mirror = Mirror(self.drained, self._replica, self._keyring)
+        self._outage = Outage(self._replica, self._outbox.leases, self._announce)
+        self._gateway: Replica | None = None  # while it runs
         self._number = 0  # of its latest exchange
         self._lost = 0  # claims in a row
         self._tried = asyncio.Event()  # the first attempt to connect has ended
@@ -67,7 +68,6 @@ class RedisLedger(Ledger):
         self._loop = asyncio.get_running_loop()
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
-        self.add(lease)
         if self._outage.defer_if_over(lease):
             return
         if self._claiming:
@@ -87,7 +87,6 @@ class RedisLedger(Ledger):
         return True
 
     def release(self, lease: Lease) -> None:
-        self.remove(lease)
         if self._outbox.release(lease):
             self._told = self._next_told
             self._due.set()
@@ -97,18 +96,25 @@ class RedisLedger(Ledger):
         if self.connected and self.shared and (told := self._told):
             await told.wait()
 
-    async def drain(self, lanes: set[str], drained: bool) -> None:
+    def drain(self, lanes: set[str], drained: bool) -> None:
         self._outbox.drain(lanes, drained, heard=self.connected)
         self._due.set()
-        await super().drain(lanes, drained)
+        super().drain(lanes, drained)
 
-    def share(self, slots: int) -> int | None:
+    def news(self) -> Replicas:
+        admitted, cache_changes = self._mirror.take_events()
+        holds = [*(hold for holds in self._mirror.holds.values() for hold in holds), *self._outage.holds]
+        return Replicas(
+            dict(self._mirror.leases), holds, admitted, cache_changes, frozenset(self.drained), self.sharers
+        )
+
+    @property
+    def sharers(self) -> int | None:
         if not (self._sharing and self._tried.is_set()):
             return None
-        return 0 if self._refuse and not self.connected else max(slots // self._replicas, 1)
+        return 0 if self._refuse and not self.connected else self._replicas
 
-    def publish(self, holds: Callable[[float], list[Hold]]) -> None:
-        self._holds = holds
+    def holds_changed(self) -> None:
         self._exchange_at(time.monotonic() + HOLDS)
 
     def progressed(self) -> None:
@@ -134,7 +140,8 @@ class RedisLedger(Ledger):
                 return await self._link.fetch(kind, name)
         return None
 
-    async def run(self) -> None:
+    async def run(self, replica: Replica) -> None:
+        self._gateway = replica
         retrying = AsyncRetrying(retry=retry_if_exception_type(Exception), wait=wait_fixed(RETRY))
         try:
             await retrying(self._stay_connected)
@@ -185,7 +192,8 @@ class RedisLedger(Ledger):
             if not self._mirror.follow(change):
                 self._behind = True
                 self._due.set()
-            self._mirror.announce()
+            if self._mirror.changed:
+                self._announce()
             if self._outbox.owes_offer(self._keyring):
                 self._due.set()
             if self._awaited:
@@ -204,7 +212,7 @@ class RedisLedger(Ledger):
         self.connected, self._trouble = True, ""
         self._outage.reconnected()
         self._tried.set()
-        self.on_state()
+        self._announce()
 
     async def _exchange(self, register: bool = False, leave: bool = False) -> bool:
         """Says what there is to say, if anything. Returns whether Redis still knows this replica."""
@@ -213,7 +221,7 @@ class RedisLedger(Ledger):
         claims = {} if register else outbox.open_claims(self._link.offset)
         if settled:
             outbox.repeat_unheard()
-        outbox.note_holds(self._holds(now), self._link.offset)
+        outbox.note_holds(self._gateway.holds(now) if self._gateway else [], self._link.offset)
         outbox.note_caches(self._keyring)
         needed = any((renew, settled, leave, claims, outbox.changes, outbox.full, self._behind, self._reread))
         if renew or (now + EARLY >= self._reported + NEWS and (self._awaited or (needed and self._news))):
@@ -242,7 +250,8 @@ class RedisLedger(Ledger):
         for lease, stands in zip(claims, answer.granted, strict=False):
             self._lost = 0 if stands else self._lost + 1
             outbox.answer(lease, bool(stands))
-        mirror.announce()
+        if mirror.changed:
+            self._announce()
         if outbox.full or outbox.owes_offer(self._keyring) or self._behind or self._reread:
             self._due.set()
         return answer.known
@@ -264,7 +273,7 @@ class RedisLedger(Ledger):
         everyone = not self._trouble and sum(field.endswith(" here") for field in answer.state) >= self._replicas
         if self._sharing and (everyone or not self._settled):
             self._sharing = False
-            self.on_state()
+            self._announce()
         if not self._settled:
             self._outage.end()
 
@@ -279,12 +288,15 @@ class RedisLedger(Ledger):
         self._next_told.set()
         self._next_told = asyncio.Event()
         self._outbox.refuse_claims()
-        if was_connected and self.shared:
-            self._outage.begin(self._mirror.replicas, self._mirror.leases, NOTICED_IN)
+        if was_connected and self.shared and self._gateway:
+            self._outage.begin(self._mirror.replicas, self._mirror.leases, self._gateway.capacities(), NOTICED_IN)
         self._outbox.start_again()
         self._mirror.clear()
-        self.on_state()
-        self._mirror.announce()
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._gateway:
+            self._gateway.hear_replicas()
 
     def _exchange_at(self, when: float) -> None:
         """Or sooner. Only the earliest time is kept, so the loop asks again for later ones."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gateway.domain import CacheChange, Hold, Lease
+from gateway.domain import OWN_ROUTE, CacheChange, Hold, Lease
 from gateway.runtime.ledger.local import Kept
 
 LAYOUT_VERSION = 1
@@ -18,13 +18,6 @@ PREFIX = f"{{pacelane:v{LAYOUT_VERSION}}}:"  # the braces keep every key in one 
 KEYS = [PREFIX + name for name in ("meta", "state", "log", "alive", "scopes")]
 KEYS += [f"{PREFIX}{kind.name.lower()}{part}" for kind in Kept for part in ("", ":order")]
 EVERYONE = "all"
-
-
-class _Hold(msgspec.Struct):
-    lane: str
-    wide: bool
-    priority: int
-    since: float
 
 
 class Offer(msgspec.Struct):
@@ -39,7 +32,7 @@ read_offer = msgspec.json.Decoder(Offer).decode
 read_cache_changes = msgspec.msgpack.Decoder(list[CacheChange]).decode
 write_cache_changes = msgspec.msgpack.Encoder().encode
 _lease = msgspec.json.Decoder(Lease).decode
-_holds = msgspec.json.Decoder(list[_Hold]).decode
+_holds = msgspec.json.Decoder(list[Hold]).decode
 read_message = msgspec.json.Decoder(tuple[str, int, list[str]]).decode  # epoch, sequence number, fields and values
 
 
@@ -48,16 +41,19 @@ def write_lease(lease: Lease, offset: float) -> str:
 
 
 def read_lease(value: str, offset: float) -> Lease:
-    return _shifted(_lease(value), -offset)
+    lease = _shifted(_lease(value), -offset)
+    if lease.route.startswith("\0"):  # how release 0.1 marks a request of the gateway's own
+        lease.route = OWN_ROUTE
+    return lease
 
 
 def write_holds(holds: list[Hold], offset: float) -> str:
-    entries = [hold._replace(since=hold.since + offset)._asdict() for hold in holds]
+    entries = [dataclasses.replace(hold, since=hold.since + offset) for hold in holds]
     return msgspec.json.encode(entries).decode() if entries else ""
 
 
 def read_holds(value: str, offset: float) -> list[Hold]:
-    return [Hold(hold.lane, hold.wide, hold.priority, hold.since - offset) for hold in _holds(value or "[]")]
+    return [dataclasses.replace(hold, since=hold.since - offset) for hold in _holds(value or "[]")]
 
 
 def write_offer(offer: Offer) -> str:

@@ -1,21 +1,21 @@
 """A dry run of admission, with each lane's verdict."""
 
-import time
 from typing import Any
 
-from gateway.core.lane import Lane, Route
-from gateway.core.queue import Queue, Waiter
+from gateway.core.lane import Lane
+from gateway.core.queue import Queue
 from gateway.core.ranking import finish
+from gateway.core.route import Route
 from gateway.core.rules import Offer, consider, unable
+from gateway.core.waiter import Waiter
 from gateway.domain import Code, Demand, Reason, Refusal
 
 CHOSEN = "chosen"
 
 
-def explain(queue: Queue, route: Route, demand: Demand) -> dict[str, Any]:
-    now = time.monotonic()
-    waiter = Waiter(demand, now, turn=float("inf"))
-    outcome = queue.decide(waiter, now, dry=True)
+def explain(queue: Queue, route: Route, demand: Demand, now: float) -> dict[str, Any]:
+    waiter = Waiter(demand, turn=float("inf"))
+    outcome = queue.decide(waiter, now).verdict
     chosen = outcome if isinstance(outcome, Offer) else None
     if chosen:
         below = (
@@ -25,7 +25,7 @@ def explain(queue: Queue, route: Route, demand: Demand) -> dict[str, Any]:
     elif isinstance(outcome, Refusal):
         verdict, message = "refuse", f"It would be refused with {outcome.status} {outcome.code}: {outcome.message}"
     else:
-        limit = waiter.reasons.get("")
+        limit = waiter.key_limit
         verdict, message = (
             "wait",
             f"It would wait, for {route.settings.max_wait:g} s at most" + (f": {limit.message}." if limit else "."),

@@ -16,8 +16,8 @@ async def full(engines):
     async with Replica.open(config) as replica:
         replica.stream = await replica.ask()
         yield replica
-        assert not replica.desk.queue
-        assert replica.desk.queue.holds(0) == []
+        assert not replica.waiters
+        assert replica.holds(0) == []
 
 
 @pytest.mark.parametrize("max_wait", [0, 0.05])

@@ -1,0 +1,215 @@
+"""The servers, lanes and routes, built from the config and from what the servers list."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from gateway.config import models
+from gateway.core.device import GpuFaults, hosts_of
+from gateway.core.lane import Condition, Lane, Spec, digest, limits_of
+from gateway.core.route import DEFAULT_SETTINGS, Route
+from gateway.core.server import Server, ServerReport
+from gateway.core.speed.profile import Profile
+from gateway.domain import OWN_ROUTE, Facts, OwnRoute, RouteId, State
+from gateway.hardware.placement import place
+
+SavedProfiles = Callable[[str, str], Profile]  # (lane id, identity) -> what was saved for it, or a new profile
+
+
+class Fleet:
+    def __init__(self, config: models.Config, saved_profile: SavedProfiles) -> None:
+        self.config = config
+        self.servers: dict[int, Server] = {}
+        self.lanes: dict[str, Lane] = {}  # by name
+        self.by_id: dict[str, Lane] = {}  # these, and removed lanes that still have leases
+        self.routes: dict[str, Route] = {}
+        self.names: dict[str, str] = {}  # what a client may ask for -> its route
+        self.drained: frozenset[str] = frozenset()  # lane names
+        self.sharers: int | None = None  # see `Replicas`
+        self._saved_profile = saved_profile
+        self._entries: dict[str, Server] = {}  # by key under `lanes`
+        self._gpu_faults: GpuFaults = {}
+        self._own_routes: dict[str, Route] = {}  # by lane id
+        self._served: dict[Server, list[Lane]] = {}
+
+    def route(self, name: RouteId) -> Route | None:
+        return self._own_routes.get(name.lane_id) if isinstance(name, OwnRoute) else self.routes.get(name)
+
+    def named(self, name: str) -> list[Lane]:
+        """A lane, or all the lanes of a server with several models."""
+        if name in self.lanes:
+            return [self.lanes[name]]
+        return [lane for lane in self.lanes.values() if lane.spec.entry == name]
+
+    def names_to_drain(self, lanes: list[Lane], drained: bool) -> Iterator[tuple[set[str], bool]]:
+        """Names, and whether to drain or resume them. Draining all of a server's lanes covers those it lists later."""
+        entry = lanes[0].spec.entry
+        rest = [lane for lane in self.named(entry) if lane not in lanes]
+        names = {name for lane in lanes for name in lane.spellings}
+        if rest and drained:
+            names.discard(entry)
+        elif rest and entry in self.drained:
+            yield {lane.name for lane in rest}, True
+        yield names, drained
+
+    def undiscovered(self) -> list[Lane]:
+        """Lanes whose server may yet list models that become routes."""
+        return [] if self.config.routes else [lane for lane in self.lanes.values() if not lane.model]
+
+    @property
+    def has_finished_lanes(self) -> bool:
+        """Whether the last stream of a removed lane has ended."""
+        return len(self.by_id) > len(self.lanes) and any(n.removed and not n.leases for n in self.by_id.values())
+
+    def configure(self, config: models.Config, servers: Mapping[str, ServerReport], gpu_faults: GpuFaults) -> None:
+        """`servers` are by key under `lanes`. It takes effect at the next `rebuild`."""
+        self.config, self._gpu_faults = config, gpu_faults
+        self._entries = {name: self.servers.setdefault(each.id, Server(each)) for name, each in servers.items()}
+
+    def take_report(self, report: ServerReport) -> list[Lane] | None:
+        """Returns the lanes that it has changed, or None if the fleet must be rebuilt for it."""
+        if (server := self.servers.get(report.id)) is None:
+            return []
+        listed, restarted = server.model_names, server.report.starts != report.starts
+        server.report = report
+        lanes = [lane for lane in self._served.get(server, ()) if not lane.removed]
+        for lane in lanes if restarted else ():
+            lane.cache.clear()
+        if listed != server.model_names or not all(lane.facts for lane in lanes):
+            return None
+        for lane in lanes:
+            self.update(lane, server.find(lane.model))
+        for name in {name for lane in lanes for name in lane.routes}:
+            self.routes[name].measure()
+        return lanes
+
+    def update(self, lane: Lane, facts: Facts | None) -> None:
+        lane.facts = facts
+        if (identity := lane.identity) and identity != lane.profile.identity:
+            lane.profile, lane.overflowed = self._saved_profile(lane.id, identity), False
+        lane.limits = limits_of(lane)
+        if not lane.loaded:
+            lane.cache.clear()
+        lane.cache.shared = lane.server.engine.shares_cache
+        declared = lane.settings.speed
+        lane.profile.curve.declared = 1 / declared.decode if declared.decode else None
+        lane.profile.declared_prefill = declared.prefill
+
+    def refresh(self, lane: Lane, now: float) -> None:
+        """Works out the lane's condition from all that bears on it."""
+        state, detail = self._state_of(lane, now)
+        since = lane.condition.since if state is lane.state and lane.condition.since else now
+        share = max(lane.most_streams // self.sharers, 1) if self.sharers else None
+        lane.condition = Condition(state, detail, since, 1 if lane.breaker.on_trial else share)
+
+    def _state_of(self, lane: Lane, now: float) -> tuple[State, str]:
+        if self.drained and not self.drained.isdisjoint(lane.spellings):
+            return State.DRAINED, ""
+        if lane.gpu_fault:
+            return State.DOWN, lane.gpu_fault
+        if lane.server.state is not State.UP:
+            return lane.server.state, lane.server.report.detail
+        if lane.facts is None:
+            return State.DOWN, f"the server does not list {lane.settings.model or 'any model'}"
+        if self.sharers == 0:
+            return State.DOWN, "Redis cannot be reached, and --redis-outage is refuse"
+        if lane.breaker.resting(now):
+            return State.RESTING, f"after {lane.breaker.failures} failures; the last {lane.breaker.cause}"
+        return State.UP, ""
+
+    def rebuild(self, now: float) -> list[Lane]:
+        """Returns the lanes that have left."""
+        previous, self.by_id, self.lanes = self.by_id, {}, {}
+        for name, entry, facts in self._find_lanes():
+            lane = self._adopt(name, entry, facts, previous)
+            self.lanes[name] = self.by_id[lane.id] = lane
+        for lane in previous.values():
+            lane.removed = lane.id not in self.by_id
+            if lane.removed and lane.leases:  # it still loads its neighbours
+                self.by_id[lane.id] = lane
+        self._served = defaultdict(list)
+        for lane in self.by_id.values():
+            self._served[lane.server].append(lane)
+        self.servers = {server.id: server for server in self._served}
+        self._link_lanes()
+        self._build_routes()
+        for lane in self.lanes.values():
+            self.refresh(lane, now)
+        return [lane for lane in previous.values() if lane.id not in self.by_id]
+
+    def _find_lanes(self) -> Iterator[tuple[str, str, Facts | None]]:
+        """(name, key under `lanes`, facts)"""
+        for entry, settings in self.config.lanes.items():
+            server = self._entries[entry]
+            listed = server.report.models
+            if settings.model:
+                yield entry, entry, server.find(settings.model)
+            elif len(listed) > 1:
+                named = ((f"{entry}/{facts.model}", facts) for facts in listed)
+                yield from ((name, entry, facts) for name, facts in named if name not in self.config.lanes)
+            else:
+                yield entry, entry, next(iter(listed), None)
+
+    def _adopt(self, name: str, entry: str, facts: Facts | None, previous: dict[str, Lane]) -> Lane:
+        """A lane is its server and model, so streams, counts and profile follow it through a change of name."""
+        settings, server = self.config.lanes[entry], self._entries[entry]
+        lane_id = digest(settings.url, facts.model if facts else settings.model)
+        if lane_id in self.by_id:
+            lane_id = digest(lane_id, name)
+        spec = Spec(name, entry, settings, self.config.timeouts_of(settings), place(settings, self.config))
+        lane = previous.get(lane_id) or Lane(lane_id, spec, server)
+        lane.spec, lane.server = spec, server
+        self.update(lane, facts)
+        return lane
+
+    def _link_lanes(self) -> None:
+        lanes = self.by_id.values()
+        hosts = hosts_of((lane.placement for lane in lanes), self._gpu_faults)
+        devices = {lane: hosts[lane.placement.host].devices_under(lane.placement) for lane in lanes}
+        groups: defaultdict[str | None, list[Lane]] = defaultdict(list)
+        for lane in lanes:
+            for device in devices[lane]:
+                device.lane_ids.append(lane.id)
+            if lane.settings.exclusive:
+                groups[lane.settings.exclusive].append(lane)
+        for lane in lanes:
+            near = dict.fromkeys(lane_id for device in devices[lane] for lane_id in device.lane_ids)
+            lane.neighbours = tuple(self.by_id[lane_id] for lane_id in near if lane_id != lane.id)
+            lane.partners = tuple(other for other in groups[lane.settings.exclusive] if other is not lane)
+            lane.gpu_fault = hosts[lane.placement.host].fault_under(lane.placement)
+
+    def _build_routes(self) -> None:
+        spelt: defaultdict[str, list[Lane]] = defaultdict(list)
+        for lane in self.lanes.values():
+            for name in lane.spellings:
+                spelt[name].append(lane)
+        nameless = [lane for lane in self.lanes.values() if not lane.model]
+
+        def lanes_of(names: list[str]) -> tuple[Lane, ...]:
+            # While a server has listed nothing, its one nameless lane stands in for each LANE/MODEL.
+            found = (spelt.get(name) or [n for n in nameless if name.startswith(f"{n.name}/")] for name in names)
+            return tuple(dict.fromkeys(lane for lanes in found for lane in lanes))
+
+        routes = [Route(name, r, lanes_of(r.lanes), lanes_of(r.fallback)) for name, r in self.config.routes.items()]
+        routes = routes or list(_routes_by_model(self.lanes.values()))
+        self.routes = {route.name: route for route in routes}
+        self.names = {alias: route.name for route in routes for alias in route.settings.aliases}
+        self.names |= {name: name for name in self.routes}
+        self._own_routes = {lane.id: Route(OWN_ROUTE, DEFAULT_SETTINGS, (lane,)) for lane in self.lanes.values()}
+        listed: defaultdict[Lane, list[str]] = defaultdict(list)
+        for route in routes:
+            for lane in route.all_lanes:
+                listed[lane].append(route.name)
+        for lane in self.by_id.values():
+            lane.routes = tuple(listed[lane])
+
+
+def _routes_by_model(lanes: Iterable[Lane]) -> Iterator[Route]:
+    """With no `routes`, the lanes of one model are one route, under every spelling that the servers use."""
+    groups: defaultdict[str, list[Lane]] = defaultdict(list)
+    for lane in lanes:
+        if lane.model:
+            groups[lane.model_name].append(lane)
+    for group in groups.values():
+        names = [name for lane in group for name in (lane.settings.model or lane.model, lane.model)]
+        aliases = dict.fromkeys([*names, *(name.removesuffix(":latest") for name in names)])
+        yield Route(names[0], DEFAULT_SETTINGS.model_copy(update={"aliases": list(aliases)[1:]}), tuple(group))

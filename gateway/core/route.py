@@ -1,0 +1,40 @@
+"""A route: a model name that clients ask for, and the lanes that may serve it."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from gateway.config import models
+from gateway.core.lane import Lane
+
+DEFAULT_SETTINGS = models.Route()
+
+
+@dataclass(eq=False)
+class Route:
+    name: str
+    settings: models.Route
+    lanes: tuple[Lane, ...]
+    fallback: tuple[Lane, ...] = ()
+    members: dict[Lane, int] = field(init=False)  # each lane's place in `lanes`
+    least_context: float = field(init=False)
+    cursor: int = 0  # these two serve only a large route: see `ranking.shortlist`
+    homes: OrderedDict[bytes, Lane] = field(default_factory=OrderedDict)
+
+    def __post_init__(self) -> None:
+        self.members = {lane: place for place, lane in enumerate(self.lanes)}
+        self.measure()
+
+    def measure(self) -> None:
+        """To be called when a lane's context changes."""
+        self.least_context = min((lane.context for lane in self.all_lanes if lane.context), default=float("inf"))
+
+    @property
+    def all_lanes(self) -> tuple[Lane, ...]:
+        return self.lanes + self.fallback
+
+    @cached_property
+    def rivals(self) -> tuple[str, ...]:
+        """The routes that want the same hardware, in order of name."""
+        near = {other for lane in self.all_lanes for other in (lane, *lane.neighbours, *lane.partners)}
+        return tuple(sorted({name for lane in near for name in lane.routes}))

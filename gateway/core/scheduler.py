@@ -1,0 +1,322 @@
+"""The scheduler: facts in, commands out.
+
+Each public method takes one fact, with the time at which it happened, and returns what must be done about it. Between
+facts nothing changes, except that `time_passed` is due at `next_wake`. The same facts always give the same commands.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gateway.config.models import Config
+from gateway.core import health, rules
+from gateway.core.agenda import Agenda
+from gateway.core.commands import (
+    Command,
+    Dropped,
+    Failed,
+    Finished,
+    Grant,
+    Outcome,
+    Probe,
+    Refuse,
+    SaveProfile,
+    ShareCache,
+    Start,
+    Warn,
+)
+from gateway.core.device import GpuFaults
+from gateway.core.energy import EnergyMeter
+from gateway.core.fleet import Fleet, SavedProfiles
+from gateway.core.lane import Lane
+from gateway.core.leases import LeaseBook, Replicas
+from gateway.core.probing import Prober
+from gateway.core.queue import Decision, Queue
+from gateway.core.rules import Offer
+from gateway.core.server import ServerReport
+from gateway.core.speed.profile import Profile
+from gateway.core.waiter import Waiter
+from gateway.domain import Code, Demand, Kind, Purpose, Refusal
+
+LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
+PROBE_GRACE = 3  # seconds that the gateway's own probe may add to a short `max_wait`
+REBUILD_DELAY = 0.0005  # seconds for each server: a large fleet reports all at once, and one rebuild will do
+
+
+class Look(NamedTuple):
+    """At the waiters that want a lane, or with none, at all."""
+
+    lane: Lane | None = None
+
+
+class Refresh(NamedTuple):
+    """A lane's rest is over, or with `probes`, the pause in its probes."""
+
+    lane: Lane
+    probes: bool = False
+
+
+class Rebuild:
+    """The fleet."""
+
+
+REBUILD = Rebuild()
+Task = Look | Refresh | Rebuild | Waiter  # a waiter is due at its deadline
+
+
+class Scheduler:
+    def __init__(self, config: Config, saved_profile: SavedProfiles) -> None:
+        self.fleet = Fleet(config, saved_profile)
+        self.book = LeaseBook(self.fleet)
+        self.queue = Queue(self.fleet, self.book)
+        self._prober = Prober()
+        self._energy = EnergyMeter()
+        self._agenda: Agenda[Task] = Agenda()
+        self._canaries: set[str] = set()  # the ids of the lanes that have one, waiting or running
+        self._commands: list[Command] = []
+
+    @property
+    def next_wake(self) -> float:
+        return self._agenda.next_time
+
+    @property
+    def rebuilding(self) -> bool:
+        return REBUILD in self._agenda
+
+    # Facts about requests
+
+    def arrived(self, demand: Demand, now: float) -> list[Command]:
+        """A `Start` or a `Refuse` for it follows, now or later, unless it has `left` before."""
+        self._enqueue(demand, now)
+        return self._advance(now)
+
+    def left(self, demand: Demand, now: float) -> list[Command]:
+        if waiter := self.queue.waiters.get(demand):
+            self._dequeue(waiter)
+        return self._advance(now)
+
+    def turned_away(self, demand: Demand, now: float) -> list[Command]:
+        """A request has been refused without queueing. Probes may yet show the refusal to be wrong."""
+        waiter = Waiter(demand)
+        self._follow_up(waiter, self.queue.decide(waiter, now), now)
+        return self._advance(now)
+
+    def progressed(self, grant: Grant, events: int, count: int | None, now: float) -> Sequence[Command] | None:
+        """Token events have come, with the engine's running count if any. Usually there is no news, and then None."""
+        first = not grant.progress.events
+        if not self.book.sampler.advance(grant.progress, events, count, now):
+            return None
+        if first and grant.lane.breaker.on_trial and not grant.demand.synthetic:
+            grant.lane.breaker.answered(now)
+            self.fleet.refresh(grant.lane, now)
+        self.queue.touch(grant.lane)
+        return self._advance(now)
+
+    def unobserved(self, grant: Grant, now: float) -> list[Command]:
+        """The request's tokens will not be seen as they are written."""
+        rules.mark_unobserved(grant.lease, grant.predicted_first_at)
+        self.queue.touch(grant.lane)
+        return self._advance(now)
+
+    def ended(self, grant: Grant, outcome: Outcome, now: float) -> list[Command]:
+        lane, demand = grant.lane, grant.demand
+        self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
+        if change := self.book.release(grant, outcome, now):
+            self._commands.append(ShareCache(change))
+        if demand.max_streams:
+            self.queue.touch_key(demand.key)
+        if lane.removed and not lane.leases:
+            self._agenda.add(REBUILD, now)
+        if isinstance(outcome, Finished):
+            self.queue.touch(lane)
+        else:  # the request may be about to ask again, and must not lose its place meanwhile
+            self._agenda.add(Look(lane), now)
+        return self._advance(now)
+
+    # Facts about the fleet
+
+    def configured(
+        self, config: Config, servers: Mapping[str, ServerReport], gpu_faults: GpuFaults, now: float
+    ) -> list[Command]:
+        """`servers` are by key under `lanes`."""
+        self.fleet.configure(config, servers, gpu_faults)
+        self._rebuild(now)
+        return self._advance(now, everyone=True)
+
+    def server_reported(self, report: ServerReport, now: float) -> list[Command]:
+        if (lanes := self.fleet.take_report(report)) is None:
+            self._agenda.add(REBUILD, now + REBUILD_DELAY * len(self.fleet.servers))
+        else:
+            self._refresh(lanes, now)
+        return self._advance(now)
+
+    def replicas_reported(self, news: Replicas, now: float) -> list[Command]:
+        lanes, keys = self.book.hear(news, now)
+        for lane in lanes:
+            self.queue.touch(lane)
+        for key in keys:
+            self.queue.touch_key(key)
+        if (news.drained, news.sharers) != (self.fleet.drained, self.fleet.sharers):
+            self.fleet.drained, self.fleet.sharers = news.drained, news.sharers
+            self._refresh(self.fleet.lanes.values(), now)
+        if self.fleet.has_finished_lanes:
+            self._agenda.add(REBUILD, now)
+        return self._advance(now)
+
+    def disturbed(self, lane: Lane, now: float) -> list[Command]:
+        """The lane has done work that no lease shows, such as loading a model, which spoils what is being timed."""
+        self.book.sampler.disturb(lane, now, prefill=True)
+        self.queue.touch(lane)
+        return self._advance(now)
+
+    def profile_found(self, lane: Lane, profile: Profile) -> None:
+        """Another replica has measured a lane that this one has not."""
+        if not lane.profile.count and profile.identity == lane.identity:
+            lane.profile = profile
+            self.fleet.update(lane, lane.facts)
+
+    def energy_used(self, host: str, joules: Mapping[int, float]) -> None:
+        """By GPU, since the last such fact. It is empty where that cannot be told."""
+        lanes = (lane for lane in self.fleet.lanes.values() if lane.placement.host == host)
+        self._energy.read({lane: self.book.sampler.written(lane) for lane in lanes}, joules)
+
+    # Facts about time
+
+    def stalled(self, now: float) -> None:
+        """This process has stood still, so the times at which it now reads tokens say nothing of any lane."""
+        self.book.sampler.discard(now)
+
+    def time_passed(self, now: float) -> list[Command]:
+        everyone = False
+        for task in self._agenda.pop_due(now):
+            match task:
+                case Look(None):
+                    everyone = True
+                case Look(Lane() as lane):
+                    self.queue.touch(lane)
+                case Refresh(lane, probes):
+                    if probes:
+                        self._prober.resume(lane)
+                    self._refresh([lane], now)
+                case Waiter():
+                    self._expire(task, now)
+                case Rebuild():
+                    self._rebuild(now)
+                    everyone = True
+        return self._advance(now, everyone)
+
+    # The steps that those share
+
+    def _advance(self, now: float, everyone: bool = False) -> list[Command]:
+        """Looks at the waiters for whom something has changed, and hands over the commands gathered so far."""
+        for waiter, decision in self.queue.advance(now, everyone):
+            self._act(waiter, decision, now)
+        if self.queue.waiters:
+            self._agenda.add(Look(), now + LOOK_AGAIN)
+        commands, self._commands = self._commands, []
+        return commands
+
+    def _enqueue(self, demand: Demand, now: float) -> None:
+        waiter = Waiter(demand)
+        decision = self.queue.arrive(waiter, now)
+        if decision.verdict is None:
+            self._agenda.add(waiter, demand.deadline)
+        self._act(waiter, decision, now)
+        if crowded_out := self.queue.crowded_out_by(waiter):
+            self._refuse(crowded_out, self.queue.refusal_when_full(crowded_out, now))
+
+    def _dequeue(self, waiter: Waiter) -> None:
+        self.queue.remove(waiter)
+        self._agenda.cancel(waiter)
+
+    def _act(self, waiter: Waiter, decision: Decision, now: float) -> None:
+        if isinstance(decision.verdict, Refusal):
+            self._refuse(waiter, decision.verdict)
+        elif decision.verdict:
+            self._dequeue(waiter)
+            grant = self._grant(decision.verdict, waiter.demand, now)
+            is_canary = waiter.demand.purpose is Purpose.CANARY
+            self._commands.append(Probe((grant,)) if is_canary else Start(grant, waiter.account()))
+        self._follow_up(waiter, decision, now)
+
+    def _follow_up(self, waiter: Waiter, decision: Decision, now: float) -> None:
+        """Sees to it that what kept a request off a lane is looked into, or looked at again."""
+        for lane, reason in decision.obstacles.items():
+            if reason.retry_in:
+                self._agenda.add(Look(lane), now + reason.retry_in)
+            self._probe(lane, self._prober.blocked(lane, waiter.demand, reason, now), now)
+        for offer in decision.offers:
+            self._probe(offer.lane, self._prober.offered(offer.lane, now), now)
+
+    def _grant(self, offer: Offer, demand: Demand, now: float) -> Grant:
+        grant, change = self.book.grant(offer, demand, now)
+        self._commands.append(ShareCache(change))
+        return grant
+
+    def _refuse(self, waiter: Waiter, refusal: Refusal) -> None:
+        self._dequeue(waiter)
+        if waiter.demand.purpose is Purpose.CANARY:  # its lane is out already, or too busy to ask
+            self._canaries.discard(waiter.demand.own_lane)
+        else:
+            self._commands.append(Refuse(waiter.demand, refusal, waiter.account()))
+
+    def _expire(self, waiter: Waiter, now: float) -> None:
+        with_grace = waiter.demand.deadline + PROBE_GRACE
+        if waiter.cause is Code.UNMEASURED and waiter.demand.max_wait < PROBE_GRACE and now < with_grace:
+            self._agenda.add(waiter, with_grace)
+        else:
+            self._refuse(waiter, self.queue.refusal_when_late(waiter, now))
+
+    def _probe(self, lane: Lane, demands: list[Demand], now: float) -> None:
+        """A speed probe goes before the requests that wait for its result."""
+        grants = []
+        for demand in demands:
+            if isinstance(offer := rules.consider(lane, demand, 0, now), Offer):
+                grants.append(self._grant(offer, demand, now))
+        if grants:
+            self._prober.started(lane, len(grants))
+            self._commands.append(Probe(tuple(grants)))
+
+    def _judge_lane(self, grant: Grant, outcome: Outcome, now: float) -> None:
+        lane, purpose = grant.lane, grant.demand.purpose
+        if purpose is Purpose.SPEED_PROBE:
+            sent, failed = not isinstance(outcome, Dropped), isinstance(outcome, Failed)
+            if resume_at := self._prober.ended(lane, now, sent, failed):
+                self._agenda.add(Refresh(lane, probes=True), resume_at)
+        elif purpose is Purpose.CANARY:
+            self._canaries.discard(lane.id)
+            if isinstance(outcome, Failed) and outcome.kind in health.CANARY_FAULTS:
+                self._rest(lane, now)
+        elif isinstance(outcome, Failed):
+            self._note_failure(grant, outcome, now)
+        if isinstance(outcome, Finished) and lane.breaker.failures and purpose is not Purpose.SPEED_PROBE:
+            lane.breaker.succeeded(now)
+            self.fleet.refresh(lane, now)
+
+    def _note_failure(self, grant: Grant, failure: Failed, now: float) -> None:
+        lane, canary = grant.lane, health.note_failure(grant, failure, now)
+        if failure.kind is Kind.POOL:
+            self.fleet.update(lane, lane.facts)
+        if canary and lane.id not in self._canaries:
+            self._canaries.add(lane.id)
+            self._enqueue(canary, now)
+
+    def _rest(self, lane: Lane, now: float) -> None:
+        if not lane.breaker.resting(now):
+            seconds = lane.breaker.rest(now)
+            self._commands.append(Warn(f"{lane.name} rests for {seconds:g} s: it {lane.breaker.cause}"))
+            self._agenda.add(Refresh(lane), now + seconds)
+            self.fleet.refresh(lane, now)
+
+    def _refresh(self, lanes: Iterable[Lane], now: float) -> None:
+        for lane in lanes:
+            self.fleet.refresh(lane, now)
+            self.queue.touch(lane)
+
+    def _rebuild(self, now: float) -> None:
+        self._agenda.cancel(REBUILD)
+        for lane in self.fleet.rebuild(now):
+            self._commands.append(SaveProfile(lane))
+            self._prober.forget(lane)
+            self._energy.forget(lane)
+            self.book.sampler.forget(lane)
+        self.book.attach()
