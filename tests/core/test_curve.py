@@ -77,6 +77,44 @@ def test_one_hiccup_in_a_new_batch_does_not_rule_it_out_for_good():
     assert likely(curve, 2) <= 2 * 0.01 * 1.001
 
 
+def test_a_bad_spell_is_forgotten_at_every_batch_that_it_spoilt():
+    curve = teach(Curve(), {1: 0.01, 2: 0.012, 3: 0.04, 4: 0.05})
+    teach(curve, {1: 0.01, 2: 0.012}, times=15)
+    assert curve.batches == [1, 2]
+
+
+def test_an_old_figure_that_is_plausible_is_kept():
+    curve = teach(Curve(), {1: 0.01, 4: 0.03})
+    assert likely(teach(curve, {1: 0.01}, times=500), 4) == pytest.approx(0.03, rel=0.02)
+
+
+def test_a_batch_that_really_is_worse_than_taking_turns_is_tried_ever_less_often():
+    curve, trials = teach(Curve(), {1: 0.01}), 0
+    for _ in range(1000):
+        if 2 not in curve.batches:
+            trials += 1
+            teach(curve, {2: 0.03})
+        teach(curve, {1: 0.01}, times=1)
+    assert trials == 4
+
+
+def test_a_correction_that_keeps_neighbours_apart_expires():
+    profile, corrections = Profile(), []
+    profile.add_sharing(5, 64)
+    for _ in range(300):
+        profile.add_step(Sample(1, 100, 0.01, 64))
+        corrections.append(profile.correction)
+    assert (corrections[200], corrections[-1]) == (5, 1)
+
+
+def test_a_lane_that_recovers_reads_long_prompts_quickly_again():
+    profile = Profile()
+    profile.add_step(Sample(1, 100, 0.05, 64))
+    profile.add_prefill(4000, 20)
+    profile.add_step(Sample(1, 100, 0.01, 23), trusted=True)
+    assert profile.prefill_seconds(4000) == pytest.approx(4)
+
+
 @pytest.mark.parametrize("factor", [5, 1 / 5])
 def test_a_lane_that_changes_is_relearned_at_every_batch_within_three_samples(factor):
     curve = teach(Curve(), {1: 0.01, 4: 0.02}, times=50)

@@ -3,225 +3,190 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
-KEPT = 12  # samples per batch size; older ones are forgotten
-TELLING = 12  # tokens from which one sample can show that a lane has changed
+from gateway.core.speed.context_cost import ContextCost
+from gateway.core.speed.context_cost import Sample as Sample
+from gateway.core.speed.estimates import (
+    CHANGE_FACTOR,
+    MIN_TOKENS_TO_DETECT_CHANGE,
+    ChangeDetector,
+    Expiry,
+    quantile,
+    within,
+)
+
+SAMPLES_PER_BATCH = 12
 KNOWN = 20  # tokens of evidence from which a batch size counts as measured
-MARGIN, WIDEST_MARGIN = 1.04, 1.25
-HOPEFUL_MARGIN = 1.15  # on a slope continued past the largest batch seen
-SURPRISE = 1.5  # two samples in a row that are off by this factor mean that the lane has changed
-# Until contexts have varied, d leans on what published tables show: 1.5% of a step per 1,000 tokens.
-PRIOR_COST, PRIOR_WEIGHT = 1.5e-5, 64 * 700**2
-HIGHEST_COST = 2e-4
-CERTAIN = 4  # standard errors, from which a measured d stands with no prior and no limit
-MEASURED_WEIGHT = 400 * 50**2  # the least variation of context that can measure d; also its weight afterwards
-HINT = 1  # the weight of a step that was scaled from an older one, and not measured
-FIRST_PATIENCE, LONGEST_PATIENCE = 24, 4096  # samples at other batch sizes, after which a bad figure is doubted
+HINT_TOKENS = 1  # the weight of a step that was scaled from an older one, and not measured
+FIRST_MAX_AGE_SAMPLES = 24
+
+MIN_MARGIN, MAX_MARGIN = 1.04, 1.25
+SLOPE_MARGIN = 1.15  # on a slope continued past the largest batch seen
+ERRORS_KEPT, MIN_ERRORS = 40, 5
+SHARE_OF_ERRORS_COVERED = 0.85
+
+# Fitting d reads every sample, so a lane with many batch sizes does it only now and then.
+MAX_BATCHES_TO_ALWAYS_REFIT = 8
+SAMPLES_BETWEEN_REFITS = 16
 
 
-@dataclass(slots=True, eq=False)
-class Sample:
-    batch: int
-    context: float  # tokens, summed over the batch
-    step: float  # seconds per token
-    weight: float  # tokens observed
+@dataclass(slots=True)
+class _Point:
+    """g at one batch size."""
 
-
-def quantile(pairs: Iterable[tuple[float, float]], share: float = 0.5) -> float:
-    """Of (value, weight) pairs."""
-    ordered = sorted(pairs)
-    left = share * sum(weight for _, weight in ordered)
-    for value, weight in ordered:
-        left -= weight
-        if left < 0:
-            return value
-    return ordered[-1][0]
+    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=SAMPLES_PER_BATCH))
+    step: float = 0  # seconds per token, with no context
+    weight: float = 0  # tokens timed
+    sampled_at: int = 0  # on the curve's count of samples
 
 
 class Curve:
     def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self.declared: float | None = None  # seconds per token, until there are samples
-        self.context_cost = 0.0  # d
-        self.margin = MARGIN
+        self.context_cost = ContextCost()
+        self.margin = MIN_MARGIN
         self.longest = 0.0  # the most context seen in one stream
-        self._samples: dict[int, deque[Sample]] = {}
-        self._entries: dict[int, tuple[float, float]] = {}  # batch -> (g, weight)
-        self._batches: list[int] = []
-        self._steps: list[float] = []  # g, never decreasing
-        self._errors: deque[tuple[float, float]] = deque(maxlen=40)  # (actual / predicted, weight)
-        self._surprise: tuple[Sample, float] | None = None
-        self._measured_cost = 0.0  # the last d that was certain
-        self._added = 0
-        self._seen_at: dict[int, int] = {}  # batch -> `_added` at its last sample
-        self._patience = FIRST_PATIENCE
+        self.batches: list[int] = []  # those with samples, in order
+        self._steps: list[float] = []  # g for each of them, never decreasing
+        self._points: dict[int, _Point] = {}
+        self._errors: deque[tuple[float, float]] = deque(maxlen=ERRORS_KEPT)  # (measured / predicted, weight)
+        self._changes = ChangeDetector[Sample]()
+        self._expiry = Expiry(FIRST_MAX_AGE_SAMPLES)
+        self._count = 0
         for sample in samples:
             self._keep(sample)
         self.refit()
 
     @property
     def samples(self) -> list[Sample]:
-        return [sample for batch in self._batches for sample in self._samples[batch]]
-
-    @property
-    def batches(self) -> list[int]:
-        return self._batches
+        return [sample for batch in self.batches for sample in self._points[batch].samples]
 
     def evidence(self, batch: int) -> float:
-        return self._entries.get(batch, (0, 0))[1]
+        """Tokens timed at this batch size."""
+        point = self._points.get(batch)
+        return point.weight if point else 0
 
     def predict(self, batch: int, context: float) -> tuple[float, float] | None:
         """The likely step and the step to plan on, which has a margin. None if nothing is known."""
-        batches, steps = self._batches, self._steps
-        if not batches:
-            return (self.declared * batch, self.declared * batch * self.margin) if self.declared else None
-        reading = self.context_cost * context
-        i = bisect_left(batches, batch)
-        if i < len(batches):
-            step = steps[i]
-            if i and batches[i] != batch:
-                step -= (step - steps[i - 1]) * (batches[i] - batch) / (batches[i] - batches[i - 1])
-            return step + reading, (step + reading) * self.margin
-        worst = steps[-1] * batch / batches[-1] + reading
-        if len(batches) == 1 or batch > batches[-1] + 1:
+        for_context = self.context_cost.seconds_per_token * context
+        if self.batches and batch > self.batches[-1]:
+            return self._extrapolate(batch, for_context)
+        if self.batches:
+            likely = self._interpolate(batch) + for_context
+        elif self.declared:
+            likely = self.declared * batch
+        else:
+            return None
+        return likely, likely * self.margin
+
+    def _interpolate(self, batch: int) -> float:
+        above = bisect_left(self.batches, batch)
+        if above == 0:
+            return self._steps[0]
+        return self._steps[above] - self._slope_up_to(above) * (self.batches[above] - batch)
+
+    def _extrapolate(self, batch: int, for_context: float) -> tuple[float, float]:
+        """At worst, batching gains nothing. The last slope is trusted for one more stream."""
+        largest, its_step = self.batches[-1], self._steps[-1]
+        worst = its_step * batch / largest + for_context
+        if len(self.batches) == 1 or batch > largest + 1:
             return worst, worst * self.margin
-        hopeful = min(worst, steps[-1] + (steps[-1] - steps[-2]) / (batches[-1] - batches[-2]) + reading)
-        return hopeful, min(worst * self.margin, hopeful * max(HOPEFUL_MARGIN, self.margin))
+        likely = min(worst, its_step + self._slope_up_to(-1) + for_context)
+        return likely, min(worst * self.margin, likely * max(SLOPE_MARGIN, self.margin))
+
+    def _slope_up_to(self, index: int) -> float:
+        return (self._steps[index] - self._steps[index - 1]) / (self.batches[index] - self.batches[index - 1])
 
     def add(self, sample: Sample, trusted: bool = False) -> float:
-        """Returns the factor by which the whole lane has changed, usually 1. A trusted sample needs no second."""
-        evidence = self.evidence(sample.batch)
-        change = self._compare(sample, trusted) if evidence >= KNOWN else self._test_hint(sample) if evidence else 1
-        self._added += 1
+        """Returns the factor by which the whole lane has changed, usually 1. `trusted` is for a probe's sample."""
+        comparable = self.evidence(sample.batch) >= KNOWN and sample.weight >= MIN_TOKENS_TO_DETECT_CHANGE
+        change = self._compare(sample, trusted) if comparable else 1
+        self._count += 1
         self._keep(sample)
-        if change != 1 or len(self._batches) <= 8 or self._added % 16 == 0:
+        refit_is_due = len(self.batches) <= MAX_BATCHES_TO_ALWAYS_REFIT or self._count % SAMPLES_BETWEEN_REFITS == 0
+        if change != 1 or refit_is_due:
             self.refit()
         else:
-            self._fit_steps([sample.batch])
-        if self._added % 8 == 0:
-            self._forget_bad_spell()
+            self._fit_steps([self._points[sample.batch]])
+        self._drop_expired()
         return change
 
     def refit(self) -> None:
-        if self._samples:
-            self._fit_context_cost()
-            self._fit_steps(self._samples)
+        if self._points:
+            self.context_cost.fit({batch: point.samples for batch, point in self._points.items()})
+            self._fit_steps(self._points.values())
 
     def _keep(self, sample: Sample) -> None:
-        self._samples.setdefault(sample.batch, deque(maxlen=KEPT)).append(sample)
-        self._seen_at[sample.batch] = self._added
+        point = self._points.setdefault(sample.batch, _Point())
+        point.samples.append(sample)
+        point.sampled_at = self._count
         self.longest = max(self.longest, sample.context / sample.batch)
 
-    def _error(self, sample: Sample) -> float:
-        return sample.step / (self._entries[sample.batch][0] + self.context_cost * sample.context)
-
     def _compare(self, sample: Sample, trusted: bool) -> float:
-        error = self._error(sample)
-        if sample.weight < TELLING:
+        """Sets a sample against what its batch size predicted. Returns the factor by which the lane has changed."""
+        error = sample.step / self.context_cost.moved(self._points[sample.batch].step, sample.context)
+        confirmed = self._changes.confirms(sample, error)
+        if within(error, CHANGE_FACTOR):
+            self._fit_margin(error, sample.weight)
             return 1
-        previous, self._surprise = self._surprise, None
-        if 1 / SURPRISE < error < SURPRISE:
-            self._errors.append((error, sample.weight))
-            if len(self._errors) >= 5:
-                self.margin = min(max(quantile(self._errors, 0.85), MARGIN), WIDEST_MARGIN)
+        recovered = trusted and error < 1  # a hiccup can make a probe slow, but nothing makes one fast
+        if not (confirmed or recovered):
             return 1
-        if previous and (previous[1] > 1) == (error > 1):
-            self._start_again(error)
-            self._keep(previous[0])
-        elif trusted and error < 1:
-            self._start_again(error)
-        else:
-            self._surprise = sample, error
-            return 1
+        self._start_again(error)
+        if confirmed:
+            self._keep(confirmed)
         return error
 
-    def _test_hint(self, sample: Sample) -> float:
-        """If one hint proves wrong, so are the others that were scaled with it."""
-        hinted = [batch for batch, (_, weight) in self._entries.items() if weight <= HINT]
-        error = self._error(sample)
-        if sample.batch not in hinted or sample.weight < TELLING or 1 / SURPRISE < error < SURPRISE:
-            return 1
-        if len(hinted) == len(self._entries):
-            self._start_again(error)
-            return error
-        self._start_again(error, hinted)
-        self._fit_steps(hinted)
-        return 1
+    def _fit_margin(self, error: float, weight: float) -> None:
+        self._errors.append((error, weight))
+        if len(self._errors) >= MIN_ERRORS:
+            self.margin = min(max(quantile(self._errors, SHARE_OF_ERRORS_COVERED), MIN_MARGIN), MAX_MARGIN)
 
-    def _forget_bad_spell(self) -> None:
-        """A batch size that was measured as too slow is never admitted again, so nothing would correct its figure.
-        One that is old, and worse than no batching at all, is dropped. Some lanes really are so, hence the patience."""
-        stale = [batch for batch in self._batches if self._added - self._seen_at[batch] >= self._patience]
-        for (smaller, base), (batch, step) in pairwise(zip(self._batches, self._steps, strict=True)):
-            if batch in stale and step > base * batch / smaller * HOPEFUL_MARGIN:
-                for each in stale[stale.index(batch) :]:
-                    del self._samples[each], self._entries[each]
-                self._patience = min(self._patience * 4, LONGEST_PATIENCE)
-                return self.refit()
-        return None
-
-    def _start_again(self, factor: float, batches: Iterable[int] = ()) -> None:
-        """Keeps the curve's shape, scaled, as a hint that any new sample outweighs."""
-        self._patience = FIRST_PATIENCE
-        for batch in batches or self._samples:
-            samples = self._samples[batch]
-            context = samples[-1].context
-            step = (self._entries[batch][0] + self.context_cost * context) * factor
-            samples.clear()
-            samples.append(Sample(batch, context, step, HINT))
-        self._measured_cost *= 1 if batches else factor
+    def _start_again(self, factor: float) -> None:
+        """Keeps the curve's shape, scaled, as hints that any new sample outweighs."""
+        for batch, point in self._points.items():
+            context = point.samples[-1].context
+            step = self.context_cost.moved(point.step, context) * factor
+            point.samples.clear()
+            point.samples.append(Sample(batch, context, step, HINT_TOKENS))
+        self.context_cost.scale(factor)
+        self.margin = MIN_MARGIN
         self._errors.clear()
-        self.margin = MARGIN
+        self._changes = ChangeDetector()
+        self._expiry = Expiry(FIRST_MAX_AGE_SAMPLES)
 
-    def _fit_context_cost(self) -> None:
-        """Least squares within each batch size, so that g needs no model. Outliers in g are left to the median."""
-        unit = quantile((sample.step, sample.weight) for sample in self._samples[min(self._samples)])
-        covariance = variance = spread = 0.0
-        freedom = -1
-        for samples in self._samples.values():
-            total = sum(sample.weight for sample in samples)
-            context = sum(sample.context * sample.weight for sample in samples) / total
-            step = sum(sample.step * sample.weight for sample in samples) / total
-            freedom += len(samples) - 1
-            for sample in samples:
-                weight = sample.weight * min(unit / step, 1) ** 2  # errors are relative
-                covariance += weight * (sample.context - context) * (sample.step - step)
-                variance += weight * (sample.context - context) ** 2
-                spread += weight * (sample.step - step) ** 2
-        explained = covariance**2 / variance if variance > MEASURED_WEIGHT else 0
-        if covariance > 0 and freedom >= 3 and explained * freedom > CERTAIN**2 * (spread - explained):
-            self._measured_cost = cost = covariance / variance  # on a CPU it can be a hundred times the tables' figure
-        elif self._measured_cost:
-            cost = (covariance + MEASURED_WEIGHT * self._measured_cost) / (variance + MEASURED_WEIGHT)
-        else:
-            cost = min((covariance + PRIOR_WEIGHT * PRIOR_COST * unit) / (variance + PRIOR_WEIGHT), HIGHEST_COST * unit)
-        ceiling = min(0.8 * s.step / max(s.context, 1) for samples in self._samples.values() for s in samples)
-        self.context_cost = max(min(cost, ceiling), 0)
+    def _drop_expired(self) -> None:
+        """Drops the first expired batch size, and those above it, which the same bad spell may have spoilt."""
+        for (smaller, smaller_step), (batch, step) in pairwise(zip(self.batches, self._steps, strict=True)):
+            worst = smaller_step * batch / smaller
+            age = self._count - self._points[batch].sampled_at
+            if self._expiry.is_due(age, step / worst):
+                self._points = {size: point for size, point in self._points.items() if size < batch}
+                self._expiry.postpone()
+                self.refit()
+                return
 
-    def _fit_steps(self, batches: Iterable[int]) -> None:
-        for batch in batches:
-            pairs = [(max(s.step - self.context_cost * s.context, s.step / 5), s.weight) for s in self._samples[batch]]
-            self._entries[batch] = quantile(pairs), sum(weight for _, weight in pairs)
-        self._batches = sorted(self._entries)
-        entries, below = [], None
-        for batch in self._batches:
-            step, weight = self._entries[batch]
-            if below and weight < KNOWN:  # a glimpse, perhaps of a hiccup, is not believed past the worst case
-                step = min(step, below * batch)
-            entries.append((step, weight))
-            below = step / batch
-        self._steps = _never_decreasing(entries)
+    def _fit_steps(self, changed: Iterable[_Point]) -> None:
+        for point in changed:
+            without_context = (
+                (self.context_cost.moved(sample.step, -sample.context), sample.weight) for sample in point.samples
+            )
+            point.step = quantile(without_context)
+            point.weight = sum(sample.weight for sample in point.samples)
+        self.batches = sorted(self._points)
+        self._steps = _never_decreasing(self._points[batch] for batch in self.batches)
 
 
-def _never_decreasing(entries: Iterable[tuple[float, float]]) -> list[float]:
-    """Isotonic regression of (value, weight) pairs: adjacent values that are out of order are pooled."""
+def _never_decreasing(points: Iterable[_Point]) -> list[float]:
+    """Isotonic regression: adjacent steps that are out of order are pooled into their weighted mean."""
     pools: list[tuple[float, float, int]] = []
-    for value, weight in entries:
-        count = 1
-        while pools and pools[-1][0] > value:
-            other, other_weight, other_count = pools.pop()
-            value = (value * weight + other * other_weight) / (weight + other_weight)
+    for point in points:
+        step, weight, count = point.step, point.weight, 1
+        while pools and pools[-1][0] > step:
+            other_step, other_weight, other_count = pools.pop()
+            step = (step * weight + other_step * other_weight) / (weight + other_weight)
             weight, count = weight + other_weight, count + other_count
-        pools.append((value, weight, count))
-    return [value for value, _, count in pools for _ in range(count)]
+        pools.append((step, weight, count))
+    return [step for step, _, count in pools for _ in range(count)]

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.core.lane import Lane, Load
-from gateway.core.speed.curve import KNOWN, SURPRISE, TELLING, Sample
+from gateway.core.speed.curve import KNOWN, Sample
+from gateway.core.speed.estimates import CHANGE_FACTOR, MIN_TOKENS_TO_DETECT_CHANGE
 from gateway.core.speed.profile import Solo
 from gateway.domain import FLOOR_TOKENS, Lease, Prompt, Usage
 
@@ -262,14 +263,16 @@ class _LaneSampler:
         profile = self.lane.profile
         if not stream.lease.watched:
             if stream.loaded and (usage.completion or 0) >= FLOOR_TOKENS and stream.lease.step:
-                profile.suspect |= stream.lease.tokens_at(now) > SURPRISE * (usage.completion or 0) + LEAST_TOKENS
+                profile.suspect |= stream.lease.tokens_at(now) > CHANGE_FACTOR * (usage.completion or 0) + LEAST_TOKENS
             if abs(scale - 1) > 0.1 or not usage.completion:
                 return  # part of the reply was written in silence
             for sample in stream.samples:
                 profile.add_step(sample)
         alone = [sample for sample in stream.samples if sample.batch == 1][-3:]
         countable = usage.completion or stream.exact or profile.bundles or stream.trusted
-        if countable and sum(sample.weight for sample in alone) >= (LEAST_TOKENS if stream.trusted else TELLING):
+        if countable and sum(sample.weight for sample in alone) >= (
+            LEAST_TOKENS if stream.trusted else MIN_TOKENS_TO_DETECT_CHANGE
+        ):
             middle = sorted(alone, key=lambda sample: sample.step)[(len(alone) - 1) // 2]
             profile.add_solo(Solo(now, middle.step, middle.context))
 
