@@ -10,11 +10,6 @@ from gateway.config.fields import is_loopback
 from gateway.config.models import Config, Key
 from gateway.domain import Refusal
 
-EXPOSED = (
-    "x-request-id, x-pacelane-lane, x-pacelane-route, x-pacelane-wait-ms, x-pacelane-predicted-speed, "
-    "x-pacelane-below-floor, retry-after, x-should-retry, request-id"
-)
-
 
 class Access:
     def __init__(self, config: Config, on_loopback: bool) -> None:
@@ -47,19 +42,7 @@ class Access:
         if not self._keys:
             self._check_browser(headers)
 
-    def cors(self, headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
-        """The headers that let the caller's page read the reply, if its origin is listed."""
-        origin = headers["origin"]
-        if not self._lists(origin):
-            return []
-        allowed = {"allow-origin": origin, "expose-headers": EXPOSED}
-        if "access-control-request-method" in headers:
-            allowed |= {"allow-methods": "GET, POST", "max-age": "600", "allow-private-network": "true"}
-            allowed["allow-headers"] = headers.get("access-control-request-headers", "")
-        pairs = [(f"access-control-{name}".encode(), value.encode("latin-1")) for name, value in allowed.items()]
-        return [*pairs, (b"vary", b"origin")]
-
-    def _lists(self, origin: str) -> bool:
+    def lists_origin(self, origin: str) -> bool:
         return "*" in self._origins or origin.lower() in self._origins
 
     def _check_browser(self, headers: Mapping[str, str]) -> None:
@@ -71,7 +54,7 @@ class Access:
             )
             raise Refusal(403, "origin_forbidden", message)
         origin = headers.get("origin")
-        if origin is not None and origin.lower().partition("://")[2] != host and not self._lists(origin):
+        if origin is not None and origin.lower().partition("://")[2] != host and not self.lists_origin(origin):
             raise Refusal(403, "origin_forbidden", "This web page may not call the gateway. See `access.origins`.")
 
 

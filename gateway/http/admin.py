@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
-from litestar import Response, get, post
+from litestar import Response, Router, get, post
+from litestar.params import FromPath, QueryParameter
 from litestar.response import Stream
 
 from gateway.core.lane import Lane
 from gateway.core.route import Route
-from gateway.domain import Prompt, Refusal, invalid
+from gateway.domain import Prompt, Refusal
+from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway
-from gateway.http.pages import AnyRequest, gateway_of, tail_of
+from gateway.http.guards import AnyRequest, admin_key, gateway_of
 from gateway.protocols.adapter import Adapter, encode
 from gateway.protocols.chat import Chat
 from gateway.relay.call import Call
@@ -24,31 +26,26 @@ from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
 
 SHOWN_RECORDS = 50
-RECORD_DELAY = 1.3  # seconds that another replica may take to hand a record to Redis
-
-
-def admin_of(request: AnyRequest) -> Gateway:
-    gateway = gateway_of(request)
-    gateway.access.authenticate_admin(request.headers)
-    return gateway
+RECORD_DELAY_SECONDS = 1.3  # that another replica may take to hand a record to Redis
+PromptTokens = Annotated[int | None, QueryParameter(ge=0, lt=10**9)]
 
 
 def json(value: object) -> Response[bytes]:
     return Response(encode(value), media_type="application/json", headers={"cache-control": "no-store"})
 
 
-@get("/admin/status")
+@get("/status")
 async def status(request: AnyRequest) -> Response[bytes]:
-    gateway = admin_of(request)
+    gateway = gateway_of(request)
     findings = [finding._asdict() for finding in gateway.findings()]
     return json(gateway.status() | {"findings": findings, "requests": gateway.journal.latest(SHOWN_RECORDS)})
 
 
-@get("/admin/requests/{request_id:str}")
-async def record(request: AnyRequest) -> Response[bytes]:
-    gateway, request_id = admin_of(request), tail_of(request, "/admin/requests/")
+@get("/requests/{request_id:str}")
+async def record(request: AnyRequest, request_id: FromPath[str]) -> Response[bytes]:
+    gateway = gateway_of(request)
     line, ledger = gateway.journal.find(request_id), gateway.driver.ledger
-    deadline = time.monotonic() + RECORD_DELAY * ledger.shared
+    deadline = time.monotonic() + RECORD_DELAY_SECONDS * ledger.shared
     while not (line := line or await ledger.fetch(Kept.RECORDS, request_id)) and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
         line = gateway.journal.find(request_id)
@@ -57,12 +54,9 @@ async def record(request: AnyRequest) -> Response[bytes]:
     return Response(line, media_type="application/json")
 
 
-@post("/admin/explain", status_code=200)
-async def dry_run(request: AnyRequest) -> Response[bytes]:
-    gateway = admin_of(request)
-    size = request.query_params.get("prompt_tokens")
-    if size is not None and not (size.isascii() and size.isdigit() and len(size) < 10):
-        raise invalid("`prompt_tokens` must be a whole number.", "prompt_tokens")
+@post("/explain", status_code=200)
+async def dry_run(request: AnyRequest, prompt_tokens: PromptTokens = None) -> Response[bytes]:
+    gateway = gateway_of(request)
     body = await gateway.bodies.read(request.receive, request.headers, gateway.config)
     try:
         chat = await gateway.bodies.parse(body, Chat, gateway.config)
@@ -72,7 +66,7 @@ async def dry_run(request: AnyRequest) -> Response[bytes]:
     call = Call(unwritten, Trace(unwritten, {}))
     route, suffix = await gateway.relay.resolve(call, chat.model, wait=False)
     call.read_terms(request.headers, chat.body, suffix)
-    return json(_explain(gateway, call, chat, route, None if size is None else int(size), final=True))
+    return json(_explain(gateway, call, chat, route, prompt_tokens, final=True))
 
 
 def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int | None, final: bool) -> dict[str, Any]:
@@ -106,10 +100,10 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
     return next((part for part in parts if part["outcome"] == "refuse"), parts[0]) | summary
 
 
-@post("/admin/lanes/{tail:path}", status_code=200)
+@post("/lanes/{tail:path}", status_code=200)
 async def lane_action(request: AnyRequest) -> Response[Any]:
-    gateway = admin_of(request)
-    name, _, action = tail_of(request, "/admin/lanes/").rpartition("/")
+    gateway = gateway_of(request)
+    name, _, action = path_as_sent(request.scope).removeprefix("/admin/lanes/").rpartition("/")
     fleet = gateway.driver.fleet
     if action not in ("drain", "resume", "calibrate"):
         raise Refusal(404, "not_found", "A lane's actions are drain, resume and calibrate.")
@@ -129,3 +123,6 @@ async def _calibration(gateway: Gateway, lanes: list[Lane]) -> AsyncIterator[byt
                 yield encode(news) + b"\n"
     except Refusal as refusal:
         yield encode(Adapter.error(refusal)) + b"\n"
+
+
+router = Router("/admin", route_handlers=[status, record, dry_run, lane_action], guards=[admin_key])

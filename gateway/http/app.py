@@ -1,84 +1,99 @@
-"""The ASGI app. Inference goes straight to its raw handler; all else goes to litestar."""
+"""The litestar app: its routes, CORS and errors, and what every request needs of its connection."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from litestar import Litestar, Response
+from litestar.config.cors import CORSConfig
 from litestar.datastructures import State
-from litestar.exceptions import HTTPException
+from litestar.exceptions import HTTPException, ValidationException
 
-from gateway.domain import Refusal
-from gateway.http import admin, inference, pages
-from gateway.http.asgi import Headers, Receive, Send
+from gateway.domain import Refusal, invalid
+from gateway.http import admin, dashboard, inference, pages
+from gateway.http.asgi import App, Receive, Send, path_as_sent
 from gateway.http.client import id_headers, retry_headers
-from gateway.http.connection import Exchange
+from gateway.http.connection import ClientConnection, connection_of
 from gateway.http.gateway import Gateway
+from gateway.http.guards import AnyRequest
 from gateway.http.upload import Upload
 from gateway.protocols import ADAPTERS
 from gateway.protocols.adapter import Adapter
 from gateway.relay.errors import without_frames
 
-INFERENCE = {f"/v1/{api}{slash}": adapter for api, adapter in ADAPTERS.items() for slash in ("", "/")}
-HANDLERS = (
-    pages.healthz, pages.readyz, pages.metrics, pages.models, pages.model, pages.home, pages.dashboard,
-    admin.status, admin.record, admin.dry_run, admin.lane_action,
-)  # fmt: skip
+EXPOSED_HEADERS = [
+    "x-request-id", "request-id", "retry-after", "x-should-retry", "x-pacelane-lane", "x-pacelane-route",
+    "x-pacelane-wait-ms", "x-pacelane-predicted-speed", "x-pacelane-below-floor",
+]  # fmt: skip
 
 
-def create_app(gateway: Gateway) -> Callable[[Any, Receive, Send], Awaitable[None]]:
-    rest = Litestar(
-        HANDLERS,
+class ReloadableCors(CORSConfig):
+    """Takes the origins from the config that is in force."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        super().__init__(allow_origins=[], allow_methods=["GET", "HEAD", "POST"], expose_headers=EXPOSED_HEADERS)
+        self._gateway = gateway
+
+    def is_origin_allowed(self, origin: str) -> bool:
+        return self._gateway.access.lists_origin(origin)
+
+
+def create_app(gateway: Gateway) -> App:
+    litestar = Litestar(
+        [*inference.routes(gateway), *pages.ROUTES, *dashboard.ROUTES, admin.router],
         state=State({"gateway": gateway}),
-        exception_handlers={Refusal: _refused, HTTPException: _not_served},
+        cors_config=ReloadableCors(gateway),
+        exception_handlers={Refusal: _refused, ValidationException: _bad_parameter, HTTPException: _not_served},
         openapi_config=None,
         logging_config=None,
     )
 
     async def app(scope: Any, receive: Receive, send: Send) -> None:
-        headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-        exchange = scope["state"].pop("exchange")  # or it and the scope would form a cycle
-        if not exchange.chunked:
-            send = exchange.without_chunks(send)
-        if exchange.body_has_come:
-            return await route(scope, headers, exchange, receive, send)
-        upload = Upload(receive, send, expects_continue="expect" in headers)
-        await route(scope, headers, exchange, upload.receive, upload.send)
-        return await upload.finish()
-
-    async def route(scope: Any, headers: dict[str, str], exchange: Exchange, receive: Receive, send: Send) -> None:
-        if "origin" in headers and (cors := gateway.access.cors(headers)):
-            exchange.headers, send = cors, _adding(cors, send)
-            if scope["method"] == "OPTIONS":
-                await send({"type": "http.response.start", "status": 204})
-                return await send({"type": "http.response.body"})
-        if scope["method"] == "POST" and (api := INFERENCE.get(scope["path"])):
-            return await inference.serve(gateway, api, headers, exchange, receive, send)
-        scope["state"]["path"] = scope["path"]
-        if scope["method"] == "HEAD":
-            scope = scope | {"method": "GET"}  # the server, which keeps the original, leaves the body out
-        return await rest(scope, receive, send)
+        connection = connection_of(scope)
+        send = _with_own_headers(send, connection, scope["method"])
+        # A copy, since the server goes by the original: it is what leaves the body out of a reply to HEAD.
+        scope = scope | {"method": "GET" if scope["method"] == "HEAD" else scope["method"]}
+        try:
+            if connection.body_has_come:
+                await litestar(scope, receive, send)
+            else:
+                upload = Upload(receive, send, expects_continue=b"expect" in dict(scope["headers"]))
+                await litestar(scope, upload.receive, upload.send)
+                await upload.finish()
+        finally:
+            connection.request_ended()
 
     return app
 
 
-def _adding(headers: Headers, send: Send) -> Send:
+def _with_own_headers(send: Send, connection: ClientConnection, method: str) -> Send:
     async def send_with_headers(message: Any) -> None:
         if message["type"] == "http.response.start":
-            message["headers"] = [*message.get("headers", ()), *headers]
+            if connection.closes_after_reply:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            if method == "OPTIONS":  # litestar's CORS lacks this. It means nothing to an origin that is not allowed.
+                message["headers"] = [*message["headers"], (b"access-control-allow-private-network", b"true")]
         await send(message)
 
     return send_with_headers
 
 
-def _refused(request: pages.AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
+def _refused(request: AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
     without_frames(refusal)
-    headers = id_headers(inference.new_request_id(), request.state.path) | retry_headers(refusal)
+    headers = id_headers(inference.new_request_id(), path_as_sent(request.scope)) | retry_headers(refusal)
     return Response(Adapter.error(refusal), status_code=refusal.status, headers=headers)
 
 
-def _not_served(request: pages.AnyRequest, error: HTTPException) -> Response[dict[str, Any]]:
-    path = str(request.state.path)
-    if path in INFERENCE or error.status_code == 405:
+def _bad_parameter(request: AnyRequest, error: ValidationException) -> Response[dict[str, Any]]:
+    if not isinstance(error.extra, list):
+        return _refused(request, invalid(error.detail))
+    name, problem = error.extra[0]["key"], error.extra[0]["message"]
+    return _refused(request, invalid(f"`{name}` is not valid. {problem}.", name))
+
+
+def _not_served(request: AnyRequest, error: HTTPException) -> Response[dict[str, Any]]:
+    path = path_as_sent(request.scope)
+    if error.status_code == 405:
         return _refused(request, Refusal(405, "method_not_allowed", f"{path[:100]} does not take {request.method}."))
-    hint = " The base URL must end in /v1." if f"/v1{path}" in (*INFERENCE, "/v1/models") else ""
+    if error.status_code == 400:
+        return _refused(request, invalid(f"{error.detail}."))
+    hint = " The base URL must end in /v1." if path.strip("/") in (*ADAPTERS, "models") else ""
     return _refused(request, Refusal(error.status_code, "not_found", f"{path[:100]} is not served here.{hint}"))

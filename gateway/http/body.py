@@ -17,9 +17,9 @@ from gateway.http.shape import check_shape
 
 T = TypeVar("T")
 
-SLOWEST_UPLOAD = 30  # times `timeouts.upload`, for a body that trickles in
-LARGE_BODY = 128 * 1024  # bytes; a smaller one is parsed on the loop
-GZIP_SLICE = 4096  # bytes, which unpack to 4 MiB at most
+UPLOAD_DEADLINE_FACTOR = 30  # a body that trickles in gets this many times `timeouts.upload` in all
+LARGE_BODY_BYTES = 128 * 1024  # a smaller one is parsed on the loop
+GZIP_SLICE_BYTES = 4096  # which unpack to 4 MiB at most
 
 
 @dataclass(slots=True)
@@ -50,7 +50,7 @@ class Bodies:
         buffer = io.BytesIO()  # one growing block, since many small ones would fragment the heap
         received, size, more = 0, 0, True
         clock = asyncio.get_running_loop().time
-        deadline = clock() + SLOWEST_UPLOAD * seconds
+        deadline = clock() + UPLOAD_DEADLINE_FACTOR * seconds
         try:
             while more:
                 async with nullcontext() if has_come else asyncio.timeout_at(min(clock() + seconds, deadline)):
@@ -90,7 +90,7 @@ class Bodies:
         self.held -= body.weight
 
     async def _work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
-        return work(data) if len(data) < LARGE_BODY else await self._in_thread(work, data)
+        return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(work, data)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)
@@ -107,8 +107,8 @@ class Inflater:
     def feed(self, data: bytes, room: int) -> bytes:
         """Stops one byte past `room`."""
         pieces = []
-        for start in range(0, len(data), GZIP_SLICE):
-            packed = data[start : start + GZIP_SLICE]
+        for start in range(0, len(data), GZIP_SLICE_BYTES):
+            packed = data[start : start + GZIP_SLICE_BYTES]
             while packed and room >= 0:
                 if self._member.eof:  # a gzip file may be several, end to end
                     self._member = zlib.decompressobj(wbits=31)

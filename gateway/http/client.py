@@ -11,7 +11,8 @@ import msgspec
 from gateway.domain import Refusal
 from gateway.engines.faults import LaneRefusal
 from gateway.http.asgi import Headers, Send
-from gateway.http.connection import Exchange
+from gateway.http.connection import ClientConnection
+from gateway.http.streams import DirectStream, PlainStream
 from gateway.protocols.adapter import Adapter, encode
 from gateway.relay.alarm import Alarm
 
@@ -21,18 +22,22 @@ EVENTS: Headers = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
 ]
-IN_HEADERS = string.punctuation + " "
+SAFE_IN_HEADERS = string.punctuation + " "
 
 
 class Client:
-    def __init__(self, send: Send, exchange: Exchange, ids: dict[str, str], max_buffer: int) -> None:
+    """The relay's `Outlet` for an HTTP client."""
+
+    def __init__(
+        self, send: Send, connection: ClientConnection, http_version: str, ids: dict[str, str], max_buffer: int
+    ) -> None:
         self.headers = ids  # an empty value is left out
         self.adapter: Adapter | None = None  # once the request has been read
         self._send = send
-        self._exchange = exchange
-        self._transport = exchange.transport
+        self._transport = connection.transport
+        self._takes_chunks = http_version != "1.0"
         self._max_buffer = max_buffer
-        self._started = False
+        self._stream: PlainStream | None = None  # once its first bytes have been written
         self._heartbeat: Alarm | None = None
 
     def admitted(self, seconds: float) -> None:
@@ -40,31 +45,28 @@ class Client:
             self._heartbeat = Alarm(seconds, self._beat)
 
     def write(self, events: bytes) -> None:
-        if not self._started:
-            self._started = True
-            self._exchange.start_stream(EVENTS + _encoded(self.headers), events)
+        if not self._stream:
+            self._stream = self._start_stream()
         elif (unsent := self._transport.get_write_buffer_size()) > self._max_buffer:
             message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
             raise Refusal(408, "client_too_slow", message)
-        else:
-            self._exchange.write(events)
+        self._stream.write(events)
         if self._heartbeat:
             self._heartbeat.since = time.monotonic()
 
     async def finish(self, last: bytes, status: int = 200) -> None:
         self.close()
-        if not self._started:
-            streams = status == 200 and self.adapter and self.adapter.stream
-            headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
-            self._started = True
-            await self._send(
-                {"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)}
-            )
+        if self._stream:
+            await self._stream.end(last)
+            return
+        streams = status == 200 and self.adapter and self.adapter.stream
+        headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
         await self._send({"type": "http.response.body", "body": last})
 
     async def refuse(self, refusal: Refusal, shape: type[Adapter]) -> None:
         refusal.message = f"{refusal.message.strip()} (request {self.headers['x-request-id']})"
-        if self._started and self.adapter:
+        if self._stream and self.adapter:
             return await self.finish(self.adapter.error_event(refusal))
         if not isinstance(refusal, LaneRefusal):
             self.headers = {name: value for name, value in self.headers.items() if name.endswith(("-id", "-route"))}
@@ -77,6 +79,12 @@ class Client:
     def close(self) -> None:
         if self._heartbeat:
             self._heartbeat.stop()
+
+    def _start_stream(self) -> PlainStream:
+        headers = EVENTS + _encoded(self.headers)
+        if self._takes_chunks:
+            return DirectStream(self._send, headers, self._transport)
+        return PlainStream(self._send, headers)
 
     def _beat(self) -> None:
         if self.adapter and not self._transport.get_write_buffer_size():
@@ -99,7 +107,7 @@ def retry_headers(refusal: Refusal) -> dict[str, str]:
 
 def _encoded(headers: Mapping[str, str]) -> Headers:
     return [
-        (name.encode(), (value if value.isascii() and value.isprintable() else quote(value, IN_HEADERS)).encode())
+        (name.encode(), (value if value.isascii() and value.isprintable() else quote(value, SAFE_IN_HEADERS)).encode())
         for name, value in headers.items()
         if value
     ]

@@ -1,82 +1,163 @@
-"""A client's socket. ASGI says neither when a client leaves nor how far it has fallen behind, so this does."""
+"""A client's socket, in front of uvicorn's protocol. It does what neither ASGI nor uvicorn does:
+
+- it tells a handler at once when its client leaves, and how far the client has fallen behind;
+- it never makes a writer wait, so that a slow client holds no GPU;
+- it bounds pipelining, and the time for which a connection may be idle or stuck.
+
+uvicorn is handed one request at a time, through the methods of `asyncio.Protocol` alone.
+"""
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from gateway.http.framing import BadRequest, RequestSplitter
 
-from gateway.http.asgi import Headers, Send
-
-MAX_HEAD_BYTES = 64 * 1024
-MAX_PIPELINED, MAX_UNREAD = 16, 2**20  # requests, and bytes of replies, behind which one more may be sent
-PATIENCE = 60  # seconds for a request's headers, and for a client that has stopped reading
-OK = b"HTTP/1.1 200 OK\r\n"
+MAX_PIPELINED_REQUESTS = 16
+MAX_PIPELINED_BYTES = 64 * 1024  # of one request, after which the rest waits in the kernel
+MAX_UNREAD_BYTES = 2**20  # of replies, behind which no further request may be sent
+IDLE_SECONDS = 75  # longer than the 60 for which proxies reuse a connection
+STUCK_SECONDS = 60  # for a request's headers, and for a client that has stopped reading
 BAD_REQUEST = (
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\ncontent-length: %d\r\n"
     b"connection: close\r\n\r\n%b"
 )
 
+# Makes the protocol that serves an HTTP version. The dict becomes the `state` of its ASGI scopes.
+ProtocolFactory = Callable[[str, dict[str, Any]], asyncio.Protocol]
 
-class ClientConnection(HttpToolsProtocol):
-    on_lost: Callable[[], object] | None = None
-    _head_bytes: int | None = 0  # None while a body is being read
-    _unsent = 0
-    _rejected = False  # what the client still sends is thrown away
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._since = time.monotonic()
-        # Writing never waits, so a slow client holds no GPU. The outlet bounds the buffer.
-        transport.set_write_buffer_limits(high=2**62)
+@dataclass(slots=True)
+class PipelinedRequest:
+    http_version: str
+    data: bytearray
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._unset_keepalive_if_required()
-        if self.on_lost:
-            self.on_lost()
+
+class ClientConnection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, new_protocol: ProtocolFactory, open_connections: set["ClientConnection"]) -> None:
+        self.on_lost: Callable[[], object] | None = None
+        self.closes_after_reply = False
+        self._new_protocol = new_protocol
+        self._open_connections = open_connections
+        self._splitter = RequestSplitter(self._request_began, self._pass_on)
+        self._protocols: dict[str, asyncio.Protocol] = {}  # by HTTP version
+        self._http_version = ""  # of the latest request that was handed over
+        self._answering = False
+        self._pipelined: deque[PipelinedRequest] = deque()
+        self._rejected = False  # what the client still sends is thrown away
+        self._last_progress = time.monotonic()
+        self._unsent_at_last_look = 0
+
+    @property
+    def body_has_come(self) -> bool:
+        """Whether all of the request that is being answered has been received."""
+        return bool(self._pipelined) or not self._splitter.in_body
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self.transport.get_write_buffer_size()
+
+    # What asyncio calls. `pause_writing` is not passed on, which is why an ASGI `send` never waits.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._open_connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         if self._rejected:
             return
-        self._unset_keepalive_if_required()
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        if self._is_idle():
+            self._last_progress = time.monotonic()
         try:
-            while data and not self.transport.is_closing():
-                data = self._parse(data)
-        except httptools.HttpParserError:
-            self._reject("Invalid HTTP request received.")
+            self._splitter.feed(data)
+        except BadRequest as error:
+            self._reject(str(error))
+        self._regulate_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._open_connections.discard(self)
+        for protocol in self._protocols.values():
+            protocol.connection_lost(None)  # given an error, uvicorn would leave its timer running
+        if self.on_lost:
+            self.on_lost()
+        # Both refer back to this, and a cycle would keep its buffers until the collector runs.
+        self._protocols.clear()
+        self._splitter.close()
+
+    # What the app and the server call.
+
+    def request_ended(self) -> None:
+        self._answering = False
+        self._last_progress = time.monotonic()
+        if self.closes_after_reply:
+            self.transport.close()
+        elif self._pipelined:
+            request = self._pipelined.popleft()
+            self.transport.resume_reading()
+            self._hand_over(request.http_version, bytes(request.data))
+            self._regulate_reading()
+
+    def close_after_reply(self) -> None:
+        """Closes now if it is between requests. A new connection is still given one answer."""
+        if self._protocols:
+            self.closes_after_reply = True
+            if not self._answering:
+                self.transport.close()
+
+    def close_if_stuck(self, now: float) -> None:
+        """To be called every few seconds."""
+        unsent = self.unsent_bytes
+        if self._answering or unsent != self._unsent_at_last_look:
+            self._last_progress, self._unsent_at_last_look = now, unsent
+        elif now - self._last_progress > (IDLE_SECONDS if self._is_idle() else STUCK_SECONDS):
+            self.transport.abort()
+
+    def _is_idle(self) -> bool:
+        """Whether it has had an answer, has read it, and has not begun another request."""
+        busy = self._answering or self._splitter.in_request or self._rejected
+        return bool(self._protocols) and not busy and not self.unsent_bytes
+
+    def _request_began(self, http_version: str, head: bytes) -> None:
+        # Since writing never waits, a client that keeps asking and never reads would fill the memory.
+        if len(self._pipelined) >= MAX_PIPELINED_REQUESTS or self.unsent_bytes > MAX_UNREAD_BYTES:
+            self.transport.abort()
+        elif self._answering:
+            self._pipelined.append(PipelinedRequest(http_version, bytearray(head)))
         else:
-            if self._head_bytes and self._head_bytes > MAX_HEAD_BYTES:
-                self._reject(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+            self._hand_over(http_version, head)
 
-    def _parse(self, data: bytes) -> bytes:
-        """Returns what is yet to be parsed.
+    def _hand_over(self, http_version: str, data: bytes) -> None:
+        if self.transport.is_closing():
+            return
+        if http_version not in self._protocols:
+            self._protocols[http_version] = self._new_protocol(http_version, {"connection": self})
+            self._protocols[http_version].connection_made(self.transport)
+        self._http_version, self._answering = http_version, True
+        self._protocols[http_version].data_received(data)
 
-        The parser takes any offer of `Upgrade` as accepted, and skips the body. Java's client offers HTTP/2 with its
-        first request. So such a request is given to a new parser, without the offer.
+    def _pass_on(self, body_part: bytes) -> None:
+        if self.transport.is_closing():
+            return
+        if self._pipelined:
+            self._pipelined[-1].data += body_part
+        else:
+            self._protocols[self._http_version].data_received(body_part)
+
+    def _regulate_reading(self) -> None:
+        """A socket that is not read does not show that its client has left, so reading stops only for want of room.
+
+        While a body is coming in, uvicorn decides.
         """
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as stop:
-            if self._offers_upgrade():
-                head = self._head_without_offer()
-                self.parser = httptools.HttpRequestParser(self)
-                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets up its own
-                return head + data[stop.args[0] :]
-        return b""
-
-    def _offers_upgrade(self) -> bool:
-        return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
-
-    def _head_without_offer(self) -> bytes:
-        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
-        lines = [b"%b: %b" % (name, value) for name, value in self.headers if name != b"upgrade"]
-        return b"\r\n".join([start, *lines, b"", b""])
+        if self._pipelined and len(self._pipelined[-1].data) > MAX_PIPELINED_BYTES:
+            self.transport.pause_reading()
+        elif self.body_has_come:
+            self.transport.resume_reading()
 
     def _reject(self, message: str) -> None:
         """Answers what is not HTTP. Closing at once would reset a client that is still sending, and lose the reply."""
@@ -84,80 +165,12 @@ class ClientConnection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         self.transport.write(BAD_REQUEST % (len(message), message.encode()))
-        if self.cycle and not self.cycle.response_complete:
+        if self._answering:
             self.transport.close()  # which stops the handler
         else:
             with suppress(OSError):  # the client has gone
                 self.transport.write_eof()
 
-    def on_headers_complete(self) -> None:
-        if self._offers_upgrade():
-            return
-        self._head_bytes = None
-        super().on_headers_complete()
-        self.scope["state"]["exchange"] = Exchange(self, self.cycle)
-        # Since writing never waits, a client that keeps asking and never reads would fill the memory.
-        if len(self.pipeline) > MAX_PIPELINED or self.transport.get_write_buffer_size() > MAX_UNREAD:
-            self.pipeline.clear()
-            self.transport.abort()
 
-    def on_message_complete(self) -> None:
-        if self._offers_upgrade():
-            return
-        self._head_bytes = 0
-        super().on_message_complete()
-
-    def give_way(self) -> None:
-        """Other clients wait for a descriptor, so this closes once it has had an answer."""
-        if self.cycle:
-            self.shutdown()
-
-    def close_if_stuck(self, now: float) -> None:
-        """To be called every few seconds."""
-        unsent, answering = self.transport.get_write_buffer_size(), self.cycle and not self.cycle.response_complete
-        if unsent != self._unsent or (not unsent and (answering or self.timeout_keep_alive_task)):
-            self._unsent, self._since = unsent, now
-        elif now - self._since > PATIENCE and not answering:
-            self.transport.abort()
-
-
-class Exchange:
-    """One request on a connection.
-
-    A stream's start and middle go straight to the socket: ASGI would cost two calls for each token, and a packet
-    for the headers alone. Its end goes through ASGI, so that the server knows of it.
-    """
-
-    def __init__(self, connection: ClientConnection, cycle: RequestResponseCycle) -> None:
-        self.connection = connection
-        self.transport = connection.transport
-        self.headers: Headers = []  # for any reply, such as those of CORS
-        self.chunked = cycle.scope["http_version"] != "1.0"  # else a stream ends with its connection
-        self._cycle = cycle
-
-    @property
-    def body_has_come(self) -> bool:
-        return not self._cycle.more_body
-
-    def start_stream(self, headers: Headers, first: bytes) -> None:
-        self._cycle.response_started, self._cycle.chunked_encoding = True, self.chunked
-        headers = [*headers, *self.headers]
-        if self.chunked:
-            headers.append((b"transfer-encoding", b"chunked"))
-        if not self._cycle.keep_alive:
-            headers.append((b"connection", b"close"))
-        self.write(first, OK + b"".join([b"%b: %b\r\n" % header for header in headers]) + b"\r\n")
-
-    def write(self, data: bytes, head: bytes = b"") -> None:
-        if not self._cycle.disconnected:
-            self.transport.write(b"%b%x\r\n%b\r\n" % (head, len(data), data) if self.chunked else head + data)
-
-    def without_chunks(self, send: Send) -> Send:
-        """uvicorn chunks any reply of unknown length, even for HTTP/1.0, so it is told the length of each part."""
-
-        async def send_plainly(message: Any) -> None:
-            self._cycle.chunked_encoding = False
-            self._cycle.expected_content_length = len(message.get("body", b""))
-            await send(message)
-
-        return send_plainly
+def connection_of(scope: Any) -> ClientConnection:
+    return cast(ClientConnection, scope["state"]["connection"])

@@ -21,7 +21,7 @@ from gateway.telemetry.output import Output
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Spans
 
-FINDINGS_LIFE = 2  # seconds for each 100 lanes, since a large fleet's take long to work out
+FINDINGS_CACHE_SECONDS_PER_100_LANES = 2  # since a large fleet's take long to work out
 
 
 class Gateway:
@@ -58,7 +58,7 @@ class Gateway:
 
     def findings(self) -> list[Finding]:
         if time.monotonic() > self._findings[0]:
-            life = FINDINGS_LIFE * len(self.driver.fleet.lanes) / 100
+            life = FINDINGS_CACHE_SECONDS_PER_100_LANES * len(self.driver.fleet.lanes) / 100
             self._findings = time.monotonic() + life, status.findings(self.driver)
         return self._findings[1]
 

@@ -1,17 +1,22 @@
-"""The handler of every inference API. It is raw ASGI, since a framework's request and response cost too much."""
+"""The handler of every inference API. It is one of litestar's raw ASGI handlers, since its `Stream` costs too much."""
 
 import asyncio
 import logging
 import secrets
 import traceback
-from collections.abc import Mapping
+from typing import Any
+
+from litestar import asgi
+from litestar.exceptions import MethodNotAllowedException
+from litestar.handlers import ASGIRouteHandler
 
 from gateway.domain import Refusal
 from gateway.http.asgi import Receive, Send
 from gateway.http.body import HeldBody
 from gateway.http.client import Client, id_headers
-from gateway.http.connection import Exchange
+from gateway.http.connection import connection_of
 from gateway.http.gateway import Gateway
+from gateway.protocols import ADAPTERS
 from gateway.protocols.adapter import Adapter
 from gateway.relay.call import Call
 from gateway.relay.errors import without_frames
@@ -24,18 +29,28 @@ def new_request_id() -> str:
     return f"req_{secrets.token_hex(10)}"
 
 
-async def serve(
-    gateway: Gateway,
-    api: type[Adapter],
-    headers: Mapping[str, str],
-    exchange: Exchange,
-    receive: Receive,
-    send: Send,
-) -> None:
+def routes(gateway: Gateway) -> list[ASGIRouteHandler]:
+    return [_route(gateway, f"/v1/{name}", api) for name, api in ADAPTERS.items()]
+
+
+def _route(gateway: Gateway, path: str, api: type[Adapter]) -> ASGIRouteHandler:
+    @asgi(path, copy_scope=False)
+    async def handler(scope: Any, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            raise MethodNotAllowedException
+        await _serve(gateway, api, scope, receive, send)
+
+    return handler
+
+
+async def _serve(gateway: Gateway, api: type[Adapter], scope: Any, receive: Receive, send: Send) -> None:
+    """The key is checked here and not by a guard, so that a refusal gets a record and its API's shape."""
+    connection = connection_of(scope)
+    headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
     record = Record(new_request_id(), api.api)
     call = Call(record, gateway.spans.begin(record, headers))
-    client = Client(send, exchange, id_headers(record.id, f"/v1/{api.api}"), gateway.config.limits.max_buffer_bytes)
-    connection = exchange.connection
+    ids = id_headers(record.id, f"/v1/{api.api}")
+    client = Client(send, connection, scope["http_version"], ids, gateway.config.limits.max_buffer_bytes)
     task, body, refusal = asyncio.current_task(), HeldBody(), None
     assert task
     connection.on_lost = cancel = task.cancel
@@ -44,8 +59,7 @@ async def serve(
         call.key_name, call.key = gateway.access.authenticate(headers)
         if gateway.stopping or connection.transport.is_closing():
             raise _shutting_down()
-        body = await gateway.bodies.read(receive, headers, gateway.config, exchange.body_has_come)
-        connection.flow.resume_reading()  # or a client that leaves would go unnoticed
+        body = await gateway.bodies.read(receive, headers, gateway.config, connection.body_has_come)
         client.adapter = adapter = await gateway.bodies.parse(body, api, gateway.config)
         record.stream = adapter.stream
         route, suffix = await gateway.relay.resolve(call, adapter.model)
@@ -61,8 +75,7 @@ async def serve(
         log.error("%s failed with %s:\n%s", record.id, type(error).__name__, _place_of(error))
         refusal = Refusal(500, "internal_error", "The gateway failed. Its log has the details.")
     finally:
-        if connection.on_lost is cancel:
-            connection.on_lost = None
+        connection.on_lost = None
         gateway.running.discard(cancel)
         gateway.bodies.forget(body)
         client.close()

@@ -15,8 +15,8 @@ log = logging.getLogger("pacelane")
 BACKLOG = 4096  # clients that may wait in the kernel, where they take no descriptor
 WANTED_DESCRIPTORS = 65536  # a stream takes two sockets, and the usual limit is 1,024
 OWN_DESCRIPTORS = 64  # kept for files, health probes, Redis and the like
-LOOK_AGAIN = 0.05  # seconds
-WARN_EVERY = 60  # seconds
+RETRY_SECONDS = 0.05
+WARNING_INTERVAL_SECONDS = 60
 
 
 class CannotListen(Exception):
@@ -43,7 +43,9 @@ def listen(host: str, port: int) -> socket.socket:
 class Acceptor:
     """In place of asyncio's own, which accepts until no descriptor is left, and then logs each failure."""
 
-    def __init__(self, new_connection: Callable[[], ClientConnection], connections: Collection[object]) -> None:
+    def __init__(
+        self, new_connection: Callable[[], ClientConnection], connections: Collection[ClientConnection]
+    ) -> None:
         """`connections` is the server's live collection of those that are open."""
         self._new_connection = new_connection
         self._connections = connections
@@ -59,7 +61,7 @@ class Acceptor:
                 continue  # it left while it waited
             except OSError as error:
                 self._warn(f"cannot accept a client: {error.strerror}")
-                await asyncio.sleep(LOOK_AGAIN)
+                await asyncio.sleep(RETRY_SECONDS)
                 continue
             await self._make_room()
             opening = loop.create_task(loop.connect_accepted_socket(self._new_connection, client))
@@ -70,13 +72,12 @@ class Acceptor:
         while len(self._connections) + len(self._opening) >= (most := _most_clients()):
             self._warn(f"new clients wait, as the limit on open files has room for {most}. Raise `ulimit -n`")
             for connection in list(self._connections):
-                if isinstance(connection, ClientConnection):
-                    connection.give_way()
-            await asyncio.sleep(LOOK_AGAIN)
+                connection.close_after_reply()
+            await asyncio.sleep(RETRY_SECONDS)
 
     def _warn(self, message: str) -> None:
         if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + WARN_EVERY
+            self._quiet_until = time.monotonic() + WARNING_INTERVAL_SECONDS
             log.warning("%s", message)
 
 

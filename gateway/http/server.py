@@ -8,13 +8,11 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-
-import uvicorn
 
 from gateway.config.fields import is_loopback
 from gateway.config.reload import Source
@@ -23,6 +21,7 @@ from gateway.http.connection import ClientConnection
 from gateway.http.gateway import Gateway
 from gateway.http.listener import Acceptor, listen
 from gateway.http.memory import return_large_blocks_when_freed
+from gateway.http.uvicorn_protocols import protocol_factory
 from gateway.runtime.driver import Driver
 from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.profiles import Store
@@ -30,11 +29,10 @@ from gateway.telemetry.output import STDOUT, Output
 
 log = logging.getLogger("pacelane")
 
-KEEP_ALIVE = 75  # seconds; longer than the 60 for which proxies reuse a connection
-# Seconds for which a busy thread keeps the loop waiting, after each of the loop's system calls. The default is 0.005.
-THREAD_TURN = 0.0002
-SWEEP = 5  # seconds between looks for stuck connections
-LAST_WORDS = 2  # seconds for last bytes to reach clients, and again for telemetry to reach its collector
+# How long a busy thread keeps the loop waiting, after each of the loop's system calls. The default is 0.005.
+THREAD_SWITCH_SECONDS = 0.0002
+STUCK_CHECK_SECONDS = 5
+FLUSH_SECONDS = 2  # at exit, for last bytes to reach clients, and again for telemetry to reach its collector
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Options:
 
 async def serve(source: Source, options: Options, on_ready: Callable[[str], None] = lambda url: None) -> None:
     return_large_blocks_when_freed()
-    sys.setswitchinterval(THREAD_TURN)
+    sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     with listen(options.host, options.port) as listener:
         host = f"[{options.host}]" if ":" in options.host else options.host
         url = f"http://{host}:{listener.getsockname()[1]}"
@@ -59,60 +57,61 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
             driver.spawn(source.watch(gateway.configure))
             driver.spawn(_announce(gateway, url, on_ready))
             try:
-                await Server(gateway, listener).serve(sockets=[])  # it accepts clients by itself
+                await Server(gateway, listener).run()
             finally:
                 await _close_telemetry(gateway)
 
 
-class Server(uvicorn.Server):
+class Server:
+    """Stands in for `uvicorn.Server`, which accepts without limit and cannot wait for requests while it listens."""
+
     def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
-        config = uvicorn.Config(
-            create_app(gateway), http=ClientConnection, ws="none", lifespan="off", interface="asgi3", log_config=None,
-            access_log=False, proxy_headers=False, server_header=False, date_header=False,
-            timeout_keep_alive=KEEP_ALIVE, timeout_graceful_shutdown=LAST_WORDS,
-        )  # fmt: skip
-        super().__init__(config)
         self._gateway = gateway
         self._listener = listener
+        self._connections: set[ClientConnection] = set()
         self._signals = 0
         self._signalled = asyncio.Event()
 
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
+    async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        handlers = {signal.SIGTERM: self._stop, signal.SIGINT: self._stop, signal.SIGHUP: self._gateway.source.ask}
-        for number, handler in handlers.items():
-            loop.add_signal_handler(number, handler)
-        yield
-
-    async def main_loop(self) -> None:
-        new_connection = partial(ClientConnection, self.config, self.server_state, {})
+        loop.add_signal_handler(signal.SIGTERM, self._stop)
+        loop.add_signal_handler(signal.SIGINT, self._stop)
+        loop.add_signal_handler(signal.SIGHUP, self._gateway.source.ask)
+        new_connection = partial(ClientConnection, protocol_factory(create_app(self._gateway)), self._connections)
         async with asyncio.TaskGroup() as group:
-            accepting = group.create_task(Acceptor(new_connection, self.server_state.connections).run(self._listener))
-            await self._serve_until_stopped()
+            accepting = group.create_task(Acceptor(new_connection, self._connections).run(self._listener))
+            await self._serve_until_signalled()
+            # It still accepts, so that a load balancer is told to go elsewhere instead of being refused.
+            await self._let_requests_finish()
             accepting.cancel()
         self._listener.close()
+        await self._close_connections()
 
-    async def _serve_until_stopped(self) -> None:
-        gateway = self._gateway
+    async def _serve_until_signalled(self) -> None:
         while not self._signals:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._signalled.wait(), SWEEP)
-            for connection in self._connections():
+                await asyncio.wait_for(self._signalled.wait(), STUCK_CHECK_SECONDS)
+            for connection in list(self._connections):
                 connection.close_if_stuck(time.monotonic())
-        # The socket stays open meanwhile, so that a load balancer is told to go elsewhere instead of being refused.
-        deadline = time.monotonic() + gateway.config.timeouts.shutdown
-        log.info("stopping: %d requests have %g s to finish", len(gateway.running), gateway.config.timeouts.shutdown)
-        while self._busy() and time.monotonic() < deadline and self._signals < 2:
-            await asyncio.sleep(0.05)
-        for end in list(gateway.running):
+
+    async def _let_requests_finish(self) -> None:
+        running, seconds = self._gateway.running, self._gateway.config.timeouts.shutdown
+        log.info("stopping: %d requests have %g s to finish", len(running), seconds)
+
+        def busy() -> bool:
+            return bool(running) or any(connection.unsent_bytes for connection in self._connections)
+
+        await _wait_while(lambda: busy() and self._signals < 2, seconds)
+        for end in list(running):
             end()
 
-    def _busy(self) -> bool:
-        return bool(self._gateway.running) or any(c.transport.get_write_buffer_size() for c in self._connections())
-
-    def _connections(self) -> list[ClientConnection]:
-        return [connection for connection in self.server_state.connections if isinstance(connection, ClientConnection)]
+    async def _close_connections(self) -> None:
+        for connection in list(self._connections):
+            connection.close_after_reply()
+        await _wait_while(lambda: any(connection.closes_after_reply for connection in self._connections), FLUSH_SECONDS)
+        for connection in list(self._connections):
+            connection.transport.abort()
+        await _wait_while(lambda: bool(self._connections or self._gateway.running), FLUSH_SECONDS)
 
     def _stop(self) -> None:
         self._gateway.stopping = True
@@ -144,6 +143,10 @@ async def _close_telemetry(gateway: Gateway) -> None:
     closers = [threading.Thread(target=part.close, daemon=True) for part in (gateway.spans, gateway.metrics)]
     for closer in closers:
         closer.start()
-    deadline = time.monotonic() + LAST_WORDS
-    while any(closer.is_alive() for closer in closers) and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)
+    await _wait_while(lambda: any(closer.is_alive() for closer in closers), FLUSH_SECONDS)
+
+
+async def _wait_while(condition: Callable[[], bool], max_seconds: float) -> None:
+    deadline = time.monotonic() + max_seconds
+    while condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)

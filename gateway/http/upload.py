@@ -10,7 +10,8 @@ from typing import Any
 
 from gateway.http.asgi import Receive, Send
 
-LONGEST_SILENCE, LONGEST_DISCARD = 5, 60  # seconds
+MAX_SILENCE_SECONDS = 5
+MAX_DISCARD_SECONDS = 60
 
 
 class Upload:
@@ -43,8 +44,8 @@ class Upload:
         if not self._answered_early:
             return
         with suppress(TimeoutError, asyncio.CancelledError):  # the latter when the server stops
-            async with asyncio.timeout(LONGEST_DISCARD):
+            async with asyncio.timeout(MAX_DISCARD_SECONDS):
                 while self._more_to_come:
-                    async with asyncio.timeout(LONGEST_SILENCE):
+                    async with asyncio.timeout(MAX_SILENCE_SECONDS):
                         await self.receive()
         await self._send({"type": "http.response.body"})

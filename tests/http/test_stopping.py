@@ -36,7 +36,7 @@ async def test_a_lane_is_drained_by_its_exact_name(engines, configure):
     assert (await gateway.post("/admin/lanes/absent/drain")).status == 404
 
 
-async def test_sigterm_turns_new_requests_away_and_lets_running_ones_finish(engines, serve):
+async def test_sigterm_turns_new_requests_away_and_lets_running_and_queued_ones_finish(engines, serve):
     engine = await engines(slots=2, fault=Fault("pause", after=1))
     gateway = await serve(chat_config(engine))
     async with gateway.running("chat") as stream:
@@ -50,21 +50,23 @@ async def test_sigterm_turns_new_requests_away_and_lets_running_ones_finish(engi
         late = await gateway.chat("chat")
         assert (late.status, late.code) == (503, "shutting_down")
         engine.fault.release()
-        for reply in (await stream.read(), await whole):
+        for reply in (await stream.read(), await whole, await waiter):
             assert (reply.whole, reply.text) == (True, words(16))
-    assert (await waiter).whole or waiter.result().code == "shutting_down"
     assert await gateway.exited() == 0
 
 
 async def test_at_the_deadline_every_client_is_told(engines, serve):
-    engine = await engines(fault=Fault("hang", after=2))
+    engine = await engines(slots=2, fault=Fault("hang", after=2))
     gateway = await serve(chat_config(engine, timeouts={"shutdown": 0.3}))
     async with gateway.running("chat") as stream:
         whole = asyncio.create_task(gateway.chat("chat"))
         await until(lambda: engine.active == 2)
+        waiter = asyncio.create_task(gateway.chat("chat"))
+        await gateway.until_queued(1)
         gateway.process.terminate()
         await stream.read()
     assert (stream.text, stream.code, stream.done, stream.cut) == (words(2), "shutting_down", False, False)
-    assert ((await whole).status, whole.result().code) == (503, "shutting_down")
+    for reply in (await whole, await waiter):
+        assert (reply.status, reply.code) == (503, "shutting_down")
     assert await gateway.exited() == 0
     assert stream.headers["x-request-id"] in gateway.log
