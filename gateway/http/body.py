@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gc
 import io
 import zlib
 from collections.abc import Callable, Mapping
@@ -90,7 +91,7 @@ class Bodies:
         self.held -= body.weight
 
     async def _work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
-        return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(work, data)
+        return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(_without_collector, work, data)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)
@@ -119,6 +120,15 @@ class Inflater:
                 room -= len(pieces[-1])
                 packed = self._member.unused_data
         return b"".join(pieces)
+
+
+def _without_collector(work: Callable[[bytes], T], data: bytes) -> T:
+    """A parse makes no cycles, and looking for them among its arrays would double the time that it stalls the loop."""
+    gc.disable()
+    try:
+        return work(data)
+    finally:
+        gc.enable()
 
 
 def _no_room(config: Config) -> Refusal:

@@ -72,12 +72,13 @@ class ClientConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._rejected:
             return
-        if self._is_idle():
-            self._last_progress = time.monotonic()
+        was_idle = self._is_idle()
         try:
             self._splitter.feed(data)
         except BadRequest as error:
             self._reject(str(error))
+        if was_idle and not self._is_idle():
+            self._last_progress = time.monotonic()
         self._regulate_reading()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -8,7 +8,8 @@ import socket
 
 import pytest
 
-from tests.harness import CHAT, user
+from gateway.simulator import Fault
+from tests.harness import CHAT, until, user
 
 MB = 2**20
 SMALL = json.dumps({"model": "chat", "messages": [user("Hi")], "max_tokens": 5}).encode()
@@ -88,6 +89,51 @@ async def test_a_body_that_was_never_asked_for_ends_the_connection(engines, fron
     head = await reader.readuntil(b"\r\n\r\n")
     writer.close()
     assert (head.split()[1], b"connection: close" in head) == (b"413", True)
+
+
+async def test_pipelined_requests_are_answered_in_order_whatever_their_framing(engines, front):
+    gateway = await front(await engines())
+    streamed = SMALL[:-1] + b', "stream": true}'
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n".encode()
+    chunked = head + b"%x\r\n%b\r\n0\r\nx-trailer: 1\r\n\r\n" % (len(SMALL), SMALL)
+    _, rest = await talk(gateway, post(streamed) + chunked + post(SMALL.ljust(MB)) + post(streamed, version="1.0"))
+    first, second, third, last = rest.split(b"HTTP/1.1 200 OK\r\n")
+    assert first.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
+    assert (b'"message"' in second, b'"message"' in third) == (True, True)
+    assert last.endswith(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [post(SMALL.ljust(MB)), post(SMALL.ljust(MB), version="1.0"), post(SMALL) * 2],
+    ids=["large", "HTTP/1.0", "pipelined"],
+)
+async def test_a_client_that_leaves_is_noticed_whatever_it_sent(engines, front, sent):
+    engine = await engines(fault=Fault("hang", after=1))
+    gateway = await front(engine)
+    _, writer = await asyncio.open_connection("127.0.0.1", gateway.port)
+    writer.write(sent)
+    await until(lambda: engine.active == 1)
+    writer.close()
+    await until(lambda: engine.active == 0)
+    await gateway.until_status(lambda now: now["process"]["requests"] == 0)
+
+
+async def test_the_dashboard_serves_its_own_files_and_no_others(engines, front):
+    gateway = await front(await engines())
+    for path, kind in [("/ui", "text/html"), ("/ui/app.js", "javascript"), ("/ui/icon.svg", "image/svg+xml")]:
+        head, _ = await talk(gateway, f"GET {path} HTTP/1.0\r\n\r\n".encode())
+        assert (head.split()[1], kind in head, "content-security-policy" in head) == ("200", True, True), head
+    for name in ("absent.js", "../app.py", "app.js/x", "%00", "x" * 300):
+        head, rest = await talk(gateway, f"GET /ui/{name} HTTP/1.0\r\n\r\n".encode())
+        assert (head.split()[1], json.loads(rest)["error"]["code"]) == ("404", "not_found"), name
+
+
+async def test_a_bad_query_parameter_is_named(engines, front):
+    gateway = await front(await engines())
+    for value in ("many", "-1", "1.5", "9" * 10):
+        reply = await gateway.post(f"/admin/explain?prompt_tokens={value}", SMALL)
+        assert (reply.status, reply.code, reply.error["param"]) == (400, "invalid_request", "prompt_tokens")
 
 
 async def test_a_byte_order_mark_is_skipped(engines, front):

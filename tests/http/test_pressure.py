@@ -113,8 +113,8 @@ def in_a_field(value):
 @pytest.mark.parametrize(
     ("value", "limit"),
     [
-        (lambda: [1] * 1_000_000, "1000000 values"),
-        (lambda: [[]] * 400_000, "400000 objects and arrays"),
+        (lambda: [1] * 3_000_000, "2,900,000 numbers"),
+        (lambda: [[]] * 1_100_000, "1,000,000 arrays"),
         (lambda: dict.fromkeys(range(100_001)), "100000 fields"),
     ],
     ids=["values", "containers", "fields"],
@@ -124,6 +124,12 @@ async def test_a_body_of_too_many_parts_is_refused(engines, front, value, limit)
     reply = await gateway.post(CHAT, in_a_field(value()))
     assert (reply.code, limit in reply.error["message"]) == ("invalid_request", True)
     assert (await gateway.post(CHAT, in_a_field(json.dumps(value())))).whole  # text is one value
+
+
+async def test_a_body_of_very_many_parts_is_served(engines, front):
+    gateway = await front(await answering(engines))
+    for value in ([12345] * 2_900_000, [[]] * 1_000_000):
+        assert (await gateway.post(CHAT, in_a_field(value))).whole
 
 
 async def test_what_a_body_takes_once_parsed_counts_as_held(engines, front):
