@@ -12,7 +12,7 @@ from gateway.domain import Refusal
 from gateway.engines.faults import LaneRefusal
 from gateway.http.asgi import Headers, Send
 from gateway.http.connection import ClientConnection
-from gateway.http.streams import DirectStream, PlainStream
+from gateway.http.stream import ReplyStream
 from gateway.protocols.adapter import Adapter, encode
 from gateway.relay.alarm import Alarm
 
@@ -28,16 +28,13 @@ SAFE_IN_HEADERS = string.punctuation + " "
 class Client:
     """The relay's `Outlet` for an HTTP client."""
 
-    def __init__(
-        self, send: Send, connection: ClientConnection, http_version: str, ids: dict[str, str], max_buffer: int
-    ) -> None:
+    def __init__(self, send: Send, connection: ClientConnection, ids: dict[str, str], max_buffer: int) -> None:
         self.headers = ids  # an empty value is left out
         self.adapter: Adapter | None = None  # once the request has been read
         self._send = send
-        self._transport = connection.transport
-        self._takes_chunks = http_version != "1.0"
+        self._connection = connection
         self._max_buffer = max_buffer
-        self._stream: PlainStream | None = None  # once its first bytes have been written
+        self._stream: ReplyStream | None = None  # once its first bytes have been written
         self._heartbeat: Alarm | None = None
 
     def admitted(self, seconds: float) -> None:
@@ -46,8 +43,8 @@ class Client:
 
     def write(self, events: bytes) -> None:
         if not self._stream:
-            self._stream = self._start_stream()
-        elif (unsent := self._transport.get_write_buffer_size()) > self._max_buffer:
+            self._stream = ReplyStream(self._send, EVENTS + _encoded(self.headers))
+        elif (unsent := self._connection.unsent_bytes) > self._max_buffer:
             message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
             raise Refusal(408, "client_too_slow", message)
         self._stream.write(events)
@@ -80,14 +77,8 @@ class Client:
         if self._heartbeat:
             self._heartbeat.stop()
 
-    def _start_stream(self) -> PlainStream:
-        headers = EVENTS + _encoded(self.headers)
-        if self._takes_chunks:
-            return DirectStream(self._send, headers, self._transport)
-        return PlainStream(self._send, headers)
-
     def _beat(self) -> None:
-        if self.adapter and not self._transport.get_write_buffer_size():
+        if self.adapter and not self._connection.unsent_bytes:
             self.write(self.adapter.heartbeat())
 
 

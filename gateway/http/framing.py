@@ -96,7 +96,7 @@ class RequestSplitter:
     def on_body(self, part: bytes) -> None:
         self._held_bytes = 0
         if part:
-            self._pass_body(as_chunk(part) if self._chunked else part)
+            self._pass_body(_as_chunk(part) if self._chunked else part)
 
     def on_message_complete(self) -> None:
         if self.in_body:
@@ -105,6 +105,6 @@ class RequestSplitter:
                 self._pass_body(LAST_CHUNK)
 
 
-def as_chunk(data: bytes) -> bytes:
+def _as_chunk(data: bytes) -> bytes:
     """`data` must not be empty, since an empty chunk ends the body."""
     return b"%x\r\n%b\r\n" % (len(data), data)

@@ -50,7 +50,7 @@ async def _serve(gateway: Gateway, api: type[Adapter], scope: Any, receive: Rece
     record = Record(new_request_id(), api.api)
     call = Call(record, gateway.spans.begin(record, headers))
     ids = id_headers(record.id, f"/v1/{api.api}")
-    client = Client(send, connection, scope["http_version"], ids, gateway.config.limits.max_buffer_bytes)
+    client = Client(send, connection, ids, gateway.config.limits.max_buffer_bytes)
     task, body, refusal = asyncio.current_task(), HeldBody(), None
     assert task
     connection.on_lost = cancel = task.cancel
