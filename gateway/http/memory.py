@@ -5,8 +5,8 @@ import platform
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 # Both are above the 256 KiB that asyncio allocates for each read of a socket, or each token would map memory anew.
-LARGE_BLOCK_BYTES = 512 * 1024
-SPARE_HEAP_BYTES = 1024 * 1024
+LARGE_BLOCK_BYTES = 272 * 1024
+SPARE_HEAP_BYTES = 512 * 1024  # kept by each thread
 
 
 def return_large_blocks_when_freed() -> None:
