@@ -85,6 +85,7 @@ async def test_a_cold_ollama_is_loaded_to_learn_its_context_before_it_can_cut_a_
 
 
 @pytest.mark.parametrize("routes", [{"m": {"lanes": ["a"]}}, {}], ids=["a route", "no routes"])
+@pytest.mark.virtual_clock
 async def test_a_loading_lane_is_waited_for(engines, configure, routes):
     engine = await engines(fault=Fault("loading"))
     lane = {"url": engine} if routes else {"url": engine, "model": "m"}
@@ -97,6 +98,7 @@ async def test_a_loading_lane_is_waited_for(engines, configure, routes):
     assert (await waiter).whole
 
 
+@pytest.mark.virtual_clock
 async def test_a_lane_found_loading_by_a_request_is_waited_for_too(engines, front):
     engine = await engines()
     gateway = await front(engine)
@@ -107,6 +109,7 @@ async def test_a_lane_found_loading_by_a_request_is_waited_for_too(engines, fron
     assert (await waiter).whole
 
 
+@pytest.mark.virtual_clock
 async def test_a_server_that_starts_late_or_restarts_changed_is_found(engines, configure):
     first = await engines(dialect="ollama")
     await first.kill()
@@ -146,6 +149,7 @@ async def test_a_lane_that_cannot_serve_is_down_and_says_why(engines, configure,
     [(1024, 32768, None), (32768, 1024, "context_length_exceeded")],
     ids=["raised", "lowered"],
 )
+@pytest.mark.virtual_clock
 async def test_ollamas_context_is_learned_again_after_a_restart(engines, front, before, after, code):
     engine = await engines(dialect="ollama", context=before)
     gateway = await front(engine)
@@ -161,6 +165,7 @@ async def test_ollamas_context_is_learned_again_after_a_restart(engines, front, 
     assert await described(gateway, "context") == [after]
 
 
+@pytest.mark.virtual_clock
 async def test_a_drain_survives_the_server_listing_another_model(engines, configure):
     engine = await engines(dialect="ollama", models=["x"])
     gateway = await configure({"lanes": {"box": engine}})

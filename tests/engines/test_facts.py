@@ -62,6 +62,7 @@ async def test_tabbyapi_gives_its_context_as_meta(watched):
     assert (server.engine.name, server.models[0].context) == ("openai", 8192)
 
 
+@pytest.mark.virtual_clock
 async def test_a_floor_holds_on_a_plain_server_with_two_models(engines, front):
     engine = await engines(dialect="openai", models=["m", "other"], curve=Curve({1: 100}))
     gateway = await front({"url": engine, "model": "m"})
