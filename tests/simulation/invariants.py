@@ -1,11 +1,13 @@
 """What must hold in every history. Each check yields a sentence for each breach."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, permutations
+from math import inf
 
 from gateway.simulator import words
-from tests.simulation.scenario import SPARSE_BATCH
+from tests.simulation.scenario import JITTER, PRIORITIES, SPARSE_BATCH
 
+FLOOR_TOKENS = 16  # a shorter reply has no floor
 IN_TRANSIT = 0.002  # seconds for which one side may not yet know what the other has done
 LONGEST_IDLE = 0.8  # seconds; more than the 0.5 for which a lane that answers 429 is passed over
 PATIENCE_OF_PROBES = 25  # seconds; they come every 5 to 20
@@ -87,6 +89,38 @@ def requests_run_only_where_they_may(history):
             yield f"{where}, and stayed after its client had gone"
 
 
+def floors_hold_while_nothing_goes_wrong(history):
+    scenario = history.scenario
+    for exchange in history.exchanges:
+        request = exchange.request
+        if scenario.mishaps or exchange.outcome != "whole" or "x-pacelane-below-floor" in exchange.reply.headers:
+            continue
+        times = sorted(at for stay in history.stays if stay.number == request.number for at in stay.job.token_times)
+        usual = scenario.keys[request.key].get("floor", scenario.layout.routes[request.route]["floor"])
+        floor = usual if request.floor is None else request.floor
+        if len(times) < FLOOR_TOKENS:
+            continue
+        speed = (len(times) - 1) / (times[-1] - times[0])
+        if speed < floor * (1 - JITTER):  # an idle lane is judged without a margin
+            yield f"request {request.number} got {speed:.1f} tok/s, under its floor of {floor}"
+
+
+def nobody_overtakes_a_like_request_of_higher_priority(history):
+    """Like requests differ in nothing else that a rule looks at, so a lane that takes one could take the other."""
+    if history.scenario.mishaps:
+        return
+    entered = {stay.number: stay.began for stay in reversed(history.stays)}
+    ranked = [each for each in history.exchanges if each.request.priority and each.request.key == "people"]
+    for waiter, other in permutations(ranked, 2):
+        first, second = waiter.request, other.request
+        alike = all(getattr(first, name) == getattr(second, name) for name in ("route", "api", "floor", "prompt_words"))
+        outranks = PRIORITIES.index(first.priority) < PRIORITIES.index(second.priority)
+        if alike and outranks and second.number in entered:
+            waited_until = entered.get(first.number, waiter.ended or inf)
+            if waiter.began + IN_TRANSIT < entered[second.number] < waited_until - IN_TRANSIT:
+                yield f"request {second.number} overtook {first.number} {_at(history, entered[second.number])}"
+
+
 # The gateway's own account
 
 
@@ -160,6 +194,8 @@ CHECKS = (
     exclusive_lanes_take_turns,
     keys_keep_to_their_limits,
     requests_run_only_where_they_may,
+    floors_hold_while_nothing_goes_wrong,
+    nobody_overtakes_a_like_request_of_higher_priority,
     no_lease_is_lost,
     no_lane_idles_beside_a_waiter_that_it_could_serve,
     nothing_is_left_at_the_end,
@@ -180,7 +216,7 @@ def _arrivals(history):
 
 def _layouts(history, since, until):
     """Those in force at some time in between."""
-    spans = pairwise([*history.layouts, (float("inf"), None)])
+    spans = pairwise([*history.layouts, (inf, None)])
     return [layout for (began, layout), (ended, _) in spans if began <= until and ended + IN_TRANSIT >= since]
 
 

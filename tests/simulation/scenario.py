@@ -28,6 +28,7 @@ class Lane:
 
 EXPERTS = {"total": 8, "active": 2, "max_touched": 0.5}
 SPARSE_BATCH = 2  # two streams touch 44% of those experts, and three 58%
+JITTER = 0.02  # the fraction by which an engine's steps vary
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Layout:
     """The part of routes.yaml that a reload changes."""
 
     names: dict[str, str]  # the file's name for each lane that it has
+    remarks: dict[str, dict]  # for each lane, settings that change nothing about its engine
     routes: dict[str, dict]  # lanes go by their own names here
 
 
@@ -116,7 +118,19 @@ def _layout(dice, lanes):
             "below_floor": dice.choice(["serve", "serve", "refuse"]),
             "max_wait": dice.choice([3, 10, 30]),
         }
-    return Layout(names, routes)
+    return Layout(names, {lane.name: _remarks(dice, lane) for lane in lanes}, routes)
+
+
+def _remarks(dice, lane):
+    possible = {
+        "model": "m",
+        "engine": lane.dialect,
+        "api_key": "unasked-for",
+        "quantization": "Q4_0",
+        "speed": {"decode": int(lane.decode)},
+        "timeouts": {"connect": 2},
+    }
+    return {name: value for name, value in possible.items() if dice.random() < 0.4}
 
 
 def _request(dice, number, at, keys):

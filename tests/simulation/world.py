@@ -13,7 +13,7 @@ from gateway.simulator import Curve, Device, Fault, clock
 from gateway.simulator.batch import Batch, Job
 from tests.harness.inprocess import InProcessRig
 from tests.simulation.clients import Exchange, number_in, send
-from tests.simulation.scenario import EXPERTS, Layout, Scenario
+from tests.simulation.scenario import EXPERTS, JITTER, Layout, Scenario
 
 LOOK_EVERY = 0.3  # seconds between looks at /admin/status
 LONGEST_LIFE = 300  # seconds after the last arrival, which is more than all of a request's waits and tries
@@ -79,13 +79,13 @@ class WatchedBatch(Batch):
 
 
 def play(scenario):
-    with TemporaryDirectory() as directory, ExitStack() as ports:
-        return clock.run(World(scenario, ports).play(Path(directory)))
+    with TemporaryDirectory() as directory, ExitStack() as cleanup:
+        return clock.run(World(scenario, cleanup).play(Path(directory)))
 
 
 class World:
-    def __init__(self, scenario, ports):
-        self._scenario, self._ports = scenario, ports
+    def __init__(self, scenario, cleanup):
+        self._scenario, self._cleanup = scenario, cleanup
         self._history = History(scenario)
         self._engines = {}
         self._engine_mishap = defaultdict(asyncio.Lock)  # one at a time on each lane
@@ -118,7 +118,7 @@ class World:
                 port=self._reserve_port(),
                 device=devices[lane.gpu],
                 curve=Curve({1: lane.decode, 4: lane.decode / 2}, lane.prefill),
-                jitter=0.02,
+                jitter=JITTER,
                 seed=self._scenario.seed,
             )
             engine.batch = WatchedBatch(engine, lane.name, self._history.stays)
@@ -126,7 +126,7 @@ class World:
 
     def _reserve_port(self):
         """So that nothing else takes it while its engine is dead."""
-        holder = self._ports.enter_context(socket.socket())
+        holder = self._cleanup.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         return holder.getsockname()[1]
@@ -135,13 +135,13 @@ class World:
         self._history.layouts.append((time.monotonic(), layout))
         lanes, routes = {}, {}
         for lane in self._scenario.lanes:
-            entry = {"url": self._engines[lane.name], "model": "m", "slots": lane.slots, "gpus": [lane.gpu]}
+            entry = {"url": self._engines[lane.name], "slots": lane.slots, "gpus": [lane.gpu]}
             if lane.exclusive:
                 entry["exclusive"] = "turns"
             if lane.sparse:
                 entry["experts"] = EXPERTS
             if lane.name in layout.names:
-                lanes[layout.names[lane.name]] = entry
+                lanes[layout.names[lane.name]] = entry | layout.remarks[lane.name]
         for name, route in layout.routes.items():
             routes[name] = route | {
                 part: [layout.names[each] for each in route[part]] for part in ("lanes", "fallback")
