@@ -70,7 +70,7 @@ def any_able(route: Route | None, demand: Demand, now: float) -> Lane:
 
 def _may_be_restarting(lane: Lane, demand: Demand, now: float) -> bool:
     """Only a lane that went down under a request is waited for."""
-    return lane.state is State.DOWN and lane.condition.since > max(demand.arrived, now - RESTART)
+    return lane.server.state is State.DOWN and lane.condition.since > max(demand.arrived, now - RESTART)
 
 
 def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
