@@ -10,7 +10,7 @@ from statistics import median
 
 import click
 
-from gateway.core.speed.curve import Curve
+from gateway.core.speed.curve import HINT_TOKENS, Curve
 from gateway.runtime.profiles import Saved, Store, default_state_dir
 
 COLUMNS = {
@@ -28,7 +28,6 @@ COLUMNS = {
     "samples": "Samples",
 }
 TEXT_COLUMNS = 4
-HINT_WEIGHT = 1  # tokens; no more than this is what a curve keeps of a lane's earlier speed, scaled, and not measured
 
 Row = Sequence[str | float | None]
 
@@ -52,7 +51,7 @@ def command(state_dir: Path | None, style: str) -> None:
 
 def _row(saved: Saved) -> Row:
     about, curve = saved.about, saved.profile().curve
-    batches = [batch for batch in curve.batches if curve.evidence(batch) > HINT_WEIGHT]
+    batches = [batch for batch in curve.batches if curve.evidence(batch) > HINT_TOKENS]
     alone, context = _speed(curve, 1) if 1 in batches else (None, None)
     most = max(batches, default=None)
     prefill = next((times for times in reversed(saved.prefills) if times), None)  # of the longest prompts

@@ -4,14 +4,21 @@ import math
 from dataclasses import dataclass
 
 from gateway.core.lane import Lane
-from gateway.core.speed.curve import KNOWN
 from gateway.domain import Code, Demand, OwnRoute, Priority, Prompt, Purpose, Reason
 
 PROMPT_TOKENS, REPLY_TOKENS = 128, 24
+MAX_PROMPT_SHARE_OF_CONTEXT = 0.25
 OVERLAP_TOKENS = 8  # more for each reply of a batch, whose streams do not start together
-FIRST_PAUSE, LONGEST_PAUSE = 5, 20  # seconds between probes that no request waits for
+PAIR = 2  # streams
 SAMPLES_BETWEEN_PAIRS = 100
+
+# Probes that no request waits for are spaced ever further apart, until the lane has been left alone for a while.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5, 20
+PAUSE_GROWTH = 1.5
+PAUSE_RESET_SECONDS = 60
+
 MOST_IN_A_ROW = 4  # probes that may leave the doubt standing, before a real request becomes the trial
+IN_A_ROW_SECONDS = 1
 
 
 @dataclass(slots=True)
@@ -20,7 +27,7 @@ class _History:
     failed: bool = False
     ended_at: float = -math.inf
     in_a_row: int = 0
-    pause: float = 0
+    pause: float = FIRST_PAUSE_SECONDS
     next_pair: int = 0  # the profile's count of samples from which a second stream may be tried again
 
 
@@ -61,7 +68,7 @@ class Prober:
         if not sent:  # another replica was first, or the model has been unloaded
             history.in_a_row, history.next_pair = history.in_a_row - 1, 0
         lane.probes_paused = history.failed or history.in_a_row >= MOST_IN_A_ROW
-        return now + FIRST_PAUSE if lane.probes_paused else None
+        return now + FIRST_PAUSE_SECONDS if lane.probes_paused else None
 
     def resume(self, lane: Lane) -> None:
         lane.probes_paused = False
@@ -72,10 +79,11 @@ class Prober:
     def _want_pair(self, lane: Lane) -> None:
         """One stream says nothing about two, so under a floor of over half its speed, only a probe can find out."""
         if lane.profile.count >= self._history(lane).next_pair:
-            unknown = lane.profile.curve.evidence(2) < KNOWN and not any(each.leases for each in lane.neighbours)
-            lane.batch_to_probe = 2 if unknown else 1
+            neighbours_busy = any(each.leases for each in lane.neighbours)
+            lane.batch_to_probe = 1 if neighbours_busy or lane.profile.curve.is_measured(PAIR) else PAIR
 
     def _begin(self, lane: Lane, now: float, awaited: bool) -> list[Demand]:
+        """`awaited`: a request waits for the result. Otherwise there is no hurry."""
         if not (lane.probeable and lane.idle):
             return []
         history = self._history(lane)
@@ -83,9 +91,11 @@ class Prober:
         if not awaited and rested < history.pause:
             return []
         history.failed = False
-        history.in_a_row = history.in_a_row + 1 if awaited and rested < 1 else 1
-        backing_off = not awaited and rested < 3 * LONGEST_PAUSE
-        history.pause = min(max(history.pause * 1.5, FIRST_PAUSE), LONGEST_PAUSE) if backing_off else FIRST_PAUSE
+        history.in_a_row = history.in_a_row + 1 if awaited and rested < IN_A_ROW_SECONDS else 1
+        if awaited or rested >= PAUSE_RESET_SECONDS:
+            history.pause = FIRST_PAUSE_SECONDS
+        else:
+            history.pause = min(history.pause * PAUSE_GROWTH, LONGEST_PAUSE_SECONDS)
         streams, lane.batch_to_probe = lane.batch_to_probe, 1
         if streams > 1:
             history.next_pair = lane.profile.count + SAMPLES_BETWEEN_PAIRS
@@ -93,7 +103,7 @@ class Prober:
 
 
 def _probe(lane: Lane, streams: int, now: float) -> Demand:
-    prompt = min(PROMPT_TOKENS, lane.context // 4) if lane.context else PROMPT_TOKENS
+    prompt = min(PROMPT_TOKENS, int(lane.context * MAX_PROMPT_SHARE_OF_CONTEXT)) if lane.context else PROMPT_TOKENS
     return Demand(
         "probe",
         OwnRoute(lane.id),

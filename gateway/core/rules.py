@@ -3,19 +3,12 @@
 from typing import NamedTuple
 
 from gateway.core.lane import Lane, Load, pool_need
-from gateway.core.speed.curve import KNOWN
+from gateway.core.speed.curve import Step
 from gateway.domain import FLOOR_TOKENS, OWN_ROUTE, Code, Demand, Lease, Reason, State
 
 RESERVE_MARGIN = 1.03  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
 LEAST_RETRY, LONGEST_RETRY = 0.005, 0.25  # seconds between looks at a growing reserve
-
-
-class Step(NamedTuple):
-    """Seconds per token."""
-
-    likely: float
-    planned: float  # with the margin
 
 
 class Offer(NamedTuple):
@@ -70,7 +63,7 @@ def _unable_for_choices(lane: Lane, demand: Demand, floor: float) -> Reason | No
     batch = min(demand.choices, lane.slots)
     if reason := _sparsity(lane, 1, batch - 1):
         return reason
-    settled = lane.profile.curve.evidence(batch) >= KNOWN or not lane.probeable
+    settled = lane.profile.curve.is_measured(batch) or not lane.probeable
     if settled and (speed := _speed_of_choices(lane, demand)) and speed < floor:
         message = f"reaches {speed:.1f} tok/s with {batch} choices, under the floor of {floor:g}"
         return Reason(Code.TOO_SLOW, lane.name, message)

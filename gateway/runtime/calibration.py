@@ -7,7 +7,6 @@ from typing import Any
 
 from gateway.core.commands import Failed
 from gateway.core.lane import Lane
-from gateway.core.speed.curve import KNOWN
 from gateway.domain import Api, Demand, OwnRoute, Priority, Prompt, Purpose, Refusal, invalid
 from gateway.runtime import synthetic
 from gateway.runtime.driver import Driver
@@ -77,7 +76,7 @@ def _result(lane: Lane) -> dict[str, Any]:
     for batch in range(1, min(max(curve.batches, default=0), lane.slots) + 1):
         if step := curve.predict(batch, batch * context):
             touched = lane.limits.sparsity.touched(batch) if lane.limits.sparsity else None
-            measured = curve.evidence(batch) >= KNOWN
+            measured = curve.is_measured(batch)
             rows.append(
                 {
                     "streams": batch,

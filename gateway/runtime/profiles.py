@@ -48,11 +48,32 @@ class Saved(Struct):
     prefills: list[list[Amount]] = []  # seconds per token, by size of prompt
     stalls: list[Amount] = []
     sharing: list[tuple[Amount, Amount]] = []
-    bundles: list[Amount] = []
+    bundles: list[Amount] = []  # tokens per event
     token_rates: tuple[Amount, Amount, Amount] | None = None
     token_evidence: tuple[Size, Size, Size] = (0, 0, 0)
     joules: Size = 0
     metered: Size = 0
+
+    @classmethod
+    def of(cls, profile: Profile, about: About) -> "Saved":
+        rates, seen = profile.tokenizer.rates, profile.tokenizer.seen
+        return cls(
+            version=FORMAT_VERSION,
+            identity=profile.identity,
+            saved_at=time.time(),
+            about=about,
+            count=profile.count,
+            samples=[(sample.batch, sample.context, sample.step, sample.weight) for sample in profile.curve.samples],
+            solos=[(solo.step, solo.context) for solo in profile.solos],
+            prefills=[list(times) for times in profile.prefills],
+            stalls=list(profile.stalls),
+            sharing=list(profile.sharing),
+            bundles=list(profile.event_sizes),
+            token_rates=(rates[0], rates[1], rates[2]),
+            token_evidence=(seen[0], seen[1], seen[2]),
+            joules=profile.joules,
+            metered=profile.metered,
+        )
 
     def profile(self) -> Profile:
         profile = Profile(self.identity)
@@ -63,7 +84,7 @@ class Saved(Struct):
             times.extend(saved)
         profile.stalls = deque(self.stalls or profile.stalls, profile.stalls.maxlen)
         profile.sharing.extend(self.sharing)
-        profile.bundles.extend(self.bundles)
+        profile.event_sizes.extend(self.bundles)
         if self.token_rates:
             profile.tokenizer.rates, profile.tokenizer.seen = list(self.token_rates), list(self.token_evidence)
         profile.count, profile.joules, profile.metered = self.count, self.joules, self.metered
@@ -122,20 +143,10 @@ class Store:
 
     def put(self, lane: Lane, cards: Mapping[int, Gpu]) -> bytes:
         """Takes a snapshot for `write`, and returns it. `cards` are its host's."""
-        profile = lane.profile
         gpus = lane.placement.gpus
         names = None if gpus is None else [cards.get(index, Gpu()).name or "unknown" for index in sorted(gpus)]
         about = About(lane.name, lane.model, lane.server.engine.name, lane.quantization, names, lane.context)
-        rates, seen = profile.tokenizer.rates, profile.tokenizer.seen
-        self._known[lane.id] = saved = Saved(
-            FORMAT_VERSION, profile.identity, time.time(), about, profile.count,
-            samples=[(s.batch, s.context, s.step, s.weight) for s in profile.curve.samples],
-            solos=[(solo.step, solo.context) for solo in profile.solos],
-            prefills=[list(times) for times in profile.prefills],
-            stalls=list(profile.stalls), sharing=list(profile.sharing), bundles=list(profile.bundles),
-            token_rates=(rates[0], rates[1], rates[2]), token_evidence=(seen[0], seen[1], seen[2]),
-            joules=profile.joules, metered=profile.metered,
-        )  # fmt: skip
+        self._known[lane.id] = saved = Saved.of(lane.profile, about)
         self.unwritten[lane.id] = msgspec.json.encode(saved)
         return self.unwritten[lane.id]
 

@@ -9,7 +9,6 @@ from typing import Any
 from gateway.core.lane import Lane
 from gateway.core.route import Route
 from gateway.core.rules import reserve
-from gateway.core.speed.curve import KNOWN
 from gateway.core.waiter import Waiter
 from gateway.domain import OWN_ROUTE, Api, Lease
 from gateway.hardware.findings import Finding, Seen, find
@@ -97,7 +96,7 @@ def _curve(lane: Lane) -> list[dict[str, Any]]:
     points = []
     for batch in sorted({*range(1, last + 1, -(-last // CURVE_POINTS)), last}):
         if step := curve.predict(batch, batch * min(TYPICAL_PROMPT, curve.longest)):
-            points.append({"streams": batch, "speed": 1 / step[0], "measured": curve.evidence(batch) >= KNOWN})
+            points.append({"streams": batch, "speed": 1 / step[0], "measured": curve.is_measured(batch)})
     return points
 
 

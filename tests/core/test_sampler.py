@@ -27,21 +27,23 @@ class Engine:
         self.lane.leases.append(lease)
         return self.sampler.start(self.lane, lease, prompt or Prompt(fixed=tokens), self.clock[0])
 
-    def step(self, *meters, seconds=STEP, times=1):
+    def step(self, *streams, seconds=STEP, times=1):
         """Every so many seconds, an event for each stream."""
         for _ in range(times):
             self.clock[0] += seconds
-            for meter in meters:
-                self.sampler.advance(meter, 1, None, self.clock[0])
+            for progress in streams:
+                self.sampler.advance(progress, 1, None, self.clock[0])
 
-    def finish(self, meter, completion=None, cached=0):
-        self.sampler.finish(meter, Usage(meter.lease.prompt_tokens, completion or meter.events, cached), self.clock[0])
-        self.lane.leases.remove(meter.lease)
+    def finish(self, progress, completion=None, cached=0):
+        self.sampler.finish(
+            progress, Usage(progress.lease.prompt_tokens, completion or progress.events, cached), self.clock[0]
+        )
+        self.lane.leases.remove(progress.lease)
 
     def reply(self, events=100, seconds=STEP, per_event=1):
-        meter = self.start()
-        self.step(meter, seconds=seconds * per_event, times=events)
-        self.finish(meter, 1 + (events - 1) * per_event)
+        progress = self.start()
+        self.step(progress, seconds=seconds * per_event, times=events)
+        self.finish(progress, 1 + (events - 1) * per_event)
 
     def speed(self, batch=1):
         step = self.profile.curve.predict(batch, 150 * batch)
@@ -70,10 +72,10 @@ def test_one_reply_gives_a_speed_and_several_give_a_verdict(engine):
 
 
 def test_prefill_is_no_part_of_the_decode_speed(engine):
-    meter = engine.start(2000)
-    engine.step(meter, seconds=4)
-    engine.step(meter, times=40)
-    engine.finish(meter)
+    progress = engine.start(2000)
+    engine.step(progress, seconds=4)
+    engine.step(progress, times=40)
+    engine.finish(progress)
     assert engine.speed() == near(100, 0.05)
     assert engine.profile.prefill_seconds(2000) == near(4)
 
@@ -101,39 +103,39 @@ def test_nor_when_the_first_streams_that_a_lane_sees_run_together(engine):
 
 
 def test_a_running_count_is_believed(engine):
-    meter = engine.start()
+    progress = engine.start()
     for event in range(50):
-        engine.sampler.advance(meter, 1, 1 + 3 * event, START + 3 * STEP * event)
-    assert (engine.speed(), meter.lease.tokens) == (near(100), 148)
+        engine.sampler.advance(progress, 1, 1 + 3 * event, START + 3 * STEP * event)
+    assert (engine.speed(), progress.lease.tokens) == (near(100), 148)
 
 
 @pytest.mark.parametrize("bursts", [5, 30])
 def test_speculative_bursts_are_averaged(engine, bursts):
     for _ in range(3):
-        meter = engine.start()
-        engine.step(meter)
+        progress = engine.start()
+        engine.step(progress)
         for _ in range(bursts):
-            engine.step(meter, seconds=5 * STEP)
-            engine.step(meter, seconds=1e-5, times=4)
-        engine.finish(meter)
+            engine.step(progress, seconds=5 * STEP)
+            engine.step(progress, seconds=1e-5, times=4)
+        engine.finish(progress)
     assert (engine.speed(), engine.verdict()[0]) == (near(100, 0.1), near(100, 0.1))
 
 
 def test_a_reply_that_comes_all_at_once_is_not_taken_for_a_speed(engine):
     engine.reply()
     for _ in range(5):
-        meter = engine.start()
+        progress = engine.start()
         engine.clock[0] += 0.6
-        engine.step(meter, seconds=2e-5, times=60)
-        engine.finish(meter)
+        engine.step(progress, seconds=2e-5, times=60)
+        engine.finish(progress)
     assert (engine.speed(), engine.verdict()[0]) == (near(100), near(100))
 
 
 def test_nor_is_one_that_was_partly_written_in_silence(engine):
-    meter = engine.start(watched=False)
-    engine.step(meter, times=40)
-    engine.step(meter, seconds=2)
-    engine.finish(meter, 241)
+    progress = engine.start(watched=False)
+    engine.step(progress, times=40)
+    engine.step(progress, seconds=2)
+    engine.finish(progress, 241)
     assert engine.speed() in (None, near(100, 0.1))
 
 
@@ -182,9 +184,9 @@ def test_a_fivefold_slowdown_is_a_verdict_within_three_replies(engine):
 def test_a_cached_prompt_or_a_model_that_loads_does_not_set_the_prefill_speed(engine):
     for loaded, cached, seconds in [(True, 1990, 0.02), (False, 0, 30)]:
         engine.lane.facts = Facts("m", loaded=loaded)
-        meter = engine.start(2000)
-        engine.step(meter, seconds=seconds)
-        engine.finish(meter, cached=cached)
+        progress = engine.start(2000)
+        engine.step(progress, seconds=seconds)
+        engine.finish(progress, cached=cached)
     assert engine.profile.prefill_seconds(2000) is None
 
 

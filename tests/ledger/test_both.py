@@ -160,7 +160,7 @@ async def test_a_drain_and_a_resume_reach_every_replica(fleet):
 
 
 async def test_a_lane_that_is_too_slow_is_found_out_by_probes_and_never_by_a_request(fleet, monkeypatch):
-    monkeypatch.setattr("gateway.core.speed.profile.AGREEING", 100)  # probes agree, however busy this machine is
+    monkeypatch.setattr("gateway.core.speed.profile.AGREEMENT_FACTOR", 100)  # probes agree on a busy machine
     replicas = await fleet(a={})
     outcomes = await asyncio.gather(
         *(replica.ask(floor=10**5, own_floor=True, max_wait=10) for replica in replicas), return_exceptions=True

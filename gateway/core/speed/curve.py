@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 from gateway.core.speed.context_cost import ContextCost
 from gateway.core.speed.context_cost import Sample as Sample
@@ -18,7 +19,7 @@ from gateway.core.speed.estimates import (
 )
 
 SAMPLES_PER_BATCH = 12
-KNOWN = 20  # tokens of evidence from which a batch size counts as measured
+MEASURED_TOKENS = 20  # of evidence, from which a batch size counts as measured
 HINT_TOKENS = 1  # the weight of a step that was scaled from an older one, and not measured
 FIRST_MAX_AGE_SAMPLES = 24
 
@@ -30,6 +31,13 @@ SHARE_OF_ERRORS_COVERED = 0.85
 # Fitting d reads every sample, so a lane with many batch sizes does it only now and then.
 MAX_BATCHES_TO_ALWAYS_REFIT = 8
 SAMPLES_BETWEEN_REFITS = 16
+
+
+class Step(NamedTuple):
+    """Seconds per token."""
+
+    likely: float
+    planned: float  # with the margin
 
 
 @dataclass(slots=True)
@@ -68,8 +76,11 @@ class Curve:
         point = self._points.get(batch)
         return point.weight if point else 0
 
-    def predict(self, batch: int, context: float) -> tuple[float, float] | None:
-        """The likely step and the step to plan on, which has a margin. None if nothing is known."""
+    def is_measured(self, batch: int) -> bool:
+        return self.evidence(batch) >= MEASURED_TOKENS
+
+    def predict(self, batch: int, context: float) -> Step | None:
+        """None if nothing is known."""
         for_context = self.context_cost.seconds_per_token * context
         if self.batches and batch > self.batches[-1]:
             return self._extrapolate(batch, for_context)
@@ -79,7 +90,7 @@ class Curve:
             likely = self.declared * batch
         else:
             return None
-        return likely, likely * self.margin
+        return Step(likely, likely * self.margin)
 
     def _interpolate(self, batch: int) -> float:
         above = bisect_left(self.batches, batch)
@@ -87,21 +98,21 @@ class Curve:
             return self._steps[0]
         return self._steps[above] - self._slope_up_to(above) * (self.batches[above] - batch)
 
-    def _extrapolate(self, batch: int, for_context: float) -> tuple[float, float]:
+    def _extrapolate(self, batch: int, for_context: float) -> Step:
         """At worst, batching gains nothing. The last slope is trusted for one more stream."""
         largest, its_step = self.batches[-1], self._steps[-1]
         worst = its_step * batch / largest + for_context
         if len(self.batches) == 1 or batch > largest + 1:
-            return worst, worst * self.margin
+            return Step(worst, worst * self.margin)
         likely = min(worst, its_step + self._slope_up_to(-1) + for_context)
-        return likely, min(worst * self.margin, likely * max(SLOPE_MARGIN, self.margin))
+        return Step(likely, min(worst * self.margin, likely * max(SLOPE_MARGIN, self.margin)))
 
     def _slope_up_to(self, index: int) -> float:
         return (self._steps[index] - self._steps[index - 1]) / (self.batches[index] - self.batches[index - 1])
 
     def add(self, sample: Sample, trusted: bool = False) -> float:
         """Returns the factor by which the whole lane has changed, usually 1. `trusted` is for a probe's sample."""
-        comparable = self.evidence(sample.batch) >= KNOWN and sample.weight >= MIN_TOKENS_TO_DETECT_CHANGE
+        comparable = self.is_measured(sample.batch) and sample.weight >= MIN_TOKENS_TO_DETECT_CHANGE
         change = self._compare(sample, trusted) if comparable else 1
         self._count += 1
         self._keep(sample)

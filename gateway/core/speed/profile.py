@@ -11,7 +11,7 @@ from gateway.core.speed.curve import Curve, Sample
 from gateway.core.speed.estimates import MIN_TOKENS_TO_DETECT_CHANGE, ChangeDetector, Expiry, quantile, within
 
 SOLOS_FOR_A_VERDICT = 3  # runs that must agree before a lane is called too slow
-AGREEING = 1.25  # speeds within this factor of each other agree
+AGREEMENT_FACTOR = 1.25  # speeds within this factor of each other agree
 SLOWED_FACTOR = 1.1  # over its quickest step, from which a lane counts as having slowed
 MIN_VERDICT_SECONDS, MAX_VERDICT_SECONDS = 25, 900
 MAX_CONTEXT_FACTOR = 4  # over the longest context seen, up to which a verdict follows the cost of context
@@ -48,7 +48,7 @@ class Profile:
         self.count = 0  # decode samples ever taken
         self.curve = Curve()
         self.tokenizer = Tokenizer()
-        self.bundles: deque[float] = deque(maxlen=REPLIES_KEPT)  # tokens per event
+        self.event_sizes: deque[float] = deque(maxlen=REPLIES_KEPT)  # tokens per event, for each reply
 
         self.solos: deque[Solo] = deque(maxlen=SOLOS_FOR_A_VERDICT)
         self.steady_since: float | None = None  # when its speed alone last changed much
@@ -75,7 +75,7 @@ class Profile:
     @property
     def tokens_per_event(self) -> float:
         """The least of recent replies, since crediting tokens that were not written would break floors."""
-        return min(self.bundles, default=1)
+        return min(self.event_sizes, default=1)
 
     @property
     def joules_per_token(self) -> float | None:
@@ -90,7 +90,11 @@ class Profile:
         context = min(context, MAX_CONTEXT_FACTOR * curve.longest)
         steps = [curve.context_cost.moved(run.step, context - run.context) for run in self.solos]
         quickest, latest = min(steps), steps[-1]
-        if len(steps) == SOLOS_FOR_A_VERDICT and within(latest / quickest, AGREEING) and not self._verdict_is_old(now):
+        if (
+            len(steps) == SOLOS_FOR_A_VERDICT
+            and within(latest / quickest, AGREEMENT_FACTOR)
+            and not self._verdict_is_old(now)
+        ):
             return 1 / quickest, True
         return 1 / latest, False
 
@@ -117,7 +121,7 @@ class Profile:
             if seconds_per_token:
                 return tokens * seconds_per_token
         alone = self.curve.predict(1, 0)
-        return tokens * alone[0] / ASSUMED_PREFILL_TOKENS_PER_STEP if alone else None
+        return tokens * alone.likely / ASSUMED_PREFILL_TOKENS_PER_STEP if alone else None
 
     def add_step(self, sample: Sample, trusted: bool = False) -> None:
         change = self.curve.add(sample, trusted)
@@ -144,7 +148,7 @@ class Profile:
             self.summarise()
 
     def add_solo(self, run: Solo) -> None:
-        steady = bool(self.solos) and within(run.step / self.solos[-1].step, AGREEING)
+        steady = bool(self.solos) and within(run.step / self.solos[-1].step, AGREEMENT_FACTOR)
         if self.steady_since is None or not steady:
             self.steady_since = run.at
         self.solos.append(run)
