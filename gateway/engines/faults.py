@@ -1,6 +1,8 @@
 """The ways in which a lane fails a request, each with its own blame and remedy."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -18,6 +20,8 @@ from gateway.engines.wording import (
     own_words,
     unwrapped,
 )
+from gateway.protocols.errors import BadReply, ErrorReply
+from gateway.protocols.sse import PROXY_ERROR
 
 
 class Fault(Exception):
@@ -40,8 +44,18 @@ class LaneRefusal(Refusal):
         self.body = fault.body
 
 
-PROXY_ERROR = b"proxy error:"  # llama.cpp's router writes this into a stream whose model has died
 STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 429}
+
+
+@contextmanager
+def reading_reply() -> Iterator[None]:
+    """Turns what a protocol finds wrong with a reply into a Fault."""
+    try:
+        yield
+    except ErrorReply as error:
+        raise classify(None, error.body) from None
+    except BadReply as error:
+        raise Fault(Kind.ERROR, str(error)) from None
 
 
 def classify(status: int | None, body: bytes, path: str = "this API", wording: Wording = ANY_SERVER) -> Fault:

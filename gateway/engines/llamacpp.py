@@ -13,8 +13,9 @@ from gateway.core.server import Naming
 from gateway.domain import Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import Body, Engine, field, positive
+from gateway.engines.openai import Engine, positive
 from gateway.engines.wording import LLAMA_CPP
+from gateway.protocols.fields import Body, field
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
 QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
@@ -27,7 +28,6 @@ class LlamaCpp(Engine):
     wording = LLAMA_CPP
     counts = may_continue = True
     counts_each_choice = True
-    reads_reasoning = frozenset({"reasoning_content"})
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:

@@ -10,8 +10,9 @@ from gateway.core.server import Naming
 from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import Body, Engine, field, positive
+from gateway.engines.openai import Engine, positive
 from gateway.engines.wording import OLLAMA
+from gateway.protocols.fields import Body, field
 
 OLD_DEFAULT_CONTEXT = 2048  # of the versions that are too old to tell theirs
 MOST_LOADS = 4  # to learn one context
@@ -33,7 +34,6 @@ class Ollama(Engine):
     buffers_tools = True
     unique_ids = False
     may_continue = True
-    reads_reasoning = frozenset({"reasoning"})
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)

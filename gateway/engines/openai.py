@@ -3,26 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from gateway.core.server import Naming, Traits
-from gateway.domain import Api, Facts, invalid
+from gateway.domain import Api, Facts
 from gateway.engines.connection import Connection
 from gateway.engines.on_demand import OnDemand
 from gateway.engines.wording import ANY_SERVER
-
-Body = dict[str, Any]  # a request's fields; those that only pass through are msgspec.Raw
+from gateway.protocols.fields import Body, field
 
 # Assembling a stream could lose or change what these ask for.
 NOT_ASSEMBLED = ("logprobs", "prompt_logprobs", "n_probs", "return_token_ids", "echo", "audio", "use_beam_search")
-
-
-def field(body: Mapping[str, Any], name: str) -> Any:
-    value = body.get(name)
-    try:
-        return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
-    except ValueError:
-        raise invalid(f"`{name}` holds a number or a character that is out of range.", name) from None
 
 
 def positive(value: object) -> int | None:
@@ -42,7 +31,6 @@ class Engine:
     may_continue = False  # whether `continues` can ever be true
     limit_must_fit = False  # it refuses a token limit that the context has no room for
     counts_each_choice = False  # with `n` choices, its usage is that of one
-    reads_reasoning = frozenset({"reasoning_content", "reasoning"})  # the history's fields that reach its template
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
 
     def __init__(self, connection: Connection) -> None:

@@ -13,8 +13,9 @@ from gateway.core.server import Naming
 from gateway.domain import Api, Facts
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import Body, Engine, context_of, field, positive
+from gateway.engines.openai import Engine, context_of, positive
 from gateway.engines.wording import VLLM
+from gateway.protocols.fields import Body, field
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
 CACHE_METRIC = "vllm:cache_config_info"

@@ -16,8 +16,9 @@ from gateway.domain import Prompt, Refusal
 from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, admin_key, gateway_of
-from gateway.protocols.adapter import Adapter, encode
-from gateway.protocols.chat import Chat
+from gateway.protocols.chat.request import Chat
+from gateway.protocols.fields import encode
+from gateway.protocols.stream import openai_error
 from gateway.relay.call import Call
 from gateway.relay.demand import demand_of
 from gateway.runtime.calibration import calibrate
@@ -122,7 +123,7 @@ async def _calibration(gateway: Gateway, lanes: list[Lane]) -> AsyncIterator[byt
             async for news in calibrate(gateway.driver, lane):
                 yield encode(news) + b"\n"
     except Refusal as refusal:
-        yield encode(Adapter.error(refusal)) + b"\n"
+        yield encode(openai_error(refusal)) + b"\n"
 
 
 router = Router("/admin", route_handlers=[status, record, dry_run, lane_action], guards=[admin_key])

@@ -15,8 +15,8 @@ from gateway.http.connection import ClientConnection, connection_of
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest
 from gateway.http.upload import Upload
-from gateway.protocols import ADAPTERS
-from gateway.protocols.adapter import Adapter
+from gateway.protocols import PROTOCOLS
+from gateway.protocols.stream import openai_error
 from gateway.relay.errors import without_frames
 
 EXPOSED_HEADERS = [
@@ -79,7 +79,7 @@ def _with_own_headers(send: Send, connection: ClientConnection, method: str) -> 
 def _refused(request: AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
     without_frames(refusal)
     headers = id_headers(inference.new_request_id(), path_as_sent(request.scope)) | retry_headers(refusal)
-    return Response(Adapter.error(refusal), status_code=refusal.status, headers=headers)
+    return Response(openai_error(refusal), status_code=refusal.status, headers=headers)
 
 
 def _bad_parameter(request: AnyRequest, error: ValidationException) -> Response[dict[str, Any]]:
@@ -95,5 +95,5 @@ def _not_served(request: AnyRequest, error: HTTPException) -> Response[dict[str,
         return _refused(request, Refusal(405, "method_not_allowed", f"{path[:100]} does not take {request.method}."))
     if error.status_code == 400:
         return _refused(request, invalid(f"{error.detail}."))
-    hint = " The base URL must end in /v1." if path.strip("/") in (*ADAPTERS, "models") else ""
+    hint = " The base URL must end in /v1." if path.strip("/") in (*PROTOCOLS, "models") else ""
     return _refused(request, Refusal(error.status_code, "not_found", f"{path[:100]} is not served here.{hint}"))

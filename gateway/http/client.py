@@ -13,8 +13,9 @@ from gateway.engines.faults import LaneRefusal
 from gateway.http.asgi import Headers, Send
 from gateway.http.connection import ClientConnection
 from gateway.http.stream import ReplyStream
-from gateway.protocols.adapter import Adapter, encode
-from gateway.relay.alarm import Alarm
+from gateway.protocols.fields import encode
+from gateway.protocols.request import Request
+from gateway.relay.idle_timer import IdleTimer
 
 JSON: Headers = [(b"content-type", b"application/json")]
 EVENTS: Headers = [
@@ -26,60 +27,67 @@ SAFE_IN_HEADERS = string.punctuation + " "
 
 
 class Client:
-    """The relay's `Outlet` for an HTTP client."""
+    """The relay's `Sink` for an HTTP client."""
 
     def __init__(self, send: Send, connection: ClientConnection, ids: dict[str, str], max_buffer: int) -> None:
         self.headers = ids  # an empty value is left out
-        self.adapter: Adapter | None = None  # once the request has been read
+        self.request: Request | None = None  # once the request has been read
         self._send = send
         self._connection = connection
         self._max_buffer = max_buffer
         self._stream: ReplyStream | None = None  # once its first bytes have been written
-        self._heartbeat: Alarm | None = None
+        self._heartbeat: IdleTimer | None = None
+        self._last = b""  # goes out with the end of the reply
 
     def admitted(self, seconds: float) -> None:
-        if self.adapter and self.adapter.stream and not self._heartbeat:
-            self._heartbeat = Alarm(seconds, self._beat)
+        if self.request and self.request.stream and not self._heartbeat:
+            self._heartbeat = IdleTimer(seconds, self._beat)
 
-    def write(self, events: bytes) -> None:
+    def write(self, data: bytes, last: bool = False) -> None:
+        if last:
+            self._last = data
+            return
         if not self._stream:
             self._stream = ReplyStream(self._send, EVENTS + _encoded(self.headers))
         elif (unsent := self._connection.unsent_bytes) > self._max_buffer:
             message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
             raise Refusal(408, "client_too_slow", message)
-        self._stream.write(events)
+        self._stream.write(data)
         if self._heartbeat:
             self._heartbeat.since = time.monotonic()
 
-    async def finish(self, last: bytes, status: int = 200) -> None:
+    async def finish(self) -> None:
+        await self._end(self._last)
+
+    async def _end(self, last: bytes, status: int = 200) -> None:
         self.close()
         if self._stream:
             await self._stream.end(last)
             return
-        streams = status == 200 and self.adapter and self.adapter.stream
+        streams = status == 200 and self.request and self.request.stream
         headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
         await self._send({"type": "http.response.body", "body": last})
 
-    async def refuse(self, refusal: Refusal, shape: type[Adapter]) -> None:
+    async def refuse(self, refusal: Refusal, shape: type[Request]) -> None:
         refusal.message = f"{refusal.message.strip()} (request {self.headers['x-request-id']})"
-        if self._stream and self.adapter:
-            return await self.finish(self.adapter.error_event(refusal))
+        if self._stream and self.request:
+            return await self._end(self.request.writer.error(refusal))
         if not isinstance(refusal, LaneRefusal):
             self.headers = {name: value for name, value in self.headers.items() if name.endswith(("-id", "-route"))}
         self.headers |= retry_headers(refusal)
         if refusal.code in ("upload_timeout", "shutting_down"):
             self.headers["connection"] = "close"
         own = refusal.body if isinstance(refusal, LaneRefusal) and _has_shape(refusal, shape) else None
-        return await self.finish(own or encode(shape.error(refusal)), refusal.status)
+        return await self._end(own or encode(shape.error(refusal)), refusal.status)
 
     def close(self) -> None:
         if self._heartbeat:
             self._heartbeat.stop()
 
     def _beat(self) -> None:
-        if self.adapter and not self._connection.unsent_bytes:
-            self.write(self.adapter.heartbeat())
+        if self.request and not self._connection.unsent_bytes:
+            self.write(self.request.writer.heartbeat())
 
 
 def id_headers(request_id: str, path: str) -> dict[str, str]:
@@ -104,7 +112,7 @@ def _encoded(headers: Mapping[str, str]) -> Headers:
     ]
 
 
-def _has_shape(refusal: LaneRefusal, shape: type[Adapter]) -> bool:
+def _has_shape(refusal: LaneRefusal, shape: type[Request]) -> bool:
     """Whether the lane's own error body will do for this API's clients."""
     try:
         body = msgspec.json.decode(refusal.body)

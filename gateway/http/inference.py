@@ -16,8 +16,8 @@ from gateway.http.body import HeldBody
 from gateway.http.client import Client, id_headers
 from gateway.http.connection import connection_of
 from gateway.http.gateway import Gateway
-from gateway.protocols import ADAPTERS
-from gateway.protocols.adapter import Adapter
+from gateway.protocols import PROTOCOLS
+from gateway.protocols.request import Request
 from gateway.relay.call import Call
 from gateway.relay.errors import without_frames
 from gateway.telemetry.record import CLIENT_LEFT, Record
@@ -30,10 +30,10 @@ def new_request_id() -> str:
 
 
 def routes(gateway: Gateway) -> list[ASGIRouteHandler]:
-    return [_route(gateway, f"/v1/{name}", api) for name, api in ADAPTERS.items()]
+    return [_route(gateway, f"/v1/{name}", api) for name, api in PROTOCOLS.items()]
 
 
-def _route(gateway: Gateway, path: str, api: type[Adapter]) -> ASGIRouteHandler:
+def _route(gateway: Gateway, path: str, api: type[Request]) -> ASGIRouteHandler:
     @asgi(path, copy_scope=False)
     async def handler(scope: Any, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
@@ -43,7 +43,7 @@ def _route(gateway: Gateway, path: str, api: type[Adapter]) -> ASGIRouteHandler:
     return handler
 
 
-async def _serve(gateway: Gateway, api: type[Adapter], scope: Any, receive: Receive, send: Send) -> None:
+async def _serve(gateway: Gateway, api: type[Request], scope: Any, receive: Receive, send: Send) -> None:
     """The key is checked here and not by a guard, so that a refusal gets a record and its API's shape."""
     connection = connection_of(scope)
     headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
@@ -60,11 +60,12 @@ async def _serve(gateway: Gateway, api: type[Adapter], scope: Any, receive: Rece
         if gateway.stopping or connection.transport.is_closing():
             raise _shutting_down()
         body = await gateway.bodies.read(receive, headers, gateway.config, connection.body_has_come)
-        client.adapter = adapter = await gateway.bodies.parse(body, api, gateway.config)
-        record.stream = adapter.stream
-        route, suffix = await gateway.relay.resolve(call, adapter.model)
-        call.read_terms(headers, adapter.body, suffix)
-        await client.finish(await gateway.relay.answer(call, adapter, route.name, client))
+        client.request = request = await gateway.bodies.parse(body, api, gateway.config)
+        record.stream = request.stream
+        route, suffix = await gateway.relay.resolve(call, request.model)
+        call.read_terms(headers, request.body, suffix)
+        await gateway.relay.serve(call, request, route.name, client)
+        await client.finish()
     except Refusal as error:
         refusal = without_frames(error)
     except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""What the gateway reads of a chat or completions event. The rest stays as raw JSON, and passes through."""
+"""What the gateway reads of a lane's event or reply. The rest stays as raw JSON, and passes through."""
 
 import json
 from typing import Any
@@ -6,14 +6,16 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.domain import Kind, Usage
-from gateway.engines.faults import Fault, classify
+from gateway.domain import Usage
+from gateway.protocols.errors import BadReply, ErrorReply
 
 Fields = dict[str, Any]  # an object whose values are msgspec.Raw until they are replaced
 NULL, ERROR = Raw(b"null"), Raw(b'"error"')
 
 
-class Delta(Struct, gc=False):
+class Written(Struct, gc=False):
+    """The `delta` of a chat choice."""
+
     content: Any = None
     role: str | None = None
     reasoning_content: str | None = None
@@ -30,7 +32,7 @@ class Delta(Struct, gc=False):
 
 class Choice(Struct, gc=False):
     index: int | None = 0
-    delta: Delta | None = None
+    delta: Written | None = None
     text: str | None = None
     finish_reason: str | None = None
 
@@ -67,14 +69,19 @@ _counts = msgspec.json.Decoder(_Counts).decode
 
 
 def read_object(data: bytes, name: bytes = b"") -> Fields:
-    """Raises the Fault for an error in any of its forms. What cannot be read may have been text, so it is one too."""
+    """Raises an ErrorReply for an error in any form. What cannot be read may have been text, so it is a BadReply."""
     try:
         fields: Fields = _fields(data)
     except (ValueError, RecursionError):
         fields = _lenient(data, name)
     if name == b"error" or _is_error(fields):
-        raise classify(None, data)
+        raise ErrorReply(data)
     return fields
+
+
+def read_fields(raw: Raw | None) -> Fields | None:
+    """The fields of an object inside an event, if it is one."""
+    return _fields(raw) if raw and bytes(raw).startswith(b"{") else None
 
 
 def holds_error(data: bytes) -> bool:
@@ -101,7 +108,7 @@ def read_choices(fields: Fields) -> list[Choice]:
             fields["choices"] = Raw(_repair(bytes(raw)))
             return _choices(fields["choices"]) or []
         except (ValueError, RecursionError):
-            raise Fault(Kind.ERROR, "sent choices that cannot be read") from None
+            raise BadReply("sent choices that cannot be read") from None
 
 
 def read_usage(raw: Raw | None) -> Usage | None:
@@ -120,9 +127,7 @@ def _lenient(data: bytes, name: bytes) -> Fields:
     try:
         return _fields(_repair(data))
     except (ValueError, RecursionError):
-        raise (
-            classify(None, data) if name == b"error" else Fault(Kind.ERROR, "sent something that is not JSON")
-        ) from None
+        raise (ErrorReply(data) if name == b"error" else BadReply("sent something that is not JSON")) from None
 
 
 def _repair(data: bytes) -> bytes:

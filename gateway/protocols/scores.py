@@ -1,14 +1,15 @@
 """/v1/embeddings and /v1/rerank, which read and do not write."""
 
+from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from gateway.domain import Api, invalid
-from gateway.engines.faults import Fault
-from gateway.protocols.adapter import Adapter
 from gateway.protocols.chunks import NULL, Fields
-from gateway.protocols.fields import Inputs, read
+from gateway.protocols.errors import BadReply, ErrorReply
+from gateway.protocols.fields import Inputs, encode, read
+from gateway.protocols.request import Request, Source, WholeReply, usage_in
 
 LARGE_REPLY = 2**20  # bytes
 
@@ -27,7 +28,7 @@ class _Rerank(Struct):
     texts: Inputs | None = None  # with this, llama.cpp answers with a bare array
 
 
-class Embeddings(Adapter):
+class Embeddings(Request):
     api = Api.EMBEDDINGS
 
     def _read(self, data: bytes) -> None:
@@ -41,23 +42,28 @@ class Embeddings(Adapter):
         else:
             raise invalid("Give at least one text in `input`.", "input")
 
-    def whole(self, data: bytes) -> bytes:
+    def read_whole(self, data: bytes, source: Source) -> WholeReply:
+        if len(data) > LARGE_REPLY:
+            with suppress(BadReply, ErrorReply):  # the cut may be to blame, so all of it is read after all
+                if fields := self._read_round_vectors(data):
+                    return WholeReply(encode(fields | {"model": self.model}), usage_in(fields))
+        return super().read_whole(data, source)
+
+    def _read_round_vectors(self, data: bytes) -> Fields | None:
         """Reading a hundred megabytes of vectors would freeze every stream, so only what surrounds them is read."""
-        start, end = data.find(b"[") + 1, data.rfind(b"]")
-        if len(data) > LARGE_REPLY and data[:start].rstrip(b"[: \n").endswith(b'"data"'):
-            try:
-                before, _, after = super().whole(data[:start] + data[end:]).partition(b"[")
-            except Fault:
-                return super().whole(data)
-            if b'"usage"' in before + after and b'"model"' in data[:start] + data[end:]:  # not between two arrays
-                return b"".join((before, b"[", memoryview(data)[start:end], after))
-        return super().whole(data)
+        first, last = data.find(b"["), data.rfind(b"]")
+        if not data[:first].rstrip(b": \n").endswith(b'"data"'):
+            return None
+        fields = self._whole_fields(data[: first + 1] + data[last:])
+        if fields["data"] != Raw(b"[]") or not {"usage", "model"} <= fields.keys():
+            return None  # they may lie between two arrays
+        return fields | {"data": Raw(memoryview(data)[first : last + 1])}
 
     def _is_whole(self, fields: Fields) -> bool:
         return bool(fields.get("data", NULL) != NULL)
 
 
-class Rerank(Adapter):
+class Rerank(Request):
     api = Api.RERANK
 
     def _read(self, data: bytes) -> None:
@@ -67,9 +73,9 @@ class Rerank(Adapter):
             raise invalid("Give at least one text in `documents`.", "documents")
         self.text.add_inputs([request.query, documents])
 
-    def whole(self, data: bytes) -> bytes:
+    def read_whole(self, data: bytes, source: Source) -> WholeReply:
         is_array = "texts" in self.body and data.startswith(b"[") and data.rstrip().endswith(b"]")
-        return data if is_array else super().whole(data)
+        return WholeReply(data) if is_array else super().read_whole(data, source)
 
     def _is_whole(self, fields: Fields) -> bool:
         return bool(fields.get("results", NULL) != NULL)

@@ -1,11 +1,11 @@
 """Server-sent events, read from bytes that may be split anywhere."""
 
-from gateway.domain import Kind
-from gateway.engines.faults import PROXY_ERROR, Fault
 from gateway.protocols.chunks import holds_error
+from gateway.protocols.errors import BadReply
 
 MAX_EVENT_BYTES = 64 * 2**20
 DONE = b"[DONE]"
+PROXY_ERROR = b"proxy error:"  # llama.cpp's router writes this into a stream whose model has died
 
 Event = tuple[bytes, bytes]  # (name, data); the name is empty if there is none
 
@@ -40,7 +40,7 @@ class EventReader:
         self._partial += rest
         events = [event for line in lines for event in self._line(line)]
         if self._size + len(self._partial) > MAX_EVENT_BYTES:
-            raise Fault(Kind.ERROR, f"sent an event of over {MAX_EVENT_BYTES} bytes")
+            raise BadReply(f"sent an event of over {MAX_EVENT_BYTES} bytes")
         self._between = not (self._partial or self._data or self._bare or self._name or self._after_cr)
         return events
 

@@ -1,4 +1,4 @@
-"""One request on one lane: forward it, and relay what comes back."""
+"""One attempt: send the request to the lane that is held, and relay what comes back."""
 
 import asyncio
 import logging
@@ -6,162 +6,150 @@ import time
 import traceback
 from contextlib import suppress
 
-from gateway.core.rules import needed_context
-from gateway.domain import NO_USAGE, Api, Feature, Kind, Refusal, Usage
+from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Usage
 from gateway.engines.connection import Reply
-from gateway.engines.faults import Fault
-from gateway.engines.openai import Body
-from gateway.protocols.adapter import Adapter, encode
-from gateway.protocols.chat import Chat
-from gateway.protocols.sse import EventReader
-from gateway.relay.alarm import Alarm
-from gateway.relay.call import Outlet
+from gateway.engines.faults import Fault, reading_reply
+from gateway.protocols.delta import Part
+from gateway.protocols.fields import encode
+from gateway.protocols.request import Request, Source
+from gateway.protocols.stream import Reader, Stage
+from gateway.relay import checks
+from gateway.relay.answer import Answer
+from gateway.relay.call import Sink
+from gateway.relay.idle_timer import IdleTimer
 from gateway.relay.offload import off_loop_if_large
+from gateway.relay.outgoing import Outgoing, expected_decode_seconds, outgoing
 from gateway.runtime.lease import HeldLease
 
 log = logging.getLogger("pacelane")
 
-AFTER_FINISH = 2  # seconds that a lane gets for its usage and its last byte
+AFTER_CLOSE = 2  # seconds that a lane gets for its last byte, once it has said that nothing more will come
 
 
 class Attempt:
-    def __init__(self, held: HeldLease, adapter: Adapter, outlet: Outlet) -> None:
+    def __init__(self, held: HeldLease, answer: Answer, sink: Sink) -> None:
+        self.sent = False  # the lane was asked to write
+        self.usage = NO_USAGE  # the lane's own counts, as far as it has given any
         self._held = held
         self._lane = held.lane
-        self._adapter = adapter
-        self._outlet = outlet
-        self._idle = self._lane.timeouts.idle
-        self.sent = False  # the lane was asked to write
-        self._room: int | None = None  # tokens after which the lane would start to forget the prompt
+        self._engine = held.watcher.engine
+        self._answer = answer
+        self._sink = sink
+        self._idle = held.lane.timeouts.idle
+        self._reader: Reader | None = None  # once the lane streams
 
-    async def run(self, headers: dict[str, str]) -> bytes:
-        """Returns the last bytes for the client, or raises a Fault. Either way the lane's socket has been let go."""
-        adapter, lane = self._adapter, self._lane
-        if isinstance(adapter, Chat) and adapter.uncounted:
-            with suppress(Fault):
-                adapter.recount(await self._held.watcher.engine.count_text(lane.model, adapter.uncounted) or 0)
-            if end := adapter.end_if_spent(self._held.lease.prompt_tokens):
-                return end
-        body, self.sent = self._prepare(), True
+    async def run(self, headers: dict[str, str]) -> None:
+        """Brings the answer to where it can `end`, or raises a Fault. Either way the lane's socket has been let go."""
+        await self._recount()
+        if self._answer.spent:
+            self._answer.cut(Usage(self._held.lease.prompt_tokens, 0))
+            return
+        asked = outgoing(self._answer.next_request(), self._held)
+        self._begin(asked)
         try:
-            return await self._forward(body, headers)
+            await self._exchange_in_time(asked, headers)
         except (AttributeError, LookupError, TypeError, ValueError, Refusal) as error:
             if isinstance(error, Refusal) and error.code != "invalid_request":
                 raise
             # The place is logged in case the mistake is the gateway's. The error's own words may quote the answer.
             place = traceback.extract_tb(error.__traceback__)[-1]
-            log.warning(
-                "%s: %s at %s:%s, reading its reply", lane.name, type(error).__name__, place.filename, place.lineno
-            )
+            name = type(error).__name__
+            log.warning("%s: %s at %s:%s, reading its reply", self._lane.name, name, place.filename, place.lineno)
             raise Fault(Kind.UNREADABLE, "sent a reply that the gateway could not read") from None
 
-    async def _forward(self, body: Body, headers: dict[str, str]) -> bytes:
-        adapter, lane = self._adapter, self._lane
+    async def _recount(self) -> None:
+        """An earlier lane may have put several tokens in an event, and this one may have a tokenizer."""
+        if text := self._answer.uncounted:
+            with suppress(Fault):
+                self._answer.recount(await self._engine.count_text(self._lane.model, text) or 0)
+
+    def _begin(self, asked: Outgoing) -> None:
+        self.sent = True
+        self._answer.begin(asked.streamed)
+        has_tools = Feature.TOOLS in asked.request.text.needs
+        if has_tools:  # any engine's parser may hold an argument back until it is complete
+            self._idle = max(self._idle, self._lane.timeouts.first_token)
+        if (has_tools and self._engine.buffers_tools) or not asked.streamed:
+            self._held.unobserved()
+
+    async def _exchange_in_time(self, asked: Outgoing, headers: dict[str, str]) -> None:
+        """A finished answer needs no tidy end, so silence or a broken connection after it is no fault."""
+        patience = self._lane.timeouts.first_token
+        if not asked.streamed:  # its first token comes with its last
+            patience += expected_decode_seconds(asked, self._held)
         try:
             async with asyncio.timeout(None) as limit:
-                alarm = Alarm(lane.timeouts.first_token, lambda: None if limit.expired() else limit.reschedule(0))
+                timer = IdleTimer(patience, lambda: None if limit.expired() else limit.reschedule(0))
                 try:
-                    await self._check_fit(body)
-                    adapter.context = lane.context
-                    reply = await self._held.watcher.connection.open(f"/v1/{adapter.api}", encode(body), headers)
-                    try:
-                        if not adapter.streamed or (not adapter.stream and reply.is_json):
-                            data = await reply.read_all()
-                            return await off_loop_if_large(len(data), lambda: adapter.whole(data))
-                        await self._relay(reply, alarm)
-                    finally:
-                        await reply.close()
+                    await self._exchange(asked, headers, timer)
                 finally:
-                    alarm.stop()
+                    timer.stop()
         except TimeoutError:
-            if not adapter.finished or adapter.may_go_on:
+            if not self._finished:
                 what = "was silent" if self._held.progress.events else "sent no token"
-                raise Fault(Kind.TIMEOUT, f"{what} for {alarm.seconds:g} s") from None
+                raise Fault(Kind.TIMEOUT, f"{what} for {timer.seconds:g} s") from None
         except Fault as fault:
-            # A finished answer needs no tidy end.
-            if fault.kind is not Kind.BROKEN or not adapter.finished or adapter.may_go_on:
+            if fault.kind is not Kind.BROKEN or not self._finished:
                 raise
-        if not adapter.finished:
+
+    @property
+    def _finished(self) -> bool:
+        return self._reader is not None and self._reader.stage >= Stage.FINISHED
+
+    async def _exchange(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer) -> None:
+        request, continuation = asked.request, self._answer.continuation
+        room = await checks.room_for_answer(self._held)
+        if continuation:
+            await checks.require_continuing(self._held, asked.body, continuation)
+        source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids)
+        reply = await self._held.watcher.connection.open(f"/v1/{request.api}", encode(asked.body), headers)
+        try:
+            with reading_reply():
+                if not asked.streamed or (not request.stream and reply.is_json):  # a lane may ignore our `stream`
+                    await self._take_whole(reply, request, source)
+                else:
+                    self._reader = request.reader(source)
+                    await self._relay(reply, self._reader, timer, room if request.plain_stream else None)
+        finally:
+            await reply.close()
+
+    async def _take_whole(self, reply: Reply, request: Request, source: Source) -> None:
+        data = await reply.read_all()
+        whole = await off_loop_if_large(len(data), lambda: request.read_whole(data, source))
+        self.usage = whole.usage
+        self._answer.add_whole(whole)
+
+    async def _relay(self, reply: Reply, reader: Reader, timer: IdleTimer, room: int | None) -> None:
+        """`room` is the tokens after which the lane would start to forget the prompt."""
+        progress = self._held.progress
+        while chunk := await reply.read():
+            self._take_chunk(chunk, reader, timer)
+            if reader.stage is Stage.CLOSED and timer.seconds != AFTER_CLOSE:
+                timer.since = time.monotonic()
+                timer.change(AFTER_CLOSE)
+            elif room and progress.tokens >= room and reader.stage is Stage.WRITING:
+                self._answer.cut(Usage(self._held.lease.prompt_tokens, round(progress.tokens)))
+                self.usage = NO_USAGE
+                return
+        self._take_chunk(b"", reader, timer)
+        if reader.stage is Stage.WRITING:
             raise Fault(Kind.ERROR, "ended its stream before the answer had finished")
-        return adapter.end()
 
-    def _prepare(self) -> Body:
-        adapter, lane, demand = self._adapter, self._lane, self._held.demand
-        engine = self._held.watcher.engine
-        body = adapter.prepare(engine, lane.model)
-        if engine.limit_must_fit and demand.max_tokens and lane.context:
-            room = lane.context - (demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt))
-            if 0 < room < demand.max_tokens:
-                body |= {name: room for name in adapter.limit_fields if name in body}
-        engine.adapt(body, adapter.api)
-        has_tools = Feature.TOOLS in adapter.text.needs
-        if has_tools:  # any engine's parser may hold an argument back until it is complete
-            self._idle = max(self._idle, lane.timeouts.first_token)
-        if (has_tools and engine.buffers_tools) or not adapter.streamed:
-            self._held.unobserved()
-        return body
-
-    async def _check_fit(self, body: Body) -> None:
-        """What only the lane can tell. It is asked under the lease, since asking may load the model."""
-        adapter, lane, demand = self._adapter, self._lane, self._held.demand
-        engine = self._held.watcher.engine
-        if lane.server.engine.truncates and not (lane.context and lane.loaded):
-            await self._load_and_look()
-        if lane.server.engine.truncates and lane.context:
-            if (tokens := needed_context(lane, demand)) >= lane.context:
-                summary = f"maximum context length is {lane.context} tokens, the prompt has an estimated {tokens}"
-                raise Fault(Kind.CONTEXT, summary)
-            if adapter.api is Api.CHAT:
-                self._room = lane.context - min(self._held.lease.prompt_tokens, tokens)
-        if isinstance(adapter, Chat) and (seam := adapter.seam) and seam.prefix and not lane.settings.continues:
-            try:
-                able = await engine.continues(body, seam.prefix, seam.in_reasoning)
-            except Fault as fault:
-                if not fault.status:
-                    raise
-                able = False
-            if not able:
-                raise Fault(Kind.UNSUPPORTED, "would start the answer again instead of continuing it")
-            self._held.disturbed()
-
-    async def _load_and_look(self) -> None:
-        lane = self._lane
-        await self._held.watcher.engine.load(lane.model, lane.timeouts.first_token)
-        for pause in (0, 0.05, 0.2, 1):  # Ollama may list a model only a moment after saying that it has loaded it
-            await asyncio.sleep(pause)
-            await self._held.watcher.check()
-            if lane.loaded:
-                break
-        self._held.disturbed()
-        if not lane.context:
-            raise Fault(Kind.ERROR, "does not tell its context; set `context` for it")
-
-    async def _relay(self, reply: Reply, alarm: Alarm) -> None:
-        adapter, held, outlet = self._adapter, self._held, self._outlet
-        reader, meter = EventReader(), held.progress
-        while True:
-            chunk = await reply.read()
-            out = b""
-            try:
-                for name, data in reader.feed(chunk) if chunk else reader.close():
-                    out += adapter.take(name, data)
-            finally:  # what came before an error in the same read is part of the answer
-                if events := adapter.events:
-                    adapter.events = 0
-                    alarm.since = time.monotonic()
-                    if not meter.events:
-                        alarm.change(self._idle)
-                    held.progressed(events, adapter.count)
-                if out:
-                    outlet.write(out)
-            if not chunk:
-                return
-            if adapter.loading:
-                self._held.disturbed()
-            if adapter.finished and adapter.closed:
-                alarm.since = time.monotonic() if alarm.seconds != AFTER_FINISH else alarm.since
-                alarm.change(AFTER_FINISH)
-            elif not adapter.finished and self._room and meter.tokens >= self._room and isinstance(adapter, Chat):
-                adapter.cut(Usage(held.lease.prompt_tokens, round(meter.tokens)))
-                adapter.usage = NO_USAGE  # an estimate is nothing to learn from
-                return
+    def _take_chunk(self, chunk: bytes, reader: Reader, timer: IdleTimer) -> None:
+        out, events, count = b"", 0, None
+        try:
+            for delta in reader.feed(chunk):
+                self.usage = delta.usage or self.usage
+                if delta.token:
+                    events, count = events + 1, delta.count or count
+                elif delta.part is Part.LOADING:
+                    self._held.disturbed()
+                out += self._answer.add(delta)
+        finally:  # what came before an error in the same read is part of the answer
+            if events:
+                timer.since = time.monotonic()
+                if not self._held.progress.events:
+                    timer.change(self._idle)
+                self._held.progressed(events, count)
+            if out:
+                self._sink.write(out)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from gateway.config import models
 from gateway.domain import Priority, invalid
-from gateway.engines import openai
+from gateway.protocols import fields
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
 
@@ -18,7 +18,7 @@ PRIORITIES = {priority.name.lower(): priority for priority in Priority}
 FORWARDED = ("anthropic-version", "anthropic-beta")  # the only headers of the client's that reach a lane
 
 
-class Outlet(Protocol):
+class Sink(Protocol):
     """Where an answer goes. Neither method waits for the client."""
 
     headers: dict[str, str]  # sent with the first bytes
@@ -26,7 +26,8 @@ class Outlet(Protocol):
     def admitted(self, seconds: float) -> None:
         """From now on, so many seconds of silence bring a streaming client a heartbeat."""
 
-    def write(self, events: bytes) -> None: ...
+    def write(self, data: bytes, last: bool = False) -> None:
+        """A reply that is not streamed comes in one piece, which is the `last`."""
 
 
 @dataclass(slots=True)
@@ -41,9 +42,9 @@ class Call:
     last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
-    def read_terms(self, headers: Mapping[str, str], body: openai.Body, suffix: str | None) -> None:
+    def read_terms(self, headers: Mapping[str, str], body: fields.Body, suffix: str | None) -> None:
         """Takes the floor out of the body. Each floor that is given must be valid, though only the first counts."""
-        in_body = openai.field(body, "throughput_floor") if "throughput_floor" in body else None
+        in_body = fields.field(body, "throughput_floor") if "throughput_floor" in body else None
         body.pop("throughput_floor", None)
         if isinstance(in_body, bool) or not isinstance(in_body, int | float | None):
             in_body = "not a number"

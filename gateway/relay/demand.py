@@ -5,19 +5,19 @@ import time
 from gateway.core.prompts import measure
 from gateway.core.route import Route
 from gateway.domain import Demand, Feature, Prompt
-from gateway.protocols.adapter import Adapter
-from gateway.protocols.fields import Text
+from gateway.protocols.request import Request
+from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
 from gateway.runtime.ledger.secret import PROMPT_SECRET
 
 
-def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, sized: bool = True) -> Demand:
+def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:
     """The request's and the key's floor are for the answer that the client gets, which is the `final` one.
 
     Without `sized`, the prompt is left out, as for a step whose prompt is not written yet.
     """
     key = call.key
-    prompt, needs = (prompt_of(adapter.text), frozenset(adapter.text.needs)) if sized else (Prompt(), frozenset())
+    prompt, needs = (prompt_of(request.text), frozenset(request.text.needs)) if sized else (Prompt(), frozenset())
     if Feature.TOOLS in needs and all(Feature.TOOLS in lane.limits.lacks for lane in route.all_lanes):
         needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
     floors = (call.floor, key.floor if key else None) if final else ()
@@ -28,13 +28,13 @@ def demand_of(call: Call, adapter: Adapter, route: Route, final: bool = True, si
         route=route.name,
         arrived=time.monotonic(),
         max_wait=route.settings.max_wait,
-        api=adapter.api,
+        api=request.api,
         prompt=prompt,
-        max_tokens=adapter.max_tokens,
-        choices=adapter.choices,
-        batch=adapter.text.batch,
+        max_tokens=request.max_tokens,
+        choices=request.choices,
+        batch=request.text.batch,
         needs=needs,
-        floor=0 if adapter.max_tokens == 0 else floor,
+        floor=0 if request.max_tokens == 0 else floor,
         own_floor=final and call.floor is not None,
         priority=priority,
         key=call.key_name,

@@ -14,9 +14,10 @@ import msgspec
 from gateway.config.models import Dispatch
 from gateway.core.route import Route
 from gateway.domain import Refusal
-from gateway.protocols.chat import Chat
-from gateway.relay.aside import Answer, Aside, text_of
-from gateway.relay.call import Call, Outlet
+from gateway.protocols.chat.request import Chat
+from gateway.protocols.fields import Body
+from gateway.relay.call import Call, Sink
+from gateway.relay.subrequest import Serve, SubRequest, text_of
 
 SECRET = secrets.token_bytes(16)  # keys the hashes of conversations, which never leave this process
 REMEMBERED = 20_000  # hashes, two for each conversation
@@ -31,16 +32,15 @@ class NoChoice(Exception):
 
 
 class Dispatcher:
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
+    def __init__(self, serve: Serve) -> None:
+        self._serve = serve
         self._chosen: OrderedDict[bytes, str] = OrderedDict()  # by a keyed hash of how a conversation began
-        self._timeouts: WeakKeyDictionary[Route, tuple[int, float]] = (
-            WeakKeyDictionary()
-        )  # how many in a row, and the last
+        # How many in a row, and when the last was:
+        self._timeouts: WeakKeyDictionary[Route, tuple[int, float]] = WeakKeyDictionary()
 
     async def run(
-        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, ask: Route, outlet: Outlet, part: str | None
-    ) -> bytes:
+        self, call: Call, chat: Chat, name: str, dispatch: Dispatch, ask: Route, sink: Sink, part: str | None
+    ) -> str:
         """The choice rests on the first user message alone, so another replica is likely to make the same one."""
         roles = [message.role for message in chat.messages]
         first = roles.index("user") if "user" in roles else 0
@@ -54,11 +54,11 @@ class Dispatcher:
             except NoChoice as cause:
                 chosen, call.record.defaulted = dispatch.default, str(cause)
         self._remember(_hash(opening, reply), chosen)
-        call.record.chosen = outlet.headers["x-pacelane-route"] = chosen
-        last = await self._answer(call, chat, chosen, outlet, part)
+        call.record.chosen = sink.headers["x-pacelane-route"] = chosen
+        text = await self._serve(call, chat, chosen, sink, part)
         if reply is None:
-            self._remember(_hash(opening, chat.content(last)), chosen)
-        return last
+            self._remember(_hash(opening, text), chosen)
+        return text
 
     def _remember(self, conversation: bytes, chosen: str) -> None:
         self._chosen[conversation] = chosen
@@ -70,31 +70,11 @@ class Dispatcher:
         timeouts, last = self._timeouts.get(ask, (0, 0))
         if timeouts >= GIVE_UP_AFTER and time.monotonic() < last + 2 * dispatch.timeout:
             raise NoChoice("timeout")  # or every request would sit out the deadline of a model that hangs
-        system = "\n".join([INSTRUCTION, *(f"- {name}: {use}" for name, use in dispatch.choices.items())])
-        # A byte is at most a token, so this fits whatever the text is.
-        room = int(min(LONGEST_EXCERPT, ask.least_context - len(system.encode()) / 2 - ANSWER_TOKENS - TEMPLATE_TOKENS))
-        route = {"type": "string", "enum": list(dispatch.choices)}
-        schema = {
-            "type": "object",
-            "properties": {"route": route},
-            "required": ["route"],
-            "additionalProperties": False,
-        }
-        body = {
-            "model": dispatch.ask,
-            "messages": [{"role": "system", "content": system}, {"role": "user", "content": _excerpt(request, room)}],
-            "response_format": {
-                "type": "json_schema",
-                "json_schema": {"name": "route", "strict": True, "schema": schema},
-            },
-            "chat_template_kwargs": {"enable_thinking": False},
-            "temperature": 0,
-            "max_tokens": ANSWER_TOKENS,
-        }
+        question = _question(dispatch, request, ask)
         try:
             async with asyncio.timeout(dispatch.timeout):
-                said = await Aside().ask(self._answer, call, dispatch.ask, body, "dispatch")
-            found = re.search(r"\{.*}", said.text, re.DOTALL)  # a lane that ignores the schema may add a code fence
+                reply = await SubRequest().ask(self._serve, call, dispatch.ask, question, "dispatch")
+            found = re.search(r"\{.*}", reply.text, re.DOTALL)  # a lane that ignores the schema may add a code fence
             chosen = msgspec.json.decode(found[0] if found else "{}").get("route")
         except TimeoutError:
             self._timeouts[ask] = self._timeouts.get(ask, (0, 0))[0] + 1, time.monotonic()
@@ -107,6 +87,30 @@ class Dispatcher:
         if not (isinstance(chosen, str) and chosen in dispatch.choices):
             raise NoChoice("invalid")
         return chosen
+
+
+def _question(dispatch: Dispatch, request: str, ask: Route) -> Body:
+    system = "\n".join([INSTRUCTION, *(f"- {name}: {use}" for name, use in dispatch.choices.items())])
+    # A byte is at most a token, so this fits whatever the text is.
+    room = int(min(LONGEST_EXCERPT, ask.least_context - len(system.encode()) / 2 - ANSWER_TOKENS - TEMPLATE_TOKENS))
+    route = {"type": "string", "enum": list(dispatch.choices)}
+    schema = {
+        "type": "object",
+        "properties": {"route": route},
+        "required": ["route"],
+        "additionalProperties": False,
+    }
+    return {
+        "model": dispatch.ask,
+        "messages": [{"role": "system", "content": system}, {"role": "user", "content": _excerpt(request, room)}],
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "route", "strict": True, "schema": schema},
+        },
+        "chat_template_kwargs": {"enable_thinking": False},
+        "temperature": 0,
+        "max_tokens": ANSWER_TOKENS,
+    }
 
 
 def _hash(opening: list[str], reply: str | None = None) -> bytes:

@@ -4,18 +4,18 @@ import asyncio
 import difflib
 import time
 from dataclasses import replace
+from typing import cast
 
 from gateway.core.route import DEFAULT_SETTINGS, Route
 from gateway.domain import Api, Refusal, State, invalid
-from gateway.protocols.adapter import Adapter
-from gateway.protocols.chat import Chat
-from gateway.relay.call import PRIORITIES, Call, Outlet, may_use, split_suffix
+from gateway.protocols.chat.request import Chat
+from gateway.protocols.request import Request
+from gateway.relay.call import PRIORITIES, Call, Sink, may_use, split_suffix
 from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
-from gateway.relay.lanes import LaneRequest
-from gateway.relay.offload import off_loop_if_large
-from gateway.relay.steps import run_steps
+from gateway.relay.lanes import serve_on_lanes
+from gateway.relay.steps import Steps
 from gateway.runtime.driver import Driver
 
 LOOK_AGAIN = 0.1  # seconds between looks for a model that a loading server may yet list
@@ -25,7 +25,7 @@ class Relay:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._fleet = driver.fleet
-        self._dispatcher = Dispatcher(self.answer)
+        self._dispatcher = Dispatcher(self.serve)
 
     async def resolve(self, call: Call, model: str, wait: bool = True) -> tuple[Route, str | None]:
         """The route, and the floor suffix if there is one."""
@@ -52,27 +52,29 @@ class Relay:
         hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
         raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
 
-    async def answer(self, call: Call, adapter: Adapter, name: str, outlet: Outlet, part: str | None = None) -> bytes:
-        """Returns the last bytes for `outlet`: the end of a stream, or a whole reply."""
+    async def serve(self, call: Call, request: Request, name: str, sink: Sink, part: str | None = None) -> str:
+        """Writes the answer of the route `name` to `sink`, or raises a Refusal. Returns a chat answer's text."""
         if (route := self._fleet.routes.get(name)) is None:
             raise Refusal(404, "model_not_found", f"The route `{name}` has been removed.", param="model")
-        settings = route.settings
-        if not (settings.dispatch or settings.steps):
-            if adapter.api is Api.COUNT_TOKENS:
-                return await count_tokens(self._driver, call, adapter, name, outlet)
-            size = sum(map(len, adapter.text.pieces))
-            demand = await off_loop_if_large(size, lambda: demand_of(call, adapter, route, final=part is None))
-            return await LaneRequest(self._driver, call, adapter, demand, route, outlet, part).run()
-        if not isinstance(adapter, Chat):
+        if route.settings.dispatch or route.settings.steps:
+            return await self._serve_on_routes(call, request, route, sink, part)
+        if request.api is Api.COUNT_TOKENS:
+            await count_tokens(self._driver, call, request, name, sink)
+            return ""
+        return await serve_on_lanes(self._driver, call, request, route, sink, part)
+
+    async def _serve_on_routes(self, call: Call, request: Request, route: Route, sink: Sink, part: str | None) -> str:
+        name, settings = route.name, route.settings
+        if request.api is not Api.CHAT:
             raise invalid(f"`{name}` is a route of {settings.kind}, which serves only /v1/chat/completions.", "model")
+        chat = cast(Chat, request)
         if call.priority is None and "priority" in settings.model_fields_set:
             call = replace(call, priority=PRIORITIES[settings.priority])
         if settings.dispatch:
             ask = self._fleet.routes[settings.dispatch.ask]
-            return await self._dispatcher.run(call, adapter, name, settings.dispatch, ask, outlet, part)
+            return await self._dispatcher.run(call, chat, name, settings.dispatch, ask, sink, part)
         for index, each in enumerate(settings.steps):  # no step's work is done for a request that a later one refuses
             if (used := self._fleet.routes[each.route]).lanes:
                 final = part is None and index == settings.author
-                self._driver.refuse_if_hopeless(demand_of(call, adapter, used, final, sized=False))
-        heartbeat = self._fleet.config.timeouts.heartbeat
-        return await run_steps(self.answer, call, adapter, settings, outlet, part, heartbeat)
+                self._driver.refuse_if_hopeless(demand_of(call, chat, used, final, sized=False))
+        return await Steps(self.serve, call, chat, settings, sink, part).run(self._fleet.config.timeouts.heartbeat)

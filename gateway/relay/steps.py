@@ -2,72 +2,99 @@
 
 import asyncio
 from functools import partial
-
-import regex
+from typing import Any
 
 from gateway.config import models
 from gateway.config.templates import around, fill
-from gateway.domain import Refusal, invalid
-from gateway.engines.openai import Body, field
-from gateway.protocols.adapter import encode
-from gateway.protocols.chat import Chat, Surround
-from gateway.relay.aside import Answer, Aside, Said, text_of
-from gateway.relay.call import Call, Outlet
+from gateway.domain import Refusal, Usage, invalid
+from gateway.protocols.chat.request import Chat
+from gateway.protocols.chat.surround import Surround, usage_fields
+from gateway.protocols.fields import Body, encode, field
+from gateway.relay.call import Call, Sink
+from gateway.relay.patterns import is_found
+from gateway.relay.subrequest import Serve, SubReply, SubRequest, text_of
 
 # These shape the client's answer. On an earlier step they would replace the text that the next one needs.
 FOR_THE_LAST = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs")
-MATCH_SECONDS = 2  # a pattern can backtrack for ever on a model's answer
 
 
-async def run_steps(
-    answer: Answer, call: Call, chat: Chat, route: models.Route, outlet: Outlet, part: str | None, heartbeat: float
-) -> bytes:
-    """`part` names this route, if it is itself a step."""
-    if chat.choices > 1:
-        raise invalid("A route of steps gives one choice; leave `n` out.", "n")
-    values = {"input": text_of(next((message for message in reversed(chat.messages) if message.role == "user"), None))}
-    last, outer = route.steps[-1], chat.surround or Surround()
-    edges = around(route.reply, last.name or "") if route.reply else ("", "")
-    direct = edges is not None and not last.require  # else the last answer must be seen whole, too
-    author = route.author
-    headers: dict[str, str] = {}
-    earlier: list[Said] = []
-    cut_short = outer.cut_short
-    for number, step in enumerate(route.steps[:-1] if direct else route.steps, 1):
-        label = step.name or f"step {number}"
-        final = number - 1 == author
-        call.last_step = label if final and not part else call.last_step
-        aside = Aside(partial(outlet.admitted, heartbeat))
-        said = await aside.ask(answer, call, step.route, _request(chat, step, values, final), part if final else label)
-        if step.require and not await asyncio.to_thread(_passes, step.require, said.text.strip()):
+class Steps:
+    """One request on such a route. `part` names the route, if it is itself a step."""
+
+    def __init__(self, serve: Serve, call: Call, chat: Chat, route: models.Route, sink: Sink, part: str | None) -> None:
+        self._serve = serve
+        self._call = call
+        self._chat = chat
+        self._route = route
+        self._sink = sink
+        self._part = part
+        question = next((message for message in reversed(chat.messages) if message.role == "user"), None)
+        self._values = {"input": text_of(question)}  # for templates
+        self._replies: list[SubReply] = []
+        self._surround = chat.surround or Surround()  # what an outer route adds, and the usage of the steps so far
+        self._headers: dict[str, str] = {}  # of the step whose answer counts as the route's
+
+    async def run(self, heartbeat: float) -> str:
+        """Returns the text of the route's answer."""
+        if self._chat.choices > 1:
+            raise invalid("A route of steps gives one choice; leave `n` out.", "n")
+        route, last = self._route, self._route.steps[-1]
+        edges = around(route.reply, last.name or "") if route.reply else ("", "")
+        for index in range(len(route.steps) - 1):
+            await self._ask(index, heartbeat)
+        if edges is not None and not last.require:
+            return await self._relay_last(*(fill(edge, self._values) for edge in edges))
+        await self._ask(len(route.steps) - 1, heartbeat)  # the last answer must be seen whole, too
+        return self._compose()
+
+    async def _ask(self, index: int, heartbeat: float) -> None:
+        step, label, final = self._route.steps[index], self._label(index), index == self._route.author
+        if final and not self._part:
+            self._call.last_step = label
+        question = SubRequest(partial(self._sink.admitted, heartbeat))
+        body = _request(self._chat, step, self._values, final)
+        reply = await question.ask(self._serve, self._call, step.route, body, self._part if final else label)
+        if step.require and not await asyncio.to_thread(is_found, step.require, reply.text.strip()):
             raise Refusal(422, "step_rejected", f"The answer of {label} (route `{step.route}`) did not pass its check.")
-        values[step.name or ""] = said.text
-        cut_short = cut_short or (said.cut_short and not (step.max_tokens or step.require))
-        earlier.append(said)
-        headers = aside.headers if final else headers
-    prompt = outer.prompt_tokens + sum(said.tokens("prompt_tokens") for said in earlier)
-    completion = outer.completion_tokens + sum(said.tokens("completion_tokens") for said in earlier)
-    if direct and edges:
-        before, after = (fill(edge, values) for edge in edges)
-        call.last_step = call.last_step if part else last.name or f"step {len(route.steps)}"
-        chat = Chat(encode(_request(chat, last, values, final=True)))
-        chat.surround = Surround(outer.before + before, after + outer.after, prompt, completion, cut_short)
-        return await answer(call, chat, last.route, outlet, part)
-    outlet.headers |= headers
-    reply = earlier[author].reply
-    choice = reply["choices"][0] | ({"finish_reason": "length"} if cut_short else {})
-    content = fill(route.reply, values) if route.reply else earlier[-1].text
-    choice["message"] = choice.get("message", {}) | {"content": outer.before + content + outer.after}
-    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    return chat.replay(reply | {"choices": [choice], "usage": usage})
+        if final:
+            self._headers = question.headers
+        self._keep(step, reply)
 
+    def _keep(self, step: models.Step, reply: SubReply) -> None:
+        self._values[step.name or ""] = reply.text
+        self._replies.append(reply)
+        so_far = self._surround
+        self._surround = so_far._replace(
+            prompt_tokens=so_far.prompt_tokens + reply.tokens("prompt_tokens"),
+            completion_tokens=so_far.completion_tokens + reply.tokens("completion_tokens"),
+            cut_short=so_far.cut_short or (reply.cut_short and not (step.max_tokens or step.require)),
+        )
 
-def _passes(pattern: str, text: str) -> bool:
-    """Unlike `re`, `regex` can give up, and lets other threads run meanwhile."""
-    try:
-        return regex.search(pattern, text, timeout=MATCH_SECONDS, concurrent=True) is not None
-    except TimeoutError:
-        return False
+    async def _relay_last(self, before: str, after: str) -> str:
+        """The last step answers the client itself, with the rest of the `reply` template round it."""
+        last, outer = self._route.steps[-1], self._surround
+        if not self._part:
+            self._call.last_step = self._label(len(self._route.steps) - 1)
+        surround = outer._replace(before=outer.before + before, after=after + outer.after)
+        chat = Chat(encode(_request(self._chat, last, self._values, final=True)), surround)
+        return before + await self._serve(self._call, chat, last.route, self._sink, self._part) + after
+
+    def _compose(self) -> str:
+        """The client's reply is made from the answers of all the steps."""
+        route, surround = self._route, self._surround
+        text = fill(route.reply, self._values) if route.reply else self._replies[-1].text
+        reply = self._replies[route.author].reply
+        choice: dict[str, Any] = reply["choices"][0]
+        choice["message"] = choice.get("message", {}) | {"content": surround.before + text + surround.after}
+        if surround.cut_short:
+            choice["finish_reason"] = "length"
+        usage = usage_fields(Usage(surround.prompt_tokens, surround.completion_tokens))
+        self._sink.headers |= self._headers
+        self._sink.write(self._chat.replay(reply | {"choices": [choice], "usage": usage}), last=True)
+        return text
+
+    def _label(self, index: int) -> str:
+        return self._route.steps[index].name or f"step {index + 1}"
 
 
 def _request(chat: Chat, step: models.Step, values: dict[str, str], final: bool) -> Body:

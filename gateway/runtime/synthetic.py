@@ -11,9 +11,9 @@ import msgspec
 
 from gateway.core.commands import Dropped, Failed, Finished
 from gateway.domain import NO_USAGE, Api, Kind, Purpose, Usage
-from gateway.engines.faults import Fault
-from gateway.protocols.chunks import read_choices, read_object, read_usage
-from gateway.protocols.sse import DONE, EventReader
+from gateway.engines.faults import Fault, reading_reply
+from gateway.protocols.completions.reader import ChoiceReader
+from gateway.protocols.stream import Stage
 from gateway.runtime.lease import HeldLease
 
 log = logging.getLogger("pacelane")
@@ -79,27 +79,23 @@ async def _chat(held: HeldLease, timeout: float) -> Usage:
             def heard() -> None:
                 limit.reschedule(time.monotonic() + min(timeout, lane.timeouts.idle))
 
-            return await _stream(held, msgspec.json.encode(body), heard)
+            with reading_reply():
+                return await _stream(held, msgspec.json.encode(body), heard)
     except TimeoutError:
         raise Fault(Kind.TIMEOUT, "went silent on a request of the gateway's own") from None
 
 
 async def _stream(held: HeldLease, body: bytes, heard: Callable[[], None]) -> Usage:
     reply = await held.watcher.connection.open(f"/v1/{Api.CHAT}", body)
-    reader, usage, finished, progress = EventReader(), NO_USAGE, False, held.progress
+    reader, usage, progress = ChoiceReader(choices=1), NO_USAGE, held.progress
     patience = SPEED_PROBE_PATIENCE if held.demand.purpose is Purpose.SPEED_PROBE else math.inf
     try:
         while chunk := await reply.read():
             events, count = 0, None
-            for name, data in reader.feed(chunk):
-                if data != DONE:
-                    fields = read_object(data, name)
-                    choices = read_choices(fields)
-                    counts = read_usage(fields.get("usage")) or read_usage(fields.get("timings"))
-                    usage = counts or usage
-                    finished = finished or any(choice.finish_reason for choice in choices)
-                    if any(choice.has_token for choice in choices):
-                        events, count = events + 1, counts.completion if counts else None
+            for delta in reader.feed(chunk):
+                usage = delta.usage or usage
+                if delta.token:
+                    events, count = events + 1, delta.count
             if events:
                 heard()
                 held.progressed(events, count)
@@ -107,6 +103,6 @@ async def _stream(held: HeldLease, body: bytes, heard: Callable[[], None]) -> Us
                 return usage
     finally:
         await reply.close()
-    if not finished:
+    if reader.stage is Stage.WRITING:
         raise Fault(Kind.ERROR, "ended a short request with no finish reason")
     return usage

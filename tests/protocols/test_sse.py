@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.engines.faults import Fault
 from gateway.protocols import sse
+from gateway.protocols.errors import BadReply
 from gateway.protocols.sse import EventReader, frame
 
 DATA = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), min_size=1, max_size=12).map(str.encode)
@@ -80,5 +80,5 @@ def test_a_huge_event_in_small_pieces_is_not_scanned_again_for_each():
 def test_an_endless_event_is_a_fault(monkeypatch, piece):
     monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 1000)
     assert len(read(*[frame(b"x" * 100)[:-1], b"\n"] * 50)) == 50
-    with pytest.raises(Fault, match="1000 bytes"):
+    with pytest.raises(BadReply, match="1000 bytes"):
         read(*[piece] * 50)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from scripts.models import CLOSED_TURN_NAME, NAME
-from tests.engines.real.sdks import STORY, finish_reasons, greedy, openai_at, text_of
+from tests.engines.real.sdks import STORY, anthropic_at, finish_reasons, greedy, openai_at, text_of
 from tests.harness import user
 
 TOKENS = 24
@@ -121,3 +121,31 @@ async def test_an_ollama_whose_template_would_start_over_is_not_used_to_continue
     with pytest.raises(openai.APIError) as failure:
         list(stream)
     assert failure.value.code == "lane_failed"
+
+
+async def test_a_message_begun_by_llama_cpp_is_finished_by_ollama(model, own, ollama, serve):
+    doomed = own(model.on_llama_cpp())
+    sdk = anthropic_at(await serve(two_lanes(doomed, ollama)))
+    asked = {"model": "chat", "messages": [user(STORY)], "max_tokens": TOKENS, "extra_body": {"temperature": 0}}
+    with sdk.messages.stream(**asked) as stream:
+        pieces = list(islice(stream.text_stream, 4))
+        doomed.stop()
+        pieces += stream.text_stream
+        message = stream.get_final_message()
+
+    assert [block.text for block in message.content] == ["".join(pieces)]
+    assert (message.stop_reason, message.usage.output_tokens, len(pieces)) == ("max_tokens", TOKENS, TOKENS)
+
+
+async def test_a_response_begun_by_ollama_is_finished_by_llama_cpp(model, own, llama_cpp, serve):
+    doomed = own(model.on_ollama())
+    sdk = openai_at(await serve(two_lanes(doomed, llama_cpp)))
+    with sdk.responses.stream(model="chat", input=STORY, temperature=0, max_output_tokens=TOKENS) as stream:
+        events = list(islice(stream, 8))
+        doomed.stop()
+        events += stream
+
+    response = events[-1].response
+    pieces = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert (response.id, len(response.output), response.output_text) == (events[0].response.id, 1, "".join(pieces))
+    assert (response.status, response.usage.output_tokens, len(pieces)) == ("incomplete", TOKENS, TOKENS)

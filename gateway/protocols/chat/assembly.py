@@ -1,33 +1,12 @@
-"""What a chat answer has said so far: enough to continue it on another lane, or to put it together as one reply."""
+"""Puts a chat stream together as one reply."""
 
 from typing import Any
 
 import msgspec
 
-from gateway.protocols.chunks import Delta, Fields
+from gateway.protocols.chunks import Fields
 
 TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal")
-
-
-class Transcript:
-    def __init__(self) -> None:
-        self.content: list[str] = []
-        self.reasoning: list[str] = []
-        self.reasoning_field = ""
-        self.plain = True  # nothing but text and reasoning
-
-    def add(self, delta: Delta) -> None:
-        if isinstance(delta.content, str):
-            self.content.append(delta.content)
-        elif delta.content:
-            self.plain = False
-        if thought := delta.reasoning_content or delta.reasoning:
-            self.reasoning.append(thought)
-            self.reasoning_field = self.reasoning_field or (
-                "reasoning_content" if delta.reasoning_content else "reasoning"
-            )
-        if delta.beyond_text:
-            self.plain = False
 
 
 class Assembly:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.engines.openai import Body
-from gateway.protocols.adapter import Adapter, encode
-from gateway.protocols.chat import Chat
-from gateway.protocols.fields import Message, Text
-from gateway.relay.call import Call, Outlet
+from gateway.protocols.chat.request import Chat
+from gateway.protocols.fields import Body, encode
+from gateway.protocols.request import Request
+from gateway.protocols.text import Message, Text
+from gateway.relay.call import Call, Sink
 
-Answer = Callable[[Call, Adapter, str, Outlet, str | None], Awaitable[bytes]]
+Serve = Callable[[Call, Request, str, Sink, str | None], Awaitable[str]]  # as Relay.serve
 
 
-class Said(NamedTuple):
+class SubReply(NamedTuple):
     text: str
     reply: dict[str, Any]
 
@@ -26,24 +26,26 @@ class Said(NamedTuple):
         return int((self.reply.get("usage") or {}).get(kind) or 0)
 
 
-class Aside:
-    """The outlet of such a question. The client hears nothing of it but heartbeats, once it has been admitted."""
+class SubRequest:
+    """It is its own sink. The client hears nothing of it but heartbeats, once it has been admitted."""
 
     def __init__(self, on_admitted: Callable[[], None] = lambda: None) -> None:
         self.headers: dict[str, str] = {}
         self._on_admitted = on_admitted
+        self._reply = b""
 
     def admitted(self, seconds: float) -> None:
         self._on_admitted()
 
-    def write(self, events: bytes) -> None:
-        raise AssertionError("an aside is never streamed")
+    def write(self, data: bytes, last: bool = False) -> None:
+        self._reply += data
 
-    async def ask(self, answer: Answer, call: Call, route: str, body: Body, part: str | None) -> Said:
+    async def ask(self, serve: Serve, call: Call, route: str, body: Body, part: str | None) -> SubReply:
         whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
-        reply = msgspec.json.decode(await answer(call, Chat(encode(whole)), route, self, part))
+        await serve(call, Chat(encode(whole)), route, self, part)
+        reply = msgspec.json.decode(self._reply)
         content = (reply["choices"][0].get("message") or {}).get("content")
-        return Said(content if isinstance(content, str) else "", reply)
+        return SubReply(content if isinstance(content, str) else "", reply)
 
 
 def text_of(message: Message | None) -> str:

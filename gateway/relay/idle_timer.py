@@ -7,7 +7,7 @@ from collections.abc import Callable
 LATE = 0.1  # seconds by which a timer must be late to show that this process has stalled
 
 
-class Alarm:
+class IdleTimer:
     """Rings whenever `seconds` pass after `since`. Moving `since` on is cheap enough for every token."""
 
     def __init__(self, seconds: float, ring: Callable[[], object]) -> None:

@@ -1,0 +1,1 @@
+"""/v1/chat/completions. It is also the API on which every answer is continued."""

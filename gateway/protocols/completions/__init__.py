@@ -1,0 +1,1 @@
+"""/v1/completions, and the stream of choices that chat shares with it."""

@@ -1,0 +1,1 @@
+"""/v1/messages and its count_tokens: Anthropic's API."""

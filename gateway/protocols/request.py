@@ -1,0 +1,100 @@
+"""What the relay needs to know of a client's request, whatever its API."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from gateway.domain import NO_USAGE, Api, Refusal, Usage
+from gateway.protocols.chunks import Fields, read_object, read_usage
+from gateway.protocols.errors import BadReply
+from gateway.protocols.fields import Body, encode, field, read_body
+from gateway.protocols.stream import Reader, Writer, openai_error
+from gateway.protocols.surrogates import without_lone_surrogates
+from gateway.protocols.text import Text
+
+
+class Source(NamedTuple):
+    """What must be known of a lane to read its reply."""
+
+    max_tokens: int | None = None  # the limit that it was sent, which may be under the client's
+    context: int | None = None
+    unique_ids: bool = True  # no two of its replies share an id
+
+
+class WholeReply(NamedTuple):
+    """A reply that the lane did not stream."""
+
+    data: bytes  # as the client is to get it
+    usage: Usage = NO_USAGE
+    text: str = ""  # of a chat answer
+
+
+class Prefix(NamedTuple):
+    """The start of an answer, for a lane to carry on from."""
+
+    text: str
+    reasoning: str
+
+
+class Request:
+    api: ClassVar[Api]
+    limit_fields: ClassVar[tuple[str, ...]] = ()  # where a request gives its token limit
+
+    model: str
+    stream = False
+    max_tokens: int | None = 0  # 0 for an API that writes nothing
+    choices = 1
+    prefilled = False  # the client has begun the answer itself
+    # Its stream is one run of tokens. They can be counted as they come, ended at any point, and put together into the
+    # reply of a client that does not stream.
+    plain_stream = False
+    writer = Writer()
+
+    def __init__(self, data: bytes) -> None:
+        """Raises a Refusal for a request that no lane should see."""
+        data = without_lone_surrogates(data)
+        self.body: Body = read_body(data)
+        self.text = Text()
+        self._read(data)
+        for name in (*self.limit_fields, "n", "seed"):
+            if isinstance(number := field(self.body, name), float) and number.is_integer():
+                self.body[name] = int(number)  # Ollama refuses 64.0
+
+    def _read(self, data: bytes) -> None:
+        """Sets the attributes above, and adds the prompt to `text`."""
+        raise NotImplementedError
+
+    def for_lane(self, model: str, stream: bool) -> Body:
+        """A new body. `stream` may differ from the client's wish only for a `plain_stream`."""
+        return self.body | {"model": model}
+
+    def reader(self, source: Source) -> Reader:
+        raise NotImplementedError
+
+    def read_whole(self, data: bytes, source: Source) -> WholeReply:
+        fields = self._whole_fields(data)
+        return WholeReply(encode(fields | {"model": self.model}), usage_in(fields))
+
+    def _whole_fields(self, data: bytes) -> Fields:
+        fields = read_object(data)
+        if not self._is_whole(fields):
+            raise BadReply("sent an unfinished reply")
+        return fields
+
+    def _is_whole(self, fields: Fields) -> bool:
+        raise NotImplementedError
+
+    def why_not_continued(self) -> str | None:
+        """What in the request rules out `continuing`, if anything."""
+        return f"/v1/{self.api} is not continued"
+
+    def continuing(self, prefix: Prefix, max_tokens: int | None) -> "Request":
+        """The streamed request for the rest of the answer. It may be of another API, whose deltas `writer` takes."""
+        raise NotImplementedError
+
+    @classmethod
+    def error(cls, refusal: Refusal) -> dict[str, Any]:
+        """The body of an error reply."""
+        return openai_error(refusal)
+
+
+def usage_in(fields: Fields) -> Usage:
+    return read_usage(fields.get("usage")) or NO_USAGE

@@ -1,0 +1,208 @@
+"""An answer across all of its attempts: what the client has had, and what is held back. It knows no protocol."""
+
+from dataclasses import dataclass, field, replace
+
+from gateway.domain import NO_USAGE, Usage
+from gateway.protocols.delta import Delta, Part
+from gateway.protocols.request import Request, WholeReply
+from gateway.protocols.text import Text
+from gateway.relay.continuation import Continuation
+
+# Text tokenizes a little differently from how it was written. Only a count this far above ours shows that events held
+# several tokens.
+RECOUNT_RATIO, RECOUNT_TOKENS = 1.3, 2
+
+
+@dataclass(slots=True)
+class _Stretch:
+    """The current attempt's share of the answer."""
+
+    streamed: bool = True  # by the lane
+    opening: list[Delta] = field(default_factory=list)  # held until a token, so that a failure can be retried unseen
+    ending: list[Delta] = field(default_factory=list)  # held until success is known, or failure would look like it
+    whole: WholeReply | None = None
+    usage: Usage = NO_USAGE  # the lane's own
+    events: int = 0  # with a token, of those that have been let through
+    count: int | None = None  # the lane's running count at the last of them
+    blank: int = 0  # how many at their end were white space
+    cut: bool = False  # the gateway ended it
+
+
+@dataclass(slots=True)
+class _Said:
+    """What has been let through to the writer."""
+
+    begun: bool = False  # there was a token in it
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    only_text: bool = True
+    tokens: int = 0  # of the attempts before this one, as far as they are in the prefix
+    counted: bool = True  # False while `tokens` rests on a count of events
+    prompt_tokens: int | None = None  # if the first of those attempts told
+
+
+class Answer:
+    """For each attempt: `begin`, then `add` each delta, then `end`, `break_off` or `start_afresh`."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.continuation: Continuation | None = None  # set once an attempt has left part of the answer
+        self._writer = request.writer
+        self._said = _Said()
+        self._stretch = _Stretch()
+
+    @property
+    def committed(self) -> bool:
+        """The client has had a token, so the answer can only go on from there."""
+        return self._said.begun and self.request.stream
+
+    @property
+    def text(self) -> str:
+        return whole.text if (whole := self._stretch.whole) else "".join(self._said.text)
+
+    @property
+    def tokens_left(self) -> int | None:
+        """The limit for the next attempt."""
+        limit = self.request.max_tokens
+        return None if limit is None else max(limit - self._said.tokens, 0)
+
+    @property
+    def spent(self) -> bool:
+        """Earlier attempts have left no token to write."""
+        return self.continuation is not None and self.tokens_left == 0
+
+    def why_not_continued(self) -> str | None:
+        """What would keep another attempt from going on, if this one stopped now. It may be asked at any time."""
+        if obstacle := self.request.why_not_continued():
+            return obstacle
+        if not self._said.only_text:
+            return "it is a tool call"
+        return None if self._stretch.streamed else "its lane does not stream it"
+
+    def next_request(self) -> Request:
+        """What the next attempt asks of its lane."""
+        if self.continuation is None:
+            return self.request
+        return self.request.continuing(self.continuation.prefix, self.tokens_left)
+
+    def next_prompt(self) -> Text:
+        """The text of that request."""
+        asked = self.request.text
+        if self.continuation is None:
+            return asked
+        prefix = self.continuation.prefix
+        return replace(asked, pieces=[*asked.pieces, prefix.reasoning, prefix.text], messages=asked.messages + 1)
+
+    def begin(self, streamed: bool) -> None:
+        self._stretch = _Stretch(streamed)
+
+    def add(self, delta: Delta) -> bytes:
+        """Returns what the client gets now."""
+        stretch, part = self._stretch, delta.part
+        stretch.usage = delta.usage or stretch.usage
+        if self.continuation:
+            if not delta.token and part is not Part.ENDING:
+                return b""  # the client has had an opening
+            self.continuation.join(delta)
+        earlier = self._reopen(delta.choice) if delta.reopens and stretch.ending else b""
+        if part is Part.BODY:
+            return earlier + self._let_through(delta)
+        if part is Part.ENDING:
+            stretch.ending.append(delta)
+        elif part is Part.PROGRESS:
+            return self._writer.write(delta)
+        return earlier
+
+    def add_whole(self, reply: WholeReply) -> None:
+        self._stretch.whole = reply
+
+    def cut(self, usage: Usage) -> None:
+        """Finishes the answer here, as a lane does at a limit. `usage` is the estimate for this attempt."""
+        self._stretch.cut = True
+        self.add(Delta(Part.ENDING, finish="length", usage=usage))
+
+    def end(self) -> bytes:
+        """Returns the rest of an answer that has finished."""
+        stretch = self._stretch
+        if stretch.whole:
+            return stretch.whole.data
+        opening = self._release_opening()
+        for delta in stretch.ending:
+            self._note(delta)
+        return opening + self._writer.end(stretch.ending, self._total() if self.continuation or stretch.cut else None)
+
+    def break_off(self, tokens_per_event: float = 1) -> None:
+        """The attempt has failed or been paused. The next goes on from what was let through; the rest is dropped."""
+        said, stretch = self._said, self._stretch
+        if stretch.events:
+            if stretch.count and not self.continuation:
+                said.prompt_tokens = stretch.usage.prompt
+            # White space at the end is left out of the prefix, so the next lane writes and counts it again.
+            written = stretch.count or round(stretch.events * max(tokens_per_event, 1))
+            said.tokens += max(written - stretch.blank, 0)
+            said.counted = said.counted and bool(stretch.count)
+        if said.begun:
+            self.continuation = Continuation("".join(said.text), "".join(said.reasoning))
+        else:
+            self.start_afresh()
+        self._stretch = _Stretch()
+
+    def start_afresh(self) -> None:
+        """Drops all that has been written, none of which the client has had."""
+        assert not self.committed
+        self.continuation, self._said, self._stretch = None, _Said(), _Stretch()
+        self._writer.start_afresh()
+
+    @property
+    def uncounted(self) -> str:
+        """The text so far, if only its events have been counted."""
+        return "" if self._said.counted or not self.continuation else "".join(reversed(self.continuation.prefix))
+
+    def recount(self, tokens: int) -> None:
+        """Takes a tokenizer's count of `uncounted`."""
+        if tokens > RECOUNT_RATIO * self._said.tokens + RECOUNT_TOKENS:
+            self._said.tokens = tokens
+        self._said.counted = True
+
+    def _let_through(self, delta: Delta) -> bytes:
+        if self._said.begun:
+            events = self._writer.write(delta)
+        elif delta.token:
+            events = self._release_opening() + self._writer.write(delta)
+            self._said.begun = True
+        else:
+            self._stretch.opening.append(delta)
+            return b""
+        self._note(delta)
+        return events
+
+    def _release_opening(self) -> bytes:
+        opening, self._stretch.opening = self._stretch.opening, []
+        for delta in opening:
+            self._note(delta)
+        return b"".join(map(self._writer.write, opening))
+
+    def _reopen(self, choice: int | None) -> bytes:
+        held = self._stretch.ending
+        self._stretch.ending = [delta for delta in held if delta.choice != choice]
+        return b"".join(self._let_through(delta) for delta in held if delta.choice == choice)
+
+    def _note(self, delta: Delta) -> None:
+        said, stretch = self._said, self._stretch
+        if delta.text:
+            said.text.append(delta.text)
+        if delta.reasoning:
+            said.reasoning.append(delta.reasoning)
+        if delta.beyond_text:
+            said.only_text = False
+        if delta.token:
+            stretch.events += 1
+            stretch.count = delta.count
+            stretch.blank = 0 if delta.text.strip() or delta.reasoning.strip() else stretch.blank + 1
+
+    def _total(self) -> Usage:
+        """The last lane counted what it continued as prompt."""
+        said, last = self._said, self._stretch.usage
+        prompt = said.prompt_tokens or max((last.prompt or 0) - said.tokens, 0)
+        completion = said.tokens + (last.completion or self._stretch.events)
+        return Usage(prompt, completion, last.cached and min(last.cached, prompt))

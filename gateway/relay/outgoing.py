@@ -1,0 +1,46 @@
+"""A request as one lane is to get it."""
+
+from typing import NamedTuple
+
+from gateway.protocols.fields import Body
+from gateway.protocols.request import Request
+from gateway.runtime.lease import HeldLease
+
+# For the deadline of a reply that cannot be watched:
+UNLIMITED_TOKENS = 8192  # what a request with no limit is given time for
+UNMEASURED_SPEED = 10  # tokens a second
+SLOWDOWN = 2  # how much slower than predicted the lane may be, as other streams join
+
+
+class Outgoing(NamedTuple):
+    request: Request
+    body: Body
+    streamed: bool
+    max_tokens: int | None  # in `body`
+
+
+def outgoing(request: Request, held: HeldLease) -> Outgoing:
+    """Where it can, a lane streams even to a client that does not, so that its speed and its silence can be seen."""
+    engine = held.watcher.engine
+    streamed = request.stream or (request.plain_stream and engine.can_assemble(request.body, request.prefilled))
+    body = request.for_lane(held.lane.model, streamed)
+    if streamed and request.plain_stream:
+        engine.ask_running_count(body)
+    max_tokens = _limit_that_fits(request.max_tokens, held) if engine.limit_must_fit else request.max_tokens
+    if max_tokens != request.max_tokens:
+        body |= {name: max_tokens for name in request.limit_fields if name in body}
+    engine.adapt(body, request.api)
+    return Outgoing(request, body, streamed, max_tokens)
+
+
+def _limit_that_fits(max_tokens: int | None, held: HeldLease) -> int | None:
+    lane, demand = held.lane, held.demand
+    if not (max_tokens and lane.context):
+        return max_tokens
+    room = lane.context - (demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt))
+    return room if 0 < room < max_tokens else max_tokens
+
+
+def expected_decode_seconds(asked: Outgoing, held: HeldLease) -> float:
+    tokens = UNLIMITED_TOKENS if asked.max_tokens is None else asked.max_tokens
+    return SLOWDOWN * min(tokens, held.lane.context or tokens) / (held.predicted_speed or UNMEASURED_SPEED)

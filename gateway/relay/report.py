@@ -1,0 +1,59 @@
+"""What is told of a request's attempts: in its record, its trace and its headers."""
+
+import time
+
+from gateway.core.commands import Wait
+from gateway.core.speed.sampler import was_cut
+from gateway.relay.call import Call, Sink
+from gateway.runtime.lease import HeldLease
+from gateway.telemetry import record
+
+
+class Report:
+    def __init__(self, call: Call, route: str, sink: Sink, part: str | None) -> None:
+        self._call = call
+        self._route = route
+        self._sink = sink
+        self._part = part
+        self._waited = 0.0  # seconds, since the last attempt
+
+    def waited(self, seconds: float, wait: Wait) -> None:
+        self._waited += seconds
+        self._call.record.note_wait(seconds, wait.cause, wait.reasons)
+
+    def attempt_began(self, held: HeldLease, continues: bool) -> record.Attempt:
+        lane, speed, call = held.lane, held.predicted_speed, self._call
+        entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, self._route, wait=self._waited)
+        entry.step, entry.aside, entry.continues = self._part or call.last_step, bool(self._part), continues
+        entry.floor, entry.below_floor, entry.predicted_speed = held.lease.floor, held.below_floor, speed
+        call.record.attempts.append(entry)
+        self._waited = 0
+        self._sink.headers |= {
+            "x-pacelane-lane": lane.name,
+            "x-pacelane-wait-ms": str(round(call.record.wait * 1000)),
+            "x-pacelane-predicted-speed": f"{speed:.1f}" if speed else "",
+            "x-pacelane-below-floor": "true" if held.below_floor else "",
+        }
+        return entry
+
+    def attempt_ended(self, held: HeldLease, entry: record.Attempt) -> None:
+        usage, stream, lease = held.outcome.usage, held.progress, held.lease
+        entry.seconds = time.monotonic() - lease.admitted_at
+        entry.prompt_tokens = usage.prompt
+        entry.tokens = usage.completion or max(round(stream.tokens), stream.events)
+        entry.prompt_cut = bool(usage.prompt and was_cut(held.lane, lease.prompt_tokens, usage.prompt))
+        if stream.events:
+            entry.first_token = stream.first_at - lease.admitted_at
+            entry.speed = _speed(held, entry.tokens)
+            self._call.record.note_tokens(entry, stream.first_at, stream.last_at)
+        self._call.trace.end_attempt(entry)
+
+
+def _speed(held: HeldLease, tokens: int) -> float | None:
+    stream, lease = held.progress, held.lease
+    visible = lease.watched or tokens <= 2 * stream.events
+    if not visible or stream.last_at <= stream.first_at:
+        return None
+    # An end-of-text token is counted and has no event, so it has no time either.
+    timed = stream.events if tokens == stream.events + 1 else tokens / lease.slots
+    return (timed - 1) / (stream.last_at - stream.first_at)

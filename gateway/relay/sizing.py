@@ -1,0 +1,48 @@
+"""Where an estimate cannot tell whether a prompt fits, the engine's own count decides."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+
+from gateway.core.lane import Lane
+from gateway.core.route import Route
+from gateway.domain import Demand, State
+from gateway.engines.faults import Fault
+from gateway.engines.openai import Engine
+from gateway.protocols.request import Request
+from gateway.runtime.discovery import Discovery
+
+NEAR = 0.8  # of a context
+HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact count
+
+
+def worth_counting(request: Request, demand: Demand, route: Route) -> bool:
+    """A quick test, which nearly every request fails: no token is shorter than a byte."""
+    most = demand.prompt.length + demand.prompt.fixed + (demand.max_tokens or 0)
+    return most >= route.least_context and not (demand.counted or request.text.media or request.text.batch)
+
+
+async def count_prompt(request: Request, demand: Demand, route: Route, discovery: Discovery) -> dict[str, int]:
+    """The prompt's tokens on each lane whose limit it is near. Lanes of one model and build are asked once."""
+    alike: defaultdict[object, list[Lane]] = defaultdict(list)
+    for lane in route.all_lanes:
+        if lane.state is State.UP and _is_near_limit(demand, lane, engine := discovery.watcher_of(lane).engine):
+            alike[engine.name, lane.model, lane.facts and lane.facts.build].append(lane)
+    counted: dict[str, int] = {}
+
+    async def count(lanes: list[Lane]) -> None:
+        with suppress(Fault):  # the lane will say so itself, if the prompt is too long
+            body = request.for_lane(lanes[0].model, request.stream)
+            if tokens := await discovery.watcher_of(lanes[0]).engine.count(body, request.api):
+                counted.update(dict.fromkeys((lane.name for lane in lanes), tokens))
+
+    await asyncio.gather(*map(count, alike.values()))
+    return counted
+
+
+def _is_near_limit(demand: Demand, lane: Lane, engine: Engine) -> bool:
+    if not (lane.context and lane.loaded and engine.counts):
+        return False
+    prompt = lane.profile.tokenizer.at_most(demand.prompt)
+    output = (demand.max_tokens or 0) if engine.limit_must_fit else 0
+    return prompt + output >= NEAR * lane.context and prompt < HOPELESS * lane.context
