@@ -3,12 +3,15 @@
 import asyncio
 import signal
 
+import pytest
+
 from gateway.simulator import Curve, Fault, Script, words
 from tests.harness import CHAT, chat_config, until
 
 JSON = "application/json"
 
 
+@pytest.mark.virtual_clock
 async def test_a_lane_that_says_it_is_busy_is_waited_for(engines, front):
     engine = await engines(dialect="openai", fault=Fault("status", status=429, message="Too many requests", times=4))
     gateway = await front(engine)
@@ -16,6 +19,7 @@ async def test_a_lane_that_says_it_is_busy_is_waited_for(engines, front):
     assert "rests for" not in gateway.log
 
 
+@pytest.mark.virtual_clock
 async def test_a_lane_that_stays_busy_gives_a_429(engines, front):
     gateway = await front(await engines(dialect="openai", fault=Fault("status", status=429)), max_wait=0.7)
     reply = await gateway.chat("chat")
@@ -42,6 +46,7 @@ async def test_an_engines_remedy_reaches_the_caller(engines, front):
     assert (reply.code, "raise --max-model-len" in reply.error["message"]) == ("context_length_exceeded", True)
 
 
+@pytest.mark.virtual_clock
 async def test_waiters_ride_out_a_restart_of_their_lane(engines, front):
     engine = await engines(slots=1, fault=Fault("hang", after=1, times=1))
     gateway = await front(engine)

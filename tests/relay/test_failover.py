@@ -65,6 +65,7 @@ async def test_a_lanes_mistyped_event_is_never_the_gateways_own_failure(engines,
         assert (reply.status, reply.code in (None, "lane_failed")) == (200, True), reply
 
 
+@pytest.mark.virtual_clock
 async def test_a_dead_process_is_passed_over_until_it_returns(engines, front):
     engine = await engines()
     gateway = await front(engine, fallback=[await engines()])
@@ -75,6 +76,7 @@ async def test_a_dead_process_is_passed_over_until_it_returns(engines, front):
     assert (await gateway.chat("chat")).lane == "a"
 
 
+@pytest.mark.virtual_clock
 async def test_comments_and_empty_events_do_not_put_off_the_first_tokens_deadline(engines, front):
     engine = await engines(
         scripts={CHAT: Script([b": ping\n\n", sse(chunk(role="assistant", content="")), 0.05] * 2000)}
@@ -112,6 +114,7 @@ async def test_a_retry_waits_for_room_like_any_request(engines, front):
     assert busy.peak == 1
 
 
+@pytest.mark.virtual_clock
 async def test_waiters_are_told_when_their_last_lane_stays_dead(engines, front):
     engine = await engines(slots=1, fault=Fault("hang", after=1))
     gateway = await front(engine)
@@ -138,6 +141,7 @@ async def rested(engines, front, *, spare_is_fallback=False):
 
 
 @pytest.mark.parametrize("spare_is_fallback", [False, True], ids=["beside an equal", "beside a fallback"])
+@pytest.mark.virtual_clock
 async def test_a_failing_lane_rests_until_one_trial_passes(engines, front, spare_is_fallback):
     engine, gateway = await rested(engines, front, spare_is_fallback=spare_is_fallback)
     trials = []
@@ -174,6 +178,7 @@ async def test_one_clients_bad_requests_do_not_rest_a_lane(engines, front, setti
     assert (await gateway.chat("chat")).whole
 
 
+@pytest.mark.virtual_clock
 async def test_a_lane_that_is_always_loading_behind_green_probes_is_given_up_on(engines, front):
     gateway = await front(await engines(scripts={CHAT: capture("llamacpp/chat_loading")}), max_wait=0.5)
     async with asyncio.timeout(20):

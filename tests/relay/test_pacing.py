@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from gateway.simulator import Fault, words
 from tests.harness import until
 
@@ -35,12 +37,14 @@ async def test_after_a_heartbeat_an_error_is_an_event(engines, front):
     assert (reply.status, reply.code, reply.done, reply.cut) == (200, "lane_failed", False, False)
 
 
+@pytest.mark.virtual_clock
 async def test_a_queued_request_is_sent_nothing(engines, front):
     gateway = await front(await engines(slots=1, fault=Fault("hang", after=1)), max_wait=0.4, timeouts=QUICK)
     async with gateway.running("chat"):
         assert (await gateway.chat("chat", stream=True)).status == 429
 
 
+@pytest.mark.virtual_clock
 async def test_nor_is_one_that_does_not_stream(engines, front):
     gateway = await front(await engines(fault=Fault("hang")), timeouts=QUICK | {"first_token": 0.4})
     assert (await gateway.chat("chat")).status == 504

@@ -10,6 +10,8 @@ from gateway.simulator import Curve, Fault
 from tests.harness import until
 from tests.runtime.replica import Replica, config_of
 
+pytestmark = pytest.mark.virtual_clock
+
 
 @pytest.fixture
 async def behind(rig):

@@ -1,9 +1,12 @@
 """A reply that the lane does not stream cannot be timed, but it can raise a doubt."""
 
+import pytest
+
 from gateway.simulator import Curve
 from tests.harness import CHAT, until, user
 
 
+@pytest.mark.virtual_clock
 async def test_a_slow_whole_reply_brings_a_probe_and_the_lane_is_left(engines, front):
     fast, steady = await engines(curve=Curve({1: 300})), await engines(curve=Curve({1: 150}))
     gateway = await front(fast, steady, floor=70)
