@@ -25,22 +25,23 @@ class Sample:
 class _Regression:
     """Weighted least squares of step on context. Each batch size is centred on its own means, so g needs no model."""
 
-    def __init__(self, groups: Iterable[Collection[Sample]]) -> None:
+    def __init__(self, groups: Iterable[Collection[Sample]], unit_step: float) -> None:
         self.covariance = self.context_variance = self.step_variance = 0.0
         self.freedom = -1  # the slope takes one degree
         for samples in groups:
-            self._add(samples)
+            self._add(samples, unit_step)
 
-    def _add(self, samples: Collection[Sample]) -> None:
+    def _add(self, samples: Collection[Sample], unit_step: float) -> None:
         total = sum(sample.weight for sample in samples)
         mean_context = sum(sample.context * sample.weight for sample in samples) / total
         mean_step = sum(sample.step * sample.weight for sample in samples) / total
+        precision = min(unit_step / mean_step, 1) ** 2  # errors are relative, so a long step says less
         self.freedom += len(samples) - 1
         for sample in samples:
             context, step = sample.context - mean_context, sample.step - mean_step
-            self.covariance += sample.weight * context * step
-            self.context_variance += sample.weight * context**2
-            self.step_variance += sample.weight * step**2
+            self.covariance += sample.weight * precision * context * step
+            self.context_variance += sample.weight * precision * context**2
+            self.step_variance += sample.weight * precision * step**2
 
     def certain_slope(self) -> float | None:
         if self.covariance <= 0 or self.context_variance <= MEASURED_WEIGHT or self.freedom < MIN_DEGREES_OF_FREEDOM:
@@ -62,14 +63,14 @@ class ContextCost:
         self._last_certain: float | None = None
 
     def fit(self, by_batch: Mapping[int, Collection[Sample]]) -> None:
-        regression = _Regression(by_batch.values())
+        unit_step = quantile((sample.step, sample.weight) for sample in by_batch[min(by_batch)])
+        regression = _Regression(by_batch.values(), unit_step)
         if slope := regression.certain_slope():
             self._last_certain = slope
         elif self._last_certain:
             slope = regression.slope_near(self._last_certain, MEASURED_WEIGHT)
         else:
-            step = quantile((sample.step, sample.weight) for sample in by_batch[min(by_batch)])
-            slope = regression.slope_near(PUBLISHED_STEPS_PER_TOKEN * step, PUBLISHED_WEIGHT)
+            slope = regression.slope_near(PUBLISHED_STEPS_PER_TOKEN * unit_step, PUBLISHED_WEIGHT)
         whole_step = min(sample.step / max(sample.context, 1) for group in by_batch.values() for sample in group)
         self.seconds_per_token = max(min(slope, MAX_SHARE_OF_STEP * whole_step), 0)
 
