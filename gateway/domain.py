@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 
 OWN_ROUTE = "(probe)"  # what status shows as the route of the gateway's own requests
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
+OVERDUE, OVERDUE_GRACE = 1.1, 0.25  # a read is overdue after so many times its predicted time, and so many seconds more
 FLOOR_TOKENS = 16  # a floor applies to replies of at least this many tokens
 
 
@@ -73,6 +74,7 @@ class Code(StrEnum):
     HELD = "held"  # the queue
     KEY_LIMIT = "key_limit"
     CACHE = "cache"
+    PAUSING = "pausing"  # other work is making way for it
     NOT_CHOSEN = "not_chosen"
 
 
@@ -144,6 +146,24 @@ class Purpose(Enum):
     CALIBRATION = auto()
 
 
+class PauseCause(StrEnum):
+    PRIORITY = "priority"  # a more urgent request needs its place
+    START = "start"  # a long read gives way to an equal's start target
+    FLOOR = "floor"  # it spends a reserve that is running out, or keeps a floor from being reached
+
+
+class Resume(NamedTuple):
+    """What a paused request takes to its next attempt."""
+
+    lane: str  # the id of the lane that has it cached
+    paused_at: float
+    read: int = 0  # tokens that were in that cache then, by estimate
+    first_at: float | None = None  # when the answer's first token came, if it has
+    written: int = 0  # tokens, over all attempts
+    waited: float = 0  # seconds in the queue, before and between them
+    wasted: float = 0  # prompts' worth of reading that its pauses are expected to have lost
+
+
 class OwnRoute(NamedTuple):
     """The route that has one lane alone, for the gateway's own requests."""
 
@@ -164,6 +184,10 @@ class Demand:
     max_wait: float = math.inf  # the setting behind that
     retry: bool = False  # it has had a lease before
     has_queued: bool = False  # before an earlier attempt
+    resume: Resume | None = None  # it has been paused, so that at its deadline it goes first instead
+    start_within: float | None = None  # seconds from `arrived` to its first token
+    refuse_late: bool = False
+    pausable: bool = False  # after its first token, as far as the request itself can tell
     purpose: Purpose = Purpose.CLIENT
     api: Api = Api.CHAT
     prompt: Prompt = field(default_factory=Prompt)
@@ -221,6 +245,32 @@ class Lease:
     counted_at: float = 0
     request: str = ""  # the id of its request
     set_aside: int = POOL_OUTPUT
+    # For pausing. The defaults are those of a lease that cannot be paused, as a replica of release 0.1 writes them.
+    priority: int = Priority.NORMAL
+    stoppable: bool = False  # it may be paused before its first token
+    pausable: bool = False  # and after it
+    protected_for: float = 0  # seconds from `admitted_at` in which only a floor's defence may pause it
+    start_by: float | None = None  # seconds from `admitted_at` within which its first token is due
+    carried: float | None = None  # its reserve at `admitted_at`, if it resumes an answer that has a floor
+    read_from: float | None = None  # seconds from `admitted_at` after which `stall` runs down
+    whole_stall: float = 0  # `stall` if nothing is cached
+    read_step: float = 0  # seconds of its read that cannot be stopped once begun
+    sliced: bool = False
+    loss: float = 1  # the share of its work so far that a pause is expected to lose
+
+    @property
+    def name(self) -> str:
+        """Unique among replicas."""
+        return f"{self.request} {self.id}"
+
+    def stall_left(self, now: float) -> float:
+        """Seconds of its read that are still to come. One that is overdue has probably missed the cache."""
+        if not self.reading(now):
+            return 0
+        elapsed = 0 if self.read_from is None else now - self.admitted_at - self.read_from
+        if elapsed > OVERDUE * self.stall + OVERDUE_GRACE:
+            return max(self.whole_stall - elapsed, min(2 * self.read_step, self.whole_stall))
+        return max(self.stall - max(elapsed, 0), min(self.stall, OVERDUE_GRACE))
 
     @property
     def writes(self) -> bool:
@@ -246,6 +296,8 @@ class Hold:
     wide: bool  # whether it covers the lane's neighbours and exclusive partners too
     priority: int
     since: float
+    pause: str = ""  # instead of a claim: the name of a lease that its replica is asked to pause
+    cause: str = ""  # of that
 
 
 @dataclass(frozen=True, slots=True)

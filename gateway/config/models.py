@@ -35,6 +35,8 @@ HASH_PREFIX = slips.HASH_PREFIX
 # What `echo -n "$UNSET" | sha256sum` prints, and the same without -n.
 HASHES_OF_NOTHING = [HASH_PREFIX + hashlib.sha256(nothing).hexdigest() for nothing in (b"", b"\n")]
 
+PauseName = Literal["auto", "never"]
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
@@ -202,6 +204,12 @@ class Route(Section):
     """The default priority of its requests."""
     max_wait: SecondsOrZero = 240
     """Seconds that a request may wait in the queue."""
+    start_within: Seconds | None = None
+    """The start target: seconds from a request's arrival to its first token."""
+    late: Literal["serve", "refuse"] = "serve"
+    """What happens to a request that is predicted to miss its start target."""
+    pause: PauseName = "auto"
+    """With `never`, an answer is not paused once it has begun."""
     continuation: Literal["same-model", "any", "never"] = "same-model"
     """Which of `lanes` may finish a broken stream."""
     dispatch: Dispatch | None = None
@@ -248,6 +256,12 @@ class Key(Section):
     """Both its default priority and its ceiling."""
     floor: Floor | None = None
     """Replaces the route's floor."""
+    max_floor: Floor | None = None
+    """The highest floor that its requests may ask for. A higher one is lowered to it."""
+    start_within: Seconds | None = None
+    """Replaces the route's start target."""
+    pause: PauseName = "auto"
+    """With `never`, its answers are not paused once they have begun."""
     max_streams: Count | None = None
     """Requests that it may have running; more wait."""
     admin: bool = False

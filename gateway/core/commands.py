@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gateway.core.lane import Lane
 from gateway.core.speed.sampler import StreamProgress
-from gateway.domain import NO_USAGE, CacheChange, Code, Demand, Kind, Lease, Reason, Refusal, Usage
+from gateway.domain import NO_USAGE, CacheChange, Code, Demand, Kind, Lease, PauseCause, Reason, Refusal, Usage
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +38,13 @@ class Refuse(NamedTuple):
     wait: Wait
 
 
+class Pause(NamedTuple):
+    """End this attempt as `Paused`, or report that it cannot be."""
+
+    grant: Grant
+    cause: PauseCause
+
+
 class Probe(NamedTuple):
     """Send these requests of the gateway's own, all at once. They have their leases, on one lane."""
 
@@ -60,7 +67,7 @@ class Warn(NamedTuple):
     message: str
 
 
-Command = Start | Refuse | Probe | ShareCache | SaveProfile | Warn
+Command = Start | Refuse | Pause | Probe | ShareCache | SaveProfile | Warn
 
 
 class Finished(NamedTuple):

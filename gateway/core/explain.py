@@ -14,14 +14,16 @@ CHOSEN = "chosen"
 
 
 def explain(queue: Queue, route: Route, demand: Demand, now: float) -> dict[str, Any]:
-    waiter = Waiter(demand, turn=float("inf"))
-    outcome = queue.decide(waiter, now).verdict
+    waiter = queue.waiter_for(demand, now)
+    decision = queue.decide(waiter, now)
+    outcome = decision.verdict or decision.after_pauses
     chosen = outcome if isinstance(outcome, Offer) else None
     if chosen:
         below = (
             f", below the floor of {demand.floor:g} tok/s, which no lane reaches" if chosen.floor < demand.floor else ""
         )
-        verdict, message = "start", f"It would start now on {chosen.lane.name}{below}."
+        pauses = f", pausing {len(chosen.victims)} of the requests there" if chosen.victims else ""
+        verdict, message = "start", f"It would start now on {chosen.lane.name}{below}{pauses}."
     elif isinstance(outcome, Refusal):
         verdict, message = "refuse", f"It would be refused with {outcome.status} {outcome.code}: {outcome.message}"
     else:
@@ -38,6 +40,9 @@ def explain(queue: Queue, route: Route, demand: Demand, now: float) -> dict[str,
         "outcome": verdict,
         "lane": chosen.lane.name if chosen else None,
         "message": message,
+        "predicted_start": queue.predicted_start(waiter, chosen, now),
+        "start_within": demand.start_within,
+        "pauses": len(chosen.victims) if chosen else 0,
         "lanes": [_verdict(lane, route, waiter, chosen, now) for lane in route.all_lanes],
         "parts": [],
     }

@@ -58,7 +58,7 @@ class Fleet:
     @property
     def has_finished_lanes(self) -> bool:
         """Whether the last stream of a removed lane has ended."""
-        return len(self.by_id) > len(self.lanes) and any(n.removed and not n.leases for n in self.by_id.values())
+        return len(self.by_id) > len(self.lanes) and any(n.removed and not n.in_use for n in self.by_id.values())
 
     def configure(self, config: models.Config, servers: Mapping[str, ServerReport], gpu_faults: GpuFaults) -> None:
         """`servers` are by key under `lanes`. It takes effect at the next `rebuild`."""
@@ -89,7 +89,7 @@ class Fleet:
         lane.limits = limits_of(lane)
         if not lane.loaded:
             lane.cache.clear()
-        lane.cache.shared = lane.server.engine.shares_cache
+        lane.cache.engine_keeps = lane.server.engine.keeps_prompts
         declared = lane.settings.speed
         lane.profile.curve.declared = 1 / declared.decode if declared.decode else None
         lane.profile.declared_prefill = declared.prefill
@@ -124,7 +124,7 @@ class Fleet:
             self.lanes[name] = self.by_id[lane.id] = lane
         for lane in previous.values():
             lane.removed = lane.id not in self.by_id
-            if lane.removed and lane.leases:  # it still loads its neighbours
+            if lane.removed and lane.in_use:  # it still loads its neighbours, and its answers must end
                 self.by_id[lane.id] = lane
         self._served = defaultdict(list)
         for lane in self.by_id.values():
@@ -201,6 +201,18 @@ class Fleet:
                 listed[lane].append(route.name)
         for lane in self.by_id.values():
             lane.routes = tuple(listed[lane])
+            lane.urgent = any(self.routes[name].is_urgent for name in lane.routes)
+        _name_groups(self.routes)
+
+
+def _name_groups(routes: dict[str, Route]) -> None:
+    """Routes that contend for hardware, directly or through others, get the name of the first of them."""
+    for first in routes.values():
+        found = [] if first.group else [first]
+        while found:
+            route = found.pop()
+            route.group = first.name
+            found += [routes[name] for name in route.rivals if not routes[name].group and routes[name] not in found]
 
 
 def _routes_by_model(lanes: Iterable[Lane]) -> Iterator[Route]:

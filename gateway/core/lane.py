@@ -91,10 +91,13 @@ class Lane:
     neighbours: tuple["Lane", ...] = ()
     partners: tuple["Lane", ...] = ()  # those with the same `exclusive` name
     routes: tuple[str, ...] = ()
+    urgent: bool = False  # one of its routes has a floor or a start target
     removed: bool = False  # from the config; it stays until its streams have ended
     # The lease book's:
     leases: list[Lease] = field(default_factory=list)  # of all replicas
     holds: list[Hold] = field(default_factory=list)  # of the other replicas
+    paused: set[str] = field(default_factory=set)  # the ids of this replica's requests that wait to resume from it
+    paused_read: tuple[float, float] = (0, 0)  # when a read was last paused, and by when its step will have ended
     cache: PromptCache = field(default_factory=PromptCache)
     profile: Profile = field(default_factory=Profile)
     # Kept by `health` and `probing`:
@@ -185,6 +188,10 @@ class Lane:
         return self.state is State.UP and self.loaded and not self.probes_paused and Api.CHAT not in self.limits.lacks
 
     @property
+    def in_use(self) -> bool:
+        return bool(self.leases or self.paused)
+
+    @property
     def idle(self) -> bool:
         """Whether its hardware is: neighbours count."""
         return not self.leases and not any(lane.leases for lane in self.neighbours)
@@ -192,11 +199,20 @@ class Lane:
     def prompt_tokens(self, demand: Demand) -> int:
         return demand.counted.get(self.name) or self.profile.tokenizer.estimate(demand.prompt)
 
-    def load(self, now: float) -> Load:
-        if not self.leases:
+    def settling(self, now: float) -> float:
+        """Seconds for which it may still be in the step of a read that has been paused. Any token shows its end."""
+        paused_at, ends_by = self.paused_read
+        if now >= ends_by or any(lease.watched and lease.counted_at > paused_at for lease in self.leases):
+            return 0
+        return ends_by - now
+
+    def load(self, now: float, leases: list[Lease] | None = None) -> Load:
+        """Of these leases, or else of all."""
+        leases = self.leases if leases is None else leases
+        if not leases:
             return IDLE
         batch, context, pool, floor, stall, writing = 0, 0.0, 0.0, 0.0, 0.0, False
-        for lease in self.leases:
+        for lease in leases:
             tokens = lease.tokens_at(now)
             batch += lease.slots
             context += (lease.prompt_tokens + tokens) * lease.slots
@@ -205,7 +221,7 @@ class Lane:
             if lease.floor > floor:
                 floor = lease.floor
             if lease.reading(now):
-                stall += lease.stall
+                stall += lease.stall_left(now)
             writing = writing or lease.writes
         return Load(batch, context, pool, floor, stall, writing)
 

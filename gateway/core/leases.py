@@ -1,18 +1,25 @@
 """The lease book: who is on which lane, on this replica and on the others."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from gateway.core import rules
-from gateway.core.commands import Dropped, Grant, Outcome
+from gateway.core import pausing, prefill, rules
+from gateway.core.commands import Dropped, Grant, Outcome, Paused
 from gateway.core.fleet import Fleet
 from gateway.core.lane import Lane
+from gateway.core.pauses import Leaving
 from gateway.core.ranking import note_home
+from gateway.core.reserves import carried_reserve
 from gateway.core.rules import Offer
+from gateway.core.shares import Group
 from gateway.core.speed.sampler import SpeedSampler
-from gateway.domain import CacheChange, Demand, Hold, Lease, Prompt
+from gateway.core.waiter import Waiter
+from gateway.domain import OWN_ROUTE, CacheChange, Hold, Lease, Prompt
+
+FOR_GOOD = 1e9  # seconds; JSON has no infinity
 
 
 class Replicas(NamedTuple):
@@ -32,19 +39,38 @@ class LeaseBook:
         self.streams: Counter[str] = Counter()  # by key name, on all replicas
         self.holds: dict[str, list[Hold]] = {}  # the others', by what they hold: a lane's id, or a key
         self.sampler = SpeedSampler()
+        self.leaving = Leaving()
         self._fleet = fleet
+        self._groups: dict[str, Group] = {}
+        self._group_of: dict[Lease, Group] = {}
         self._others: Mapping[str, Lease] = {}
         self._numbers = count()
 
-    def grant(self, offer: Offer, demand: Demand, now: float) -> tuple[Grant, CacheChange]:
-        lane, lease = offer.lane, rules.lease_for(offer, demand, str(next(self._numbers)), now)
+    def group(self, name: str, now: float) -> Group:
+        if name not in self._groups:
+            self._groups[name] = Group()
+        self._groups[name].count(now)
+        return self._groups[name]
+
+    def count_shares(self, now: float) -> None:
+        for group in self._groups.values():
+            group.count(now)
+
+    def grant(self, offer: Offer, waiter: Waiter, now: float) -> tuple[Grant, CacheChange]:
+        lane, demand = offer.lane, waiter.demand
+        lease = _lease_for(offer, waiter, str(next(self._numbers)), now)
+        waiter.group.count(now)
+        waiter.group.begin_running(demand.priority, demand.key, lane.id, lease.slots)
+        self._group_of[lease] = waiter.group
         lane.leases.append(lease)
         self.streams[lease.key] += 1
         rules.apply_stall(lane, lease, now)
         change = CacheChange(lane.id, demand.prompt.prefixes, demand.prompt.length, lane.slots - len(lane.leases))
         lane.cache.apply(change, lane.limits.context_pool)
         progress = self.sampler.start(lane, lease, demand.prompt, now, trusted=demand.synthetic)
-        first_at = now + offer.ahead + (offer.prefill or 0)
+        if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
+            self.sampler.disturb(lane, now, prefill=True)
+        first_at = now + offer.first_token_in
         self.own[lease] = grant = Grant(demand, lane, lease, progress, offer.speed, first_at)
         return grant, change
 
@@ -56,6 +82,14 @@ class LeaseBook:
             del self.own[lease]
             lane.leases.remove(lease)
             self.streams[lease.key] -= 1
+            self.leaving.discard(lease)
+            group = self._group_of.pop(lease)
+            group.count(now)
+            group.end_running(grant.demand.priority, lease.key, lane.id, lease.slots)
+        if isinstance(outcome, Paused) and lease.reading(now):
+            lane.paused_read = now, now + min(lease.read_step, lease.stall_left(now))
+            rules.refund_stall(lane, lease, now)
+        _learn_about_cache(grant, usage.cached)
         was_cached = isinstance(outcome, Dropped) and not outcome.sent and lease.uncached < lease.prompt_tokens
         if not (grant.progress.events or usage.prompt or was_cached):
             return None
@@ -63,6 +97,18 @@ class LeaseBook:
         change = CacheChange(lane.id, prompt.prefixes, prompt.length, tokens=tokens)
         lane.cache.apply(change, lane.limits.context_pool)
         return change
+
+    def note_slice(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> None:
+        """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
+        lane, lease = grant.lane, grant.lease
+        self.sampler.disturb(lane, now, prefill=True)
+        others = (each for near in (lane, *lane.neighbours) for each in near.leases if each is not lease)
+        if not any(each.reading(now) for each in others) and lane.paused_read[1] < now - seconds:
+            lane.profile.add_prefill(read, seconds)
+        per_token = (lane.profile.prefill_seconds(total) or 0) / total * lane.profile.stall_factor
+        lease.prompt_tokens, lease.uncached = total, max(total - done, 1)
+        lease.stall, lease.whole_stall = lease.uncached * per_token, total * per_token
+        lease.read_from = now - lease.admitted_at
 
     def hear(self, news: Replicas, now: float) -> tuple[list[Lane], set[str]]:
         """Returns the lanes that have changed, and the keys that have had a stream end."""
@@ -78,6 +124,7 @@ class LeaseBook:
         for lease in news.admitted:
             if lane := self._fleet.by_id.get(lease.lane):
                 rules.apply_stall(lane, lease, now)
+        self.leaving.keep_unanswered(news.leases.values(), now)
         for change in news.cache_changes:
             self._replay(change)
         for held in self._take_holds(news.holds):
@@ -100,6 +147,8 @@ class LeaseBook:
         assert either
         self.streams[either.key] += bool(new) - bool(old)
         if lane := self._fleet.by_id.get(either.lane):
+            if old and not new and old.reading(now):
+                lane.paused_read = now, now + min(old.read_step, old.stall_left(now)) * (old in self.leaving)
             if old:
                 lane.leases.remove(old)
             if new:
@@ -124,3 +173,43 @@ class LeaseBook:
             lane.cache.apply(change, lane.limits.context_pool)
             for name in lane.routes:
                 note_home(self._fleet.routes[name], Prompt(prefixes=change.prefixes), lane)
+
+
+def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease:
+    demand, lane, read, step = waiter.demand, offer.lane, offer.read, offer.steps[offer.lane]
+    return Lease(
+        id=lease_id,
+        lane=lane.id,
+        admitted_at=now,
+        key=demand.key,
+        route=demand.route if isinstance(demand.route, str) else OWN_ROUTE,
+        floor=offer.floor,
+        slots=demand.choices,
+        prompt_tokens=read.tokens,
+        max_tokens=demand.max_tokens,
+        uncached=read.uncached,
+        stall=read.stall,
+        step=step.planned if step else 0,
+        request=demand.id,
+        set_aside=demand.set_aside,
+        priority=demand.priority,
+        stoppable=not demand.synthetic,
+        pausable=demand.pausable and lane.may_continue,
+        protected_for=FOR_GOOD if prefill.is_left_alone(demand, now) else waiter.group.turn(demand.priority),
+        start_by=waiter.start_by - now if waiter.start_by < math.inf else None,
+        carried=carried_reserve(demand, now),
+        read_from=offer.ahead,
+        whole_stall=read.whole_stall,
+        read_step=read.step,
+        sliced=read.sliced,
+        loss=lane.cache.loss if demand.writes else 1,
+    )
+
+
+def _learn_about_cache(grant: Grant, cached: int | None) -> None:
+    lease = grant.lease
+    expected = lease.prompt_tokens - lease.uncached
+    if grant.demand.resume:
+        pausing.learn_price(grant, cached)
+    elif cached is not None and expected > lease.prompt_tokens / 2 and not lease.sliced:
+        grant.lane.cache.note_prediction(hit=cached > expected / 2)

@@ -13,6 +13,8 @@ TEMPLATE_TOKENS, MESSAGE_TOKENS = 16, 5
 SHORTEST_PREFIX = 512  # bytes; reading less again costs too little to matter
 PREFIX_GROWTH = 1.3
 SHARED_PROMPTS = 64
+CACHE_MEMORY = 8  # requests over which a hit rate or a loss is averaged
+LEAST_HIT_RATE = 0.5
 
 _KINDS = bytes(
     ord("f" if byte > 127 else "a" if chr(byte) in string.ascii_lowercase else " " if byte == 32 else "s")
@@ -93,13 +95,30 @@ class Tokenizer:
 class PromptCache:
     """The prompts that a lane probably still holds.
 
-    A slot keeps its last prompt until its next request, and lends it to no other slot. With `shared` (vLLM's
-    blocks), using a prompt does not use it up. Guessing low is safe: a stall is then shorter than predicted.
+    A slot keeps its last prompt until its next request, and lends it to no other slot. With `shared` (vLLM's blocks,
+    llama.cpp's cache in RAM), a prompt outlives its slot. That can be switched off unseen, so it is checked.
     """
 
     def __init__(self) -> None:
-        self.shared = False
+        self.engine_keeps = False  # by its kind, the engine is expected to be `shared`
+        self._hit_rate = 1.0  # of the hits that were predicted
+        self._loss: float | None = None
         self._prompts: list[tuple[frozenset[bytes], int]] = []  # (hashes, tokens), oldest first
+
+    @property
+    def shared(self) -> bool:
+        return self.engine_keeps and self._hit_rate > LEAST_HIT_RATE
+
+    @property
+    def loss(self) -> float:
+        """The price of a pause: the share of a request's cached tokens that must be read again when it resumes."""
+        return (0 if self.shared else 1) if self._loss is None else self._loss
+
+    def note_resume(self, lost: float) -> None:
+        self._loss = self.loss + (lost - self.loss) / CACHE_MEMORY
+
+    def note_prediction(self, hit: bool) -> None:
+        self._hit_rate += (hit - self._hit_rate) / CACHE_MEMORY
 
     def share_of(self, prompt: Prompt) -> float:
         return self._best(prompt)[0] / prompt.length if self._prompts and prompt.prefixes else 0

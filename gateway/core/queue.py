@@ -4,18 +4,20 @@ When a lane changes, only the fronts of the lines that want it are looked at aga
 grow with the queue or the fleet.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from gateway.core import ranking
+from gateway.core import forecast, pausing, ranking
 from gateway.core.fleet import Fleet
 from gateway.core.holds import Holds
 from gateway.core.lane import Lane
 from gateway.core.leases import LeaseBook
 from gateway.core.lines import Lines
 from gateway.core.ranking import Tier
-from gateway.core.route import Route
-from gateway.core.rules import Offer, consider, unable
+from gateway.core.route import DEFAULT_SETTINGS, Route
+from gateway.core.rules import Offer, unable
 from gateway.core.waiter import Waiter
 from gateway.domain import Code, Demand, OwnRoute, Reason, Refusal, RouteId
 
@@ -25,6 +27,7 @@ class Decision(NamedTuple):
     obstacles: Mapping[Lane, Reason] = {}  # of the lanes that were looked at, those that did not pass
     offers: Sequence[Offer] = ()  # and those that did
     awaited: Mapping[Lane, Reason] = {}  # those of the obstacles that waiting can cure
+    after_pauses: Offer | None = None  # what it will take once that offer's victims have gone
 
 
 class Queue:
@@ -46,40 +49,59 @@ class Queue:
             if route := self._fleet.route(name):
                 self._changed |= dict.fromkeys(route.all_lanes)
 
+    def waiter_for(self, demand: Demand, now: float) -> Waiter:
+        route = self._fleet.route(demand.route)
+        waiter = Waiter(demand, self._book.group(route.group if route else "", now))
+        waiter.group.level(demand.priority, demand.key)
+        return waiter
+
     def arrive(self, waiter: Waiter, now: float) -> Decision:
-        """With no verdict, it now waits until it is removed."""
+        """Unless it starts or is refused, it now waits until it is removed."""
         demand = waiter.demand
-        if (route := self._fleet.route(demand.route)) is None:
+        if (route := self._route_of(demand)) is None:
             return _route_removed(demand)
-        if not self.waiters or self._lines.place(waiter, route):
+        if self._lines.would_be_at_front(waiter, route):
             decision = self._decide_and_hold(waiter, now)
         else:
-            tier, waiter.cause = ranking.choose_tier(route, demand, now), Code.HELD
-            decision = Decision(tier if isinstance(tier, Refusal) else None)
+            waiter.cause = Code.HELD
+            decision = Decision(ranking.hopeless(route, demand, now) or self._too_late(waiter, None, now))
         if decision.verdict is None:
-            if not self.waiters:
-                self._lines.place(waiter, route)
             self.waiters[demand] = waiter
-            self._lines.add(waiter)
+            self._lines.add(waiter, route)
+            waiter.group.begin_waiting(demand.priority, demand.key, len(route.lanes))
         return decision
 
-    def remove(self, waiter: Waiter) -> None:
+    def remove(self, waiter: Waiter, now: float) -> None:
         self._let_lane_go(waiter)
         self._let_key_go(waiter)
         if self.waiters.pop(waiter.demand, None):
             self._lines.remove(waiter)
+            waiter.group.count(now)
+            waiter.group.end_waiting(waiter.demand.priority, waiter.demand.key)
+
+    def predicted_start(self, waiter: Waiter, offer: Offer | None, now: float) -> float | None:
+        """Seconds from now to its first token, counting the queue ahead. None while no lane is able."""
+        if offer:
+            return offer.first_token_in
+        route, lanes = self._route_of(waiter.demand), self._able_lanes(waiter.demand, now)
+        if not (route and lanes):
+            return None
+        ahead = self._lines.ahead_of(waiter, route)
+        return forecast.likely_start(route, lanes, waiter.demand, ahead, now)
 
     def advance(self, now: float, everyone: bool = False) -> Iterator[tuple[Waiter, Decision]]:
         """The caller must remove a waiter that has a verdict, and record its lease, before asking for the next."""
         while self.waiters and (self._changed or everyone):
             scope, self._changed = None if everyone else self._changed, {}
             moved_up = False
-            for waiter in self._lines.fronts(self._routes_wanting(scope), now):
-                if scope is not None and all(self._is_closed(lane, waiter, now) for lane in scope):
+            self._book.count_shares(now)
+            for waiter in self._lines.fronts(self._routes_wanting(scope)):
+                if scope is not None and all(self._is_closed(lane, waiter) for lane in scope):
                     break
                 decision = self._decide_and_hold(waiter, now, scope)
-                moved_up = moved_up or decision.verdict is not None
                 yield waiter, decision
+                if moved_up := decision.verdict is not None:
+                    break  # its key's standing has changed, and with it the order
             everyone = everyone and moved_up
             if moved_up and scope:
                 self._changed |= scope
@@ -88,18 +110,22 @@ class Queue:
     def decide(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
         """Looks at the lanes in `scope`, or at all. It changes nothing but the waiter's reasons."""
         demand = waiter.demand
-        if (route := self._fleet.route(demand.route)) is None:
+        if (route := self._route_of(demand)) is None:
             return _route_removed(demand)
         tier = ranking.choose_tier(route, demand, now, has_queued=demand.has_queued or waiter.cause is not None)
+        if isinstance(tier, Refusal) and (home := self._home_of(demand)) and not unable(home, demand, 0, now, True):
+            tier = Tier((home,), demand.floor, resuming=True)
         obstacles: dict[Lane, Reason] = {}
         if isinstance(tier, Refusal) or tier.lanes is not route.lanes:
             scope = None
             obstacles = {lane: why for lane in route.all_lanes if (why := unable(lane, demand, demand.floor, now))}
-        waiter.key_limit = None if isinstance(tier, Refusal) else self._key_limit(waiter, now)
+        waiter.key_limit = None if isinstance(tier, Refusal) else self._key_limit(waiter)
         if isinstance(tier, Refusal) or waiter.key_limit:
             decision = Decision(tier if isinstance(tier, Refusal) else None, obstacles)
         else:
             decision = self._survey(waiter, tier, _candidates(route, tier, waiter, scope), obstacles, now)
+            if scope is not None and any(map(ranking.is_long_read, decision.offers)):  # another lane may have it cached
+                decision = self._survey(waiter, tier, _candidates(route, tier, waiter, None), obstacles, now)
         for offer in decision.offers:
             waiter.reasons.pop(offer.lane.name, None)
         for lane, reason in decision.obstacles.items():
@@ -129,31 +155,71 @@ class Queue:
         slots = sum(lane.slots for lane in route.lanes) if route else 0
         return max((now - waiter.demand.arrived) / 4, len(self.waiters) / max(slots, 1))
 
+    def _home_of(self, demand: Demand) -> Lane | None:
+        return self._fleet.by_id.get(demand.resume.lane) if demand.resume else None
+
+    def _route_of(self, demand: Demand) -> Route | None:
+        """A paused answer may end on its own lane, as a running one would, whatever a reload has removed."""
+        if (route := self._fleet.route(demand.route)) or not (home := self._home_of(demand)):
+            return route
+        return Route(str(demand.route), DEFAULT_SETTINGS, (home,))
+
+    def _able_lanes(self, demand: Demand, now: float) -> list[Lane]:
+        route = self._route_of(demand)
+        tier = ranking.choose_tier(route, demand, now) if route else None
+        if not isinstance(tier, Tier):
+            return []
+        able = (lane for lane in tier.lanes if not unable(lane, demand, tier.floor, now))
+        return list(islice(able, ranking.LARGE_ROUTE))
+
+    def _too_late(self, waiter: Waiter, offer: Offer | None, now: float) -> Refusal | None:
+        """Only before its first attempt: a request that has been paused or failed is never refused for it."""
+        demand = waiter.demand
+        if not demand.refuse_late or demand.retry or demand.start_within is None:
+            return None
+        if (start := now + (self.predicted_start(waiter, offer, now) or 0)) <= waiter.start_by:
+            return None
+        message = f"Its first token is predicted after {start - demand.arrived:.1f} s, over {demand.start_within:g} s."
+        message = f"{message} {ranking.describe(waiter.obstacles)}"
+        return Refusal(429, "start_unreachable", message, retry_after=start - waiter.start_by)
+
+    def _note_if_late(self, waiter: Waiter, now: float) -> None:
+        if waiter.late or waiter.start_by == math.inf:
+            return
+        if now + forecast.earliest_start(self._able_lanes(waiter.demand, now), waiter.demand) > waiter.start_by:
+            route = self._route_of(waiter.demand) if waiter.demand in self.waiters else None
+            if route:
+                self._lines.remove(waiter)
+            waiter.late = True
+            if route:
+                self._lines.add(waiter, route)
+                self._changed |= dict.fromkeys(route.all_lanes)
+
     def _routes_wanting(self, lanes: Collection[Lane] | None) -> Iterable[RouteId]:
         if lanes is None:
             return self._lines.routes
         names: list[RouteId] = [name for lane in lanes for name in lane.routes]
         return dict.fromkeys(names + [OwnRoute(lane.id) for lane in lanes])
 
-    def _is_closed(self, lane: Lane, waiter: Waiter, now: float) -> bool:
+    def _is_closed(self, lane: Lane, waiter: Waiter) -> bool:
         """Whether nothing on this lane could change for this waiter or any later one."""
-        return lane.removed or self.holds.held_here(lane, waiter, now)
+        return lane.removed or self.holds.held_here(lane, waiter)
 
-    def _key_limit(self, waiter: Waiter, now: float) -> Reason | None:
+    def _key_limit(self, waiter: Waiter) -> Reason | None:
         key, limit = waiter.demand.key, waiter.demand.max_streams
-        if limit and self._book.streams[key] + self.holds.streams_promised_elsewhere(waiter, now) >= limit:
+        if limit and self._book.streams[key] + self.holds.streams_promised_elsewhere(waiter) >= limit:
             return Reason(Code.KEY_LIMIT, "key", f"the key `{key}` is at its limit of {limit} streams")
         return None
 
     def _survey(
         self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], obstacles: dict[Lane, Reason], now: float
     ) -> Decision:
-        demand, offers, awaited = waiter.demand, [], {}
+        demand, offers, awaited, held = waiter.demand, [], {}, {}
         for lane in lanes:
-            if reason := unable(lane, demand, tier.floor, now):
+            if reason := unable(lane, demand, 0 if tier.resuming else tier.floor, now, tier.resuming):
                 obstacles[lane] = reason
-            elif self.holds.held_here(lane, waiter, now):
-                obstacles[lane] = Reason(Code.HELD, lane.name, "held for an earlier request")
+            elif self.holds.held_here(lane, waiter):
+                obstacles[lane] = held[lane] = Reason(Code.HELD, lane.name, "held for an earlier request")
             elif isinstance(verdict := self._consider(lane, waiter, tier.floor, now), Reason):
                 obstacles[lane] = awaited[lane] = verdict
             else:
@@ -163,21 +229,28 @@ class Queue:
                     break
         if not offers:
             return Decision(None, obstacles, offers, awaited)
-        best = ranking.best(offers, demand)
-        if preferred := ranking.worth_waiting_for(best, awaited, demand, now):
+        best = ranking.best(offers, demand, waiter.start_by - now)
+        if preferred := ranking.worth_waiting_for(best, awaited | held, demand, now, waiter.start_by):
             lane, why_not_best = preferred
             obstacles |= {best.lane: why_not_best} if why_not_best else {}
-            return Decision(None, obstacles, offers, {lane: awaited[lane]})
+            return Decision(None, obstacles, offers, {lane: awaited[lane]} if lane in awaited else {})
+        if best.victims:
+            making_way = Reason(Code.PAUSING, best.lane.name, "other work is being paused for it")
+            return Decision(None, obstacles | {best.lane: making_way}, offers, {best.lane: making_way}, best)
         return Decision(best, obstacles, offers)
 
     def _consider(self, lane: Lane, waiter: Waiter, floor: float, now: float) -> Offer | Reason:
-        verdict = consider(lane, waiter.demand, floor, now)
-        if isinstance(verdict, Offer) and self.holds.held_elsewhere(lane, waiter, now):
+        verdict = pausing.consider(lane, waiter, floor, now, self._book.leaving)
+        if isinstance(verdict, Offer) and self.holds.held_elsewhere(lane, waiter):
             return Reason(Code.HELD, lane.name, "held for an earlier request on another replica")
         return verdict
 
     def _decide_and_hold(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
+        self._note_if_late(waiter, now)
         decision, demand = self.decide(waiter, now, scope), waiter.demand
+        offer = decision.verdict if isinstance(decision.verdict, Offer) else decision.after_pauses
+        if not isinstance(decision.verdict, Refusal) and (refusal := self._too_late(waiter, offer, now)):
+            return decision._replace(verdict=refusal, after_pauses=None)
         if isinstance(decision.verdict, Offer) and (route := self._fleet.route(demand.route)):
             ranking.note_choice(route, demand.prompt, decision.verdict.lane, decision.offers[-1].lane)
         if decision.verdict:
@@ -185,7 +258,7 @@ class Queue:
         if waiter.key_limit:  # such a waiter holds no lane
             waiter.behind, waiter.cause = waiter.key_limit, Code.KEY_LIMIT
             self._let_lane_go(waiter)
-            self.holds.take_key(waiter, now)
+            self.holds.take_key(waiter)
             return decision
         self._let_key_go(waiter)
         if decision.awaited:

@@ -4,16 +4,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gateway.core.lane import Lane
+from gateway.core.prefill import cached_tokens
 from gateway.core.route import Route
 from gateway.core.rules import Offer, unable
-from gateway.domain import POOL_OUTPUT, Code, Demand, Prompt, Reason, Refusal, State
+from gateway.domain import POOL_OUTPUT, Code, Demand, Priority, Prompt, Reason, Refusal, State
 
 TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
 LARGE_ROUTE, ENOUGH_OFFERS = 32, 16  # past so many lanes, the best of so many offers will do
 HOMES_PER_LANE = 16
 RESTART = 12  # seconds for which waiters stay when their lane goes down: 10, and the time to notice its return
+UNPROVEN_PENALTY = 1.1  # on a lane that spans boards, until it and its rivals are measured
 EQUALLY_FAST = 0.9
+LONG_READ = 0.5  # seconds of prefill, for which all of a route's caches are looked at
+START_MARGIN = 1  # seconds
 WORTH_WAITING = 0.1  # seconds of prefill that a cache must save
 
 
@@ -22,6 +26,7 @@ class Tier(NamedTuple):
 
     lanes: tuple[Lane, ...]
     floor: float
+    resuming: bool = False  # its one lane is the last hope of an answer that was paused there
 
 
 def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = False) -> Tier | Refusal:
@@ -126,14 +131,17 @@ def finish(offer: Offer, demand: Demand) -> float:
         per_token = step.likely
     else:
         per_token = UNKNOWN_STEP * sum(len(lane.leases) for lane in offer.steps)
-    return offer.ahead + (offer.prefill or 0) + reply_length(demand.max_tokens) * per_token
+    return offer.first_token_in + reply_length(demand.max_tokens) * per_token
 
 
-def best(offers: list[Offer], demand: Demand) -> Offer:
-    def rank(offer: Offer) -> tuple[float, bool, int]:
+def best(offers: list[Offer], demand: Demand, time_to_start: float) -> Offer:
+    """Of those that start in time, if any does, the earliest finish. The price of pauses counts as delay."""
+
+    def rank(offer: Offer) -> tuple[bool, float, bool, int]:
         lane = offer.lane
         unproven = lane.placement.spans_boards and not all(each.lane.profile.count for each in offers)
-        return finish(offer, demand) * (1.1 if unproven else 1), unproven, len(lane.leases)
+        seconds = (finish(offer, demand) + offer.price) * (UNPROVEN_PENALTY if unproven else 1)
+        return offer.first_token_in > time_to_start, seconds, unproven, len(lane.leases)
 
     return min(offers, key=rank) if len(offers) > 1 else offers[0]
 
@@ -145,16 +153,24 @@ def finish_after_waiting(lane: Lane, reason: Reason, demand: Demand, now: float)
     step = predicted[0] if predicted else UNKNOWN_STEP * max(load.batch, 1)
     left = min((reply_length(lease.max_tokens) - lease.tokens_at(now) for lease in lane.leases), default=0)
     wait = reason.retry_in or max(left, 16) * step
-    prefill = lane.profile.prefill_seconds(prompt * (1 - lane.cache.share_of(demand.prompt))) or 0
-    return load.stall + wait + prefill + reply_length(demand.max_tokens) * step
+    reading = lane.profile.prefill_seconds(prompt - cached_tokens(lane, demand, prompt)) or 0
+    return load.stall + wait + reading + reply_length(demand.max_tokens) * step
+
+
+def is_long_read(offer: Offer) -> bool:
+    return (offer.read.seconds or 0) > LONG_READ
 
 
 def worth_waiting_for(
-    offer: Offer, awaited: Mapping[Lane, Reason], demand: Demand, now: float
+    offer: Offer, awaited: Mapping[Lane, Reason], demand: Demand, now: float, start_by: float
 ) -> tuple[Lane, Reason | None] | None:
     """A lane to wait for instead of taking the offer, and perhaps the reason to give for the offer's lane."""
+    waiting_since = demand.resume.paused_at if demand.resume else demand.arrived
     for lane, reason in awaited.items():
-        if (left := _cache_patience(offer, lane, reason, demand, now) - (now - demand.arrived)) > 0:
+        left = _cache_patience(offer, lane, reason, demand, now) - (now - waiting_since)
+        if (spare := start_by - now - offer.first_token_in) >= 0:  # waiting must not cost a target that can be met
+            left = min(left, spare - START_MARGIN)
+        if left > 0:
             message = f"free, but {lane.name} has this prompt cached and is waited for, {left:.1f} s at most"
             return lane, Reason(Code.CACHE, offer.lane.name, message, left)
     for lane, reason in awaited.items():
@@ -167,11 +183,13 @@ def worth_waiting_for(
 
 def _cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
     """How long a busy lane's cache is worth waiting for instead of taking the offer: the prefill that it saves."""
-    share = lane.cache.share_of(demand.prompt)
-    if not share or offer.prefill is None:
+    prompt, read = lane.prompt_tokens(demand), offer.read
+    gained = cached_tokens(lane, demand, prompt) / max(prompt, 1) - (1 - read.uncached / max(read.tokens, 1))
+    if gained <= 0 or read.seconds is None:
         return 0
-    prompt = lane.prompt_tokens(demand)
-    gained = share - (1 - offer.uncached / max(offer.prompt_tokens, 1))
-    saved = min(offer.prefill, lane.profile.prefill_seconds(prompt * max(gained, 0)) or 0)
-    sooner = finish_after_waiting(lane, reason, demand, now) < finish(offer, demand)
-    return saved if saved >= WORTH_WAITING and sooner else 0
+    saved = min(read.seconds, lane.profile.prefill_seconds(prompt * gained) or 0)
+    if saved < WORTH_WAITING:
+        return 0
+    # Work that gives way to others is judged by the hardware's time, and not by its own.
+    is_batch = demand.resume is not None or demand.priority is Priority.LOW
+    return saved if is_batch or finish_after_waiting(lane, reason, demand, now) < finish(offer, demand) else 0

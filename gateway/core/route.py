@@ -8,6 +8,7 @@ from gateway.config import models
 from gateway.core.lane import Lane
 
 DEFAULT_SETTINGS = models.Route()
+REPLY_MEMORY = 8  # replies
 
 
 @dataclass(eq=False)
@@ -18,6 +19,8 @@ class Route:
     fallback: tuple[Lane, ...] = ()
     members: dict[Lane, int] = field(init=False)  # each lane's place in `lanes`
     least_context: float = field(init=False)
+    group: str = ""  # see `shares`
+    usual_reply: float | None = None  # tokens, a moving mean
     cursor: int = 0  # these two serve only a large route: see `ranking.shortlist`
     homes: OrderedDict[bytes, Lane] = field(default_factory=OrderedDict)
 
@@ -28,6 +31,14 @@ class Route:
     def measure(self) -> None:
         """To be called when a lane's context changes."""
         self.least_context = min((lane.context for lane in self.all_lanes if lane.context), default=float("inf"))
+
+    def note_reply(self, tokens: int) -> None:
+        usual = tokens if self.usual_reply is None else self.usual_reply
+        self.usual_reply = usual + (tokens - usual) / REPLY_MEMORY
+
+    @property
+    def is_urgent(self) -> bool:
+        return bool(self.settings.floor or self.settings.start_within)
 
     @property
     def all_lanes(self) -> tuple[Lane, ...]:

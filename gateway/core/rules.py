@@ -1,12 +1,15 @@
 """The five rules. They filter and never weigh: each either passes or gives its reason."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
+from gateway.core import prefill
 from gateway.core.lane import Lane, Load, pool_need
+from gateway.core.prefill import Read
+from gateway.core.reserves import DEFENCE_MARGIN, SPARE, first_reserve, reserve
 from gateway.core.speed.curve import Step
-from gateway.domain import FLOOR_TOKENS, OWN_ROUTE, Code, Demand, Lease, Reason, State
+from gateway.domain import Code, Demand, Lease, Reason, State
 
-RESERVE_MARGIN = 1.03  # reserves are reckoned against a slightly higher floor, for jitter on the way to the client
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
 LEAST_RETRY, LONGEST_RETRY = 0.005, 0.25  # seconds between looks at a growing reserve
 
@@ -16,21 +19,62 @@ class Offer(NamedTuple):
 
     lane: Lane
     floor: float  # the one that it will protect: 0 when served below the floor
-    prompt_tokens: int
-    uncached: int
-    prefill: float | None  # seconds
-    stall: float
-    ahead: float  # seconds of prefill already admitted on this hardware
+    read: Read
+    ahead: float  # seconds of prefill that the hardware has to finish first
     steps: dict[Lane, Step | None]  # with the request added: for this lane and each busy neighbour
+    victims: tuple[Lease, ...] = ()  # it holds only once these have been paused
+    price: float = 0  # of that, in seconds
 
     @property
     def speed(self) -> float | None:
         step = self.steps[self.lane]
         return 1 / step.likely if step and step.likely else None
 
+    @property
+    def first_token_in(self) -> float:
+        return self.ahead + (self.read.seconds or 0)
 
-def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | None:
-    """Rule 1. Causes that waiting cannot cure come first, since they decide the error."""
+
+class Scene:
+    """A lane's hardware as it is, or as it would be without some leases."""
+
+    def __init__(self, lane: Lane, now: float, without: Container[Lease] = ()) -> None:
+        self.now = now
+        self._without = without
+        self._loads: dict[Lane, Load] = {}
+        self.busy_neighbours = [other for other in lane.neighbours if self.leases(other)]
+        self.idle = not (self.leases(lane) or self.busy_neighbours)
+
+    def leases(self, lane: Lane) -> list[Lease]:
+        return [lease for lease in lane.leases if lease not in self._without] if self._without else lane.leases
+
+    def load(self, lane: Lane) -> Load:
+        if lane not in self._loads:
+            self._loads[lane] = lane.load(self.now, self.leases(lane))
+        return self._loads[lane]
+
+    def step(self, lane: Lane, joined: dict[Lane, Load]) -> Step | None:
+        """Busy neighbours take turns on the device, so their steps add. `joined` has loads that replace the real."""
+        own = lane.step(joined.get(lane) or self.load(lane))
+        if own is None:
+            return None
+        likely, planned = own
+        for other in lane.neighbours:
+            if other in joined or self.leases(other):
+                if (theirs := other.step(joined.get(other) or self.load(other))) is None:
+                    return None
+                likely, planned = likely + theirs[0], planned + theirs[1]
+        if likely == own[0]:
+            return Step(*own)
+        correction = lane.profile.correction
+        return Step(max(likely * correction, own[0]), max(planned * correction, own[1]))
+
+
+def unable(lane: Lane, demand: Demand, floor: float, now: float, resuming: bool = False) -> Reason | None:
+    """Rule 1. Causes that waiting cannot cure come first, since they decide the error.
+
+    A drained lane lets its answers finish, and so takes back one that is `resuming`.
+    """
     name = lane.name
     if name in demand.failed:
         return demand.failed[name]
@@ -47,7 +91,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float) -> Reason | Non
         lapsed = not lane.loaded and lane.profile.solos  # no probe can clear a measured verdict, so a request must
         if speed is not None and speed < floor and certain and not lapsed:
             return Reason(Code.TOO_SLOW, name, f"reaches {speed:.1f} tok/s alone, under the floor of {floor:g}")
-    if lane.state is not State.UP:
+    if lane.state is not State.UP and not (resuming and lane.state is State.DRAINED and lane.server.state is State.UP):
         return Reason(
             Code(lane.state), name, f"{lane.state} ({lane.condition.detail})" if lane.condition.detail else lane.state
         )
@@ -86,57 +130,65 @@ def needed_context(lane: Lane, demand: Demand) -> int:
     return estimate if estimate > (2 if lane.server.engine.counts else 1.1) * (lane.context or 0) else 0
 
 
-def consider(lane: Lane, demand: Demand, floor: float, now: float) -> Offer | Reason:
+def consider(lane: Lane, demand: Demand, floor: float, now: float, without: Container[Lease] = ()) -> Offer | Reason:
     """Rules 2 to 5, for a lane that is able."""
-    load, prompt = lane.load(now), lane.prompt_tokens(demand)
-    if reason := _room(lane, load, demand, prompt, now) or _sparsity(lane, load.batch, demand.choices):
+    scene = Scene(lane, now, without)
+    load, prompt = scene.load(lane), lane.prompt_tokens(demand)
+    if reason := _room(lane, scene, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
         return reason
-    if floor and lane.probeable and _in_doubt(lane, prompt, floor, now):
-        return Reason(
-            Code.UNMEASURED,
-            lane.name,
-            "its speed is being measured" if lane.idle else "its speed is in doubt, and is measured once it is idle",
-        )
-    if demand.choices > 1 and lane.idle and (_speed_of_choices(lane, demand) or floor) < floor:
-        return Reason(Code.UNMEASURED, lane.name, f"its speed with {demand.choices} choices is being measured")
-    batch, context = load.batch + demand.choices, load.context + prompt * demand.choices
-    writing = load.writing or demand.writes
-    loads = {lane: Load(batch, context, load.pool, max(load.floor, floor), load.stall, writing)}
-    for other in lane.neighbours:
-        if other.leases:
-            loads[other] = other.load(now)
-    uncached = max(int(prompt * (1 - lane.cache.share_of(demand.prompt))), 1)
-    prefill = lane.profile.prefill_seconds(uncached)
-    steps = {each: shared_step(each, loads, now) for each in loads}
-    stall, ahead = (prefill or 0) * lane.profile.stall_factor, sum(each.stall for each in loads.values())
-    offer = Offer(lane, floor, prompt, uncached, prefill, stall, ahead, steps)
-    if not load.batch and len(loads) == 1:
-        return offer  # an idle lane is judged without margin, by rule 1
-    return _speed(offer, loads) or _stall(offer, demand, loads, now) or offer
+    # Hardware that pausing would empty can be probed then.
+    if not (without and scene.idle) and (reason := _doubt(lane, demand, prompt, floor, now)):
+        return reason
+    joined = load._replace(
+        batch=load.batch + demand.choices,
+        context=load.context + prompt * demand.choices,
+        floor=max(load.floor, floor),
+        writing=load.writing or demand.writes,
+    )
+    loads = {lane: joined} | {other: scene.load(other) for other in scene.busy_neighbours}
+    steps = {each: scene.step(each, loads) for each in loads}
+    ahead = sum(each.stall for each in loads.values()) + lane.settling(now)
+    offer = Offer(lane, floor, prefill.plan_read(lane, demand, prompt, now), ahead, steps)
+    if scene.idle:
+        return offer  # it is judged without margin, by rule 1
+    return _speed(offer, loads) or _stall(offer, demand, scene, loads) or offer
 
 
-def _room(lane: Lane, load: Load, demand: Demand, prompt: int, now: float) -> Reason | None:
+def _room(lane: Lane, scene: Scene, demand: Demand, prompt: int) -> Reason | None:
+    load, breaker, pool = scene.load(lane), lane.breaker, lane.limits.context_pool
     if load.batch and load.batch + demand.choices > (slots := lane.condition.allowed or lane.slots):
         return Reason(Code.SLOTS, lane.name, f"{load.batch} of {slots} slots are taken")
-    if now < lane.breaker.busy_until and load.batch >= lane.breaker.busy_with:
-        return Reason(Code.SLOTS, lane.name, f"says that it is busy with {lane.breaker.busy_with} streams")
+    if scene.now < breaker.busy_until and load.batch >= breaker.busy_with:
+        return Reason(Code.SLOTS, lane.name, f"says that it is busy with {breaker.busy_with} streams")
     for partner in lane.partners:
-        if partner.leases:
+        if scene.leases(partner):
             return Reason(Code.EXCLUSIVE, lane.name, f"its exclusive partner {partner.name} is running")
-    if lane.limits.context_pool and load.batch:
+    if pool and load.batch:
         need = pool_need(prompt, demand.max_tokens, demand.choices, demand.set_aside)
-        if load.pool + need > lane.limits.context_pool:
-            message = f"needs {need:.0f} tokens of context, and {load.pool:.0f} of {lane.limits.context_pool} are taken"
+        if load.pool + need > pool:
+            message = f"needs {need:.0f} tokens of context, and {load.pool:.0f} of {pool} are taken"
             return Reason(Code.POOL, lane.name, message)
     return None
 
 
 def _sparsity(lane: Lane, running: int, joining: int) -> Reason | None:
-    if not (lane.limits.sparsity and running) or running + joining <= lane.limits.sparsity.largest_batch:
+    sparsity = lane.limits.sparsity
+    if not (sparsity and running) or running + joining <= sparsity.largest_batch:
         return None
-    touched, limit = lane.limits.sparsity.touched(running + joining), lane.limits.sparsity.max_touched
+    touched, limit = sparsity.touched(running + joining), sparsity.max_touched
     message = f"{running + joining} streams would touch {touched:.0%} of the experts, over {limit:.0%}"
     return Reason(Code.SPARSITY, lane.name, message)
+
+
+def _doubt(lane: Lane, demand: Demand, prompt: int, floor: float, now: float) -> Reason | None:
+    if floor and lane.probeable and _in_doubt(lane, prompt, floor, now):
+        message = (
+            "its speed is being measured" if lane.idle else "its speed is in doubt, and is measured once it is idle"
+        )
+        return Reason(Code.UNMEASURED, lane.name, message)
+    if demand.choices > 1 and lane.idle and (_speed_of_choices(lane, demand) or floor) < floor:
+        return Reason(Code.UNMEASURED, lane.name, f"its speed with {demand.choices} choices is being measured")
+    return None
 
 
 def _in_doubt(lane: Lane, prompt: int, floor: float, now: float) -> bool:
@@ -147,31 +199,17 @@ def _in_doubt(lane: Lane, prompt: int, floor: float, now: float) -> bool:
     return lane.idle if speed is None else speed < floor
 
 
-def shared_step(lane: Lane, loads: dict[Lane, Load], now: float) -> Step | None:
-    """Busy neighbours take turns on the device, so their steps add."""
-    own = lane.step(loads[lane])
-    if own is None:
-        return None
-    likely, planned = own
-    for other in lane.neighbours:
-        if other.leases or other in loads:
-            if (theirs := other.step(loads.get(other) or other.load(now))) is None:
-                return None
-            likely, planned = likely + theirs[0], planned + theirs[1]
-    if likely == own[0]:
-        return Step(*own)
-    correction = lane.profile.correction
-    return Step(max(likely * correction, own[0]), max(planned * correction, own[1]))
-
-
 def _speed(offer: Offer, loads: dict[Lane, Load]) -> Reason | None:
     for lane, load in loads.items():
         if not load.floor:
             continue
         step, where = offer.steps[lane], "" if lane is offer.lane else f" on its neighbour {lane.name}"
         if step is None:
-            message = f"a floor of {load.floor:g}{where} needs a speed that is not measured yet"
-            return Reason(Code.UNMEASURED, offer.lane.name, message)
+            return Reason(
+                Code.UNMEASURED,
+                offer.lane.name,
+                f"a floor of {load.floor:g}{where} needs a speed that is not measured yet",
+            )
         if step.planned * load.floor > 1:
             message = (
                 f"one more stream would leave {1 / step.planned:.1f} tok/s{where}, under a floor of {load.floor:g}"
@@ -180,64 +218,51 @@ def _speed(offer: Offer, loads: dict[Lane, Load]) -> Reason | None:
     return None
 
 
-def reserve(lease: Lease, step: float, now: float) -> float:
-    """Seconds that a stream can stand still and keep its floor, even if it ends as early as a floor can apply."""
-    pace = max(1 / (lease.floor * RESERVE_MARGIN), step)
-    tokens, elapsed = (lease.tokens_at(now), now - lease.first_at) if lease.first_at is not None else (1, 0.0)
-    to_come = max(min(lease.max_tokens or FLOOR_TOKENS, FLOOR_TOKENS) - tokens, 0)
-    return (tokens - 1) * pace - max(elapsed, 0) + to_come * (pace - step)
-
-
-def _stall(offer: Offer, demand: Demand, loads: dict[Lane, Load], now: float) -> Reason | None:
-    name = offer.lane.name
+def _stall(offer: Offer, demand: Demand, scene: Scene, loads: dict[Lane, Load]) -> Reason | None:
+    name, read = offer.lane.name, offer.read
     for lane, load in loads.items():
         if not load.floor or (step := offer.steps[lane]) is None:
             continue
-        if offer.prefill is None and offer.uncached > SHORT_PROMPT and lane is not offer.lane:
+        if read.seconds is None and read.uncached > SHORT_PROMPT and lane is not offer.lane:
             return Reason(Code.UNMEASURED, name, f"its prefill could freeze {lane.name}, and is not measured yet")
-        admitted = load.stall + sum((loads.get(n) or n.load(now)).stall for n in lane.neighbours if n.leases)
-        for lease in lane.leases:
-            if not lease.floor:
-                continue
-            frozen = offer.stall + admitted - (lease.stall if lease.reading(now) else 0)
-            if (spare := reserve(lease, step.likely, now)) < frozen:
-                growth = max(1 / (lease.floor * step.likely) - 1, 0.01)  # seconds of reserve per second, at least
-                retry = min(max((frozen - spare) / growth / 3, LEAST_RETRY), LONGEST_RETRY)
-                message = (
-                    f"prefill would freeze a stream on {lane.name} for {frozen:.2f} s; its reserve is {spare:.2f} s"
-                )
-                return Reason(Code.STALL, name, message, retry)
-    if offer.floor and offer.ahead and (step := offer.steps[offer.lane]):
-        # An engine may finish this prompt first, and then freeze the new stream for those admitted before it.
-        newcomer = Lease("", "", now, floor=offer.floor, max_tokens=demand.max_tokens)
-        if reserve(newcomer, step.likely, now) < offer.ahead:
-            return Reason(Code.STALL, name, f"{offer.ahead:.2f} s of prefill is in progress", LONGEST_RETRY)
+        if reason := _freezes_a_stream(offer, demand, scene, lane, step.likely):
+            return reason
+    in_progress = sum(load.stall for load in loads.values())
+    step = offer.steps[offer.lane]
+    # An engine may finish this prompt first, and then freeze the new stream for those admitted before it.
+    if (
+        offer.floor
+        and in_progress
+        and step
+        and first_reserve(demand, offer.floor, step.likely, scene.now) < in_progress
+    ):
+        return Reason(Code.STALL, name, f"{in_progress:.2f} s of prefill is in progress", LONGEST_RETRY)
     return None
 
 
-def lease_for(offer: Offer, demand: Demand, lease_id: str, now: float) -> Lease:
-    step = offer.steps[offer.lane]
-    return Lease(
-        id=lease_id,
-        lane=offer.lane.id,
-        admitted_at=now,
-        key=demand.key,
-        route=demand.route if isinstance(demand.route, str) else OWN_ROUTE,
-        floor=offer.floor,
-        slots=demand.choices,
-        prompt_tokens=offer.prompt_tokens,
-        max_tokens=demand.max_tokens,
-        uncached=offer.uncached,
-        stall=offer.stall,
-        step=step.planned if step else 0,
-        request=demand.id,
-        set_aside=demand.set_aside,
-    )
+def _freezes_a_stream(offer: Offer, demand: Demand, scene: Scene, lane: Lane, step: float) -> Reason | None:
+    now, read = scene.now, offer.read
+    admitted = sum(scene.load(each).stall + each.settling(now) for each in (lane, *lane.neighbours))
+    # A read that can be paused need not fit whole: it is stopped in time. Two steps make starting it worth while.
+    own = min(read.stall, 2 * read.step + DEFENCE_MARGIN) if read.resumable else read.stall
+    for lease in scene.leases(lane):
+        if not lease.floor:
+            continue
+        frozen = own + admitted - lease.stall_left(now)
+        is_guest = demand.priority < lease.priority or (demand.resume is not None and not demand.floor)
+        needed, spare = frozen + SPARE * is_guest, reserve(lease, step, now)
+        if spare < needed:
+            growth = max(1 / (lease.floor * step) - 1, 0.01)  # seconds of reserve per second, at least
+            retry = min(max((needed - spare) / growth / 3, LEAST_RETRY), LONGEST_RETRY)
+            message = f"prefill would freeze a stream on {lane.name} for {frozen:.2f} s; its reserve is {spare:.2f} s"
+            message += f", of which {SPARE:g} s is kept for more urgent work" if is_guest else ""
+            return Reason(Code.STALL, offer.lane.name, message, retry)
+    return None
 
 
 def mark_unobserved(lease: Lease, first_at: float) -> None:
     """Its tokens will not be seen, so they are credited from its predicted first one."""
-    lease.watched = False
+    lease.watched = lease.pausable = False
     if lease.writes:
         lease.first_at = lease.counted_at = first_at
         lease.tokens = 1
@@ -246,10 +271,18 @@ def mark_unobserved(lease: Lease, first_at: float) -> None:
 def apply_stall(lane: Lane, newcomer: Lease, now: float) -> None:
     """Applies an admission, already among the lane's leases, to the streams whose progress is only credited."""
     for each in (lane, *lane.neighbours):
-        unwatched = [lease for lease in each.leases if not lease.watched and lease is not newcomer]
-        if unwatched:
-            step = shared_step(each, {each: each.load(now)}, now)
-            for lease in unwatched:
+        if unobserved := [lease for lease in each.leases if not lease.watched and lease is not newcomer]:
+            step = Scene(each, now).step(each, {})
+            for lease in unobserved:
                 lease.tokens = lease.tokens_at(now)
                 lease.counted_at = max(lease.counted_at, now) + newcomer.stall
                 lease.step = step.planned if step else 0
+
+
+def refund_stall(lane: Lane, paused: Lease, now: float) -> None:
+    """Takes back what `apply_stall` charged for the part of a read that a pause has stopped."""
+    unread = max(paused.stall_left(now) - paused.read_step, 0)
+    for each in (lane, *lane.neighbours) if unread else ():
+        for lease in each.leases:
+            if not lease.watched and lease.admitted_at < paused.admitted_at:
+                lease.counted_at = max(lease.counted_at - unread, min(lease.counted_at, now))

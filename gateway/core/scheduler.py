@@ -5,10 +5,11 @@ facts nothing changes, except that `time_passed` is due at `next_wake`. The same
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from gateway.config.models import Config
-from gateway.core import health, rules
+from gateway.core import defence, health, pausing, rules
 from gateway.core.agenda import Agenda
 from gateway.core.commands import (
     Command,
@@ -17,6 +18,8 @@ from gateway.core.commands import (
     Finished,
     Grant,
     Outcome,
+    Pause,
+    Paused,
     Probe,
     Refuse,
     SaveProfile,
@@ -35,10 +38,12 @@ from gateway.core.rules import Offer
 from gateway.core.server import ServerReport
 from gateway.core.speed.profile import Profile
 from gateway.core.waiter import Waiter
-from gateway.domain import Code, Demand, Kind, Purpose, Refusal
+from gateway.domain import Code, Demand, Hold, Kind, Lease, PauseCause, Purpose, Refusal
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
 PROBE_GRACE = 3  # seconds that the gateway's own probe may add to a short `max_wait`
+ASKS_AGAIN_WITHIN = 10  # seconds after a pause; a request that has not is gone
+CAUSES = {cause.value: cause for cause in PauseCause}
 REBUILD_DELAY = 0.0005  # seconds for each server: a large fleet reports all at once, and one rebuild will do
 
 
@@ -55,12 +60,20 @@ class Refresh(NamedTuple):
     probes: bool = False
 
 
-class Rebuild:
-    """The fleet."""
+class Gone(NamedTuple):
+    """A request that was paused on the lane no longer waits to resume there."""
+
+    lane: Lane
+    request: str
 
 
-REBUILD = Rebuild()
-Task = Look | Refresh | Rebuild | Waiter  # a waiter is due at its deadline
+class Chore(Enum):
+    REBUILD = auto()  # the fleet
+    DEFEND = auto()  # the floors
+
+
+REBUILD, DEFEND = Chore
+Task = Look | Refresh | Gone | Chore | Waiter  # a waiter is due at its deadline
 
 
 class Scheduler:
@@ -69,6 +82,7 @@ class Scheduler:
         self.book = LeaseBook(self.fleet)
         self.queue = Queue(self.fleet, self.book)
         self._prober = Prober()
+        self._defence = defence.Defence()
         self._energy = EnergyMeter()
         self._agenda: Agenda[Task] = Agenda()
         self._canaries: set[str] = set()  # the ids of the lanes that have one, waiting or running
@@ -91,12 +105,12 @@ class Scheduler:
 
     def left(self, demand: Demand, now: float) -> list[Command]:
         if waiter := self.queue.waiters.get(demand):
-            self._dequeue(waiter)
+            self._dequeue(waiter, now)
         return self._advance(now)
 
     def turned_away(self, demand: Demand, now: float) -> list[Command]:
         """A request has been refused without queueing. Probes may yet show the refusal to be wrong."""
-        waiter = Waiter(demand)
+        waiter = self.queue.waiter_for(demand, now)
         self._follow_up(waiter, self.queue.decide(waiter, now), now)
         return self._advance(now)
 
@@ -117,6 +131,19 @@ class Scheduler:
         self.queue.touch(grant.lane)
         return self._advance(now)
 
+    def sliced(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> list[Command]:
+        """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
+        self.book.note_slice(grant, done, total, read, seconds, now)
+        self.queue.touch(grant.lane)
+        return self._advance(now)
+
+    def cannot_pause(self, grant: Grant, now: float) -> list[Command]:
+        """Its answer has begun, and could not be taken up again. This also answers a `Pause`."""
+        grant.lease.pausable = False
+        self.book.leaving.discard(grant.lease)
+        self.queue.touch(grant.lane)
+        return self._advance(now)
+
     def ended(self, grant: Grant, outcome: Outcome, now: float) -> list[Command]:
         lane, demand = grant.lane, grant.demand
         self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
@@ -124,7 +151,13 @@ class Scheduler:
             self._commands.append(ShareCache(change))
         if demand.max_streams:
             self.queue.touch_key(demand.key)
-        if lane.removed and not lane.leases:
+        self._defence.forget(grant.lease)
+        if isinstance(outcome, Paused):
+            lane.paused.add(demand.id)
+            self._agenda.add(Gone(lane, demand.id), now + ASKS_AGAIN_WITHIN)
+        elif isinstance(outcome, Finished) and (route := self.fleet.route(demand.route)) and outcome.usage.completion:
+            route.note_reply(outcome.usage.completion + (demand.resume.written if demand.resume else 0))
+        if lane.removed and not lane.in_use:
             self._agenda.add(REBUILD, now)
         if isinstance(outcome, Finished):
             self.queue.touch(lane)
@@ -153,6 +186,7 @@ class Scheduler:
         lanes, keys = self.book.hear(news, now)
         for lane in lanes:
             self.queue.touch(lane)
+        self._pause_as_asked(news.holds, now)
         for key in keys:
             self.queue.touch_key(key)
         if (news.drained, news.sharers) != (self.fleet.drained, self.fleet.sharers):
@@ -199,7 +233,11 @@ class Scheduler:
                     self._refresh([lane], now)
                 case Waiter():
                     self._expire(task, now)
-                case Rebuild():
+                case Gone():
+                    self._forget_pause(task, now)
+                case Chore.DEFEND:
+                    self._defend(now)
+                case Chore.REBUILD:
                     self._rebuild(now)
                     everyone = True
         return self._advance(now, everyone)
@@ -216,27 +254,78 @@ class Scheduler:
         return commands
 
     def _enqueue(self, demand: Demand, now: float) -> None:
-        waiter = Waiter(demand)
+        waiter = self.queue.waiter_for(demand, now)
+        if demand.resume and (home := self.fleet.by_id.get(demand.resume.lane)):
+            self._agenda.cancel(Gone(home, demand.id))
         decision = self.queue.arrive(waiter, now)
         if decision.verdict is None:
             self._agenda.add(waiter, demand.deadline)
         self._act(waiter, decision, now)
         if crowded_out := self.queue.crowded_out_by(waiter):
-            self._refuse(crowded_out, self.queue.refusal_when_full(crowded_out, now))
+            self._refuse(crowded_out, self.queue.refusal_when_full(crowded_out, now), now)
 
-    def _dequeue(self, waiter: Waiter) -> None:
-        self.queue.remove(waiter)
+    def _dequeue(self, waiter: Waiter, now: float) -> None:
+        self.queue.remove(waiter, now)
+        if (resume := waiter.demand.resume) and (home := self.fleet.by_id.get(resume.lane)):
+            self._forget_pause(Gone(home, waiter.demand.id), now)
         self._agenda.cancel(waiter)
 
     def _act(self, waiter: Waiter, decision: Decision, now: float) -> None:
         if isinstance(decision.verdict, Refusal):
-            self._refuse(waiter, decision.verdict)
+            self._refuse(waiter, decision.verdict, now)
         elif decision.verdict:
-            self._dequeue(waiter)
-            grant = self._grant(decision.verdict, waiter.demand, now)
+            grant = self._grant(decision.verdict, waiter, now)
+            self._dequeue(waiter, now)
             is_canary = waiter.demand.purpose is Purpose.CANARY
             self._commands.append(Probe((grant,)) if is_canary else Start(grant, waiter.account()))
+        else:
+            self._make_way(waiter, decision, now)
         self._follow_up(waiter, decision, now)
+
+    def _make_way(self, waiter: Waiter, decision: Decision, now: float) -> None:
+        if decision.after_pauses:
+            victims = list(decision.after_pauses.victims)
+            waiter.claim_place_of(victims)
+        elif waiter.hold and waiter.cause is Code.STALL:
+            victims = pausing.reads_in_the_way(waiter.hold, waiter, now)
+        else:
+            return
+        for victim in victims:
+            self._pause(victim, pausing.cause_of(victim, waiter.demand, now), now)
+
+    def _pause(self, lease: Lease, cause: PauseCause, now: float) -> None:
+        if lease not in self.book.leaving:
+            grant = self.book.own.get(lease)
+            self.book.leaving.add(lease, cause, now, elsewhere=grant is None)
+            if grant:
+                self._commands.append(Pause(grant, cause))
+
+    def _pause_as_asked(self, holds: Iterable[Hold], now: float) -> None:
+        asked = {hold.pause: hold.cause for hold in holds if hold.pause}
+        for lease in self.book.own if asked else ():
+            if lease.name in asked and pausing.can_pause(lease, now):
+                self._pause(lease, CAUSES.get(asked[lease.name], PauseCause.PRIORITY), now)
+
+    def _forget_pause(self, gone: Gone, now: float) -> None:
+        self._agenda.cancel(gone)
+        gone.lane.paused.discard(gone.request)
+        if gone.lane.removed and not gone.lane.in_use:
+            self._agenda.add(REBUILD, now)
+
+    def _defend(self, now: float) -> None:
+        streams: dict[Lane, list[Lease]] = {}
+        for lease, grant in self.book.own.items():
+            if lease.floor:
+                self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
+                if lease.carried is not None or not lease.reading(now):
+                    streams.setdefault(grant.lane, []).append(lease)
+        for lane, floored in streams.items():
+            for lease in self._defence.lost(lane, floored, now):
+                floored.remove(lease)
+                lease.floor = 0
+                self.queue.touch(lane)
+            for victim in self._defence.victims(lane, floored, now, self.book.leaving) if floored else ():
+                self._pause(victim, PauseCause.FLOOR, now)
 
     def _follow_up(self, waiter: Waiter, decision: Decision, now: float) -> None:
         """Sees to it that what kept a request off a lane is looked into, or looked at again."""
@@ -247,13 +336,15 @@ class Scheduler:
         for offer in decision.offers:
             self._probe(offer.lane, self._prober.offered(offer.lane, now), now)
 
-    def _grant(self, offer: Offer, demand: Demand, now: float) -> Grant:
-        grant, change = self.book.grant(offer, demand, now)
+    def _grant(self, offer: Offer, waiter: Waiter, now: float) -> Grant:
+        grant, change = self.book.grant(offer, waiter, now)
+        if grant.lease.floor:
+            self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
         self._commands.append(ShareCache(change))
         return grant
 
-    def _refuse(self, waiter: Waiter, refusal: Refusal) -> None:
-        self._dequeue(waiter)
+    def _refuse(self, waiter: Waiter, refusal: Refusal, now: float) -> None:
+        self._dequeue(waiter, now)
         if waiter.demand.purpose is Purpose.CANARY:  # its lane is out already, or too busy to ask
             self._canaries.discard(waiter.demand.own_lane)
         else:
@@ -261,17 +352,20 @@ class Scheduler:
 
     def _expire(self, waiter: Waiter, now: float) -> None:
         with_grace = waiter.demand.deadline + PROBE_GRACE
-        if waiter.cause is Code.UNMEASURED and waiter.demand.max_wait < PROBE_GRACE and now < with_grace:
+        if waiter.demand.resume:  # a pause never fails a request
+            waiter.out_of_time = True
+            self._agenda.add(Look(), now)
+        elif waiter.cause is Code.UNMEASURED and waiter.demand.max_wait < PROBE_GRACE and now < with_grace:
             self._agenda.add(waiter, with_grace)
         else:
-            self._refuse(waiter, self.queue.refusal_when_late(waiter, now))
+            self._refuse(waiter, self.queue.refusal_when_late(waiter, now), now)
 
     def _probe(self, lane: Lane, demands: list[Demand], now: float) -> None:
         """A speed probe goes before the requests that wait for its result."""
         grants = []
         for demand in demands:
             if isinstance(offer := rules.consider(lane, demand, 0, now), Offer):
-                grants.append(self._grant(offer, demand, now))
+                grants.append(self._grant(offer, self.queue.waiter_for(demand, now), now))
         if grants:
             self._prober.started(lane, len(grants))
             self._commands.append(Probe(tuple(grants)))

@@ -24,6 +24,9 @@ class Traits(NamedTuple):
     truncates: bool = False  # it cuts a long prompt instead of refusing it
     counts: bool = False  # it has a tokenizer to ask
     shares_cache: bool = False  # one request's cached prompt serves others at the same time
+    keeps_prompts: bool = False  # a prompt stays cached after its slot has gone to another
+    read_step: int = 2048  # prompt tokens that it reads before it notices that a client has left
+    slices: bool = False  # it can be sent a prefix of a prompt's exact tokens
     may_continue: bool = False  # it can carry on from half an answer, if the model's template allows
 
 

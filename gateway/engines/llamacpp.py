@@ -26,7 +26,7 @@ class LlamaCpp(Engine):
     naming = Naming.LISTED
     default_slots = 1
     wording = LLAMA_CPP
-    counts = may_continue = True
+    counts = may_continue = keeps_prompts = slices = True
     counts_each_choice = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 

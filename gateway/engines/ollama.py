@@ -31,6 +31,7 @@ class Ollama(Engine):
     default_slots = 1
     wording = OLLAMA
     truncates = True
+    read_step = 512
     buffers_tools = True
     unique_ids = False
     may_continue = True

@@ -26,6 +26,9 @@ class Engine:
     truncates = False  # it cuts a long prompt instead of refusing it
     buffers_tools = False  # it is silent while it writes a tool call
     shares_cache = False  # one request's cached prompt serves others at the same time
+    keeps_prompts = False  # a prompt stays cached after its slot has gone to another
+    read_step = 2048  # prompt tokens that it reads before it notices that a client has left
+    slices = False  # it can be sent a prefix of a prompt's exact tokens
     unique_ids = True
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true
@@ -43,15 +46,7 @@ class Engine:
 
     @property
     def traits(self) -> Traits:
-        return Traits(
-            self.name,
-            self.naming,
-            self.default_slots,
-            self.truncates,
-            self.counts,
-            self.shares_cache,
-            self.may_continue,
-        )
+        return Traits(**{name: getattr(self, name) for name in Traits._fields})
 
     async def survey(self) -> list[Facts]:
         """Lists the models without loading or waking any. Raises a Fault if the server is not up."""

@@ -55,7 +55,7 @@ class Vllm(Engine):
     naming = Naming.LISTED
     default_slots = 256
     wording = VLLM
-    shares_cache = counts = may_continue = True
+    shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 

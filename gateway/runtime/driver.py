@@ -15,6 +15,7 @@ from gateway.core.commands import (
     Failed,
     Grant,
     Outcome,
+    Pause,
     Probe,
     Refuse,
     SaveProfile,
@@ -58,6 +59,7 @@ class Driver:
         self.hosts = Hosts(self._reconfigure, self._energy_used)
         self._config = config
         self._waiting: dict[Demand, asyncio.Future[Start | Refuse]] = {}
+        self._held: dict[Grant, HeldLease] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -87,20 +89,25 @@ class Driver:
                 case ShareCache(change):
                     self.ledger.cache_changed(change)
                 case Start(grant):
-                    self.ledger.claim(grant.lease, _scopes(grant))
+                    self._hold(grant)
                     self._answer(grant.demand, command)
                 case Refuse(demand):
                     self._answer(demand, command)
                 case Probe(grants):
-                    for grant in grants:
-                        self.ledger.claim(grant.lease, _scopes(grant))
-                    self.spawn(synthetic.probe([HeldLease(self, grant) for grant in grants]))
+                    self.spawn(synthetic.probe([self._hold(grant) for grant in grants]))
+                case Pause(grant, cause):
+                    self._held[grant].ask_to_pause(cause)
                 case SaveProfile(lane):
                     self._snapshot(lane)
                 case Warn(message):
                     log.warning("%s", message)
         self.ledger.holds_changed()
         self._set_timer()
+
+    def _hold(self, grant: Grant) -> HeldLease:
+        self.ledger.claim(grant.lease, _scopes(grant))
+        self._held[grant] = held = HeldLease(self, grant)
+        return held
 
     def _answer(self, demand: Demand, command: Start | Refuse) -> None:
         self._waiting[demand].set_result(command)
@@ -139,7 +146,7 @@ class Driver:
             on_wait(answer.wait)
             if isinstance(answer, Refuse):
                 raise answer.refusal
-            if await (held := HeldLease(self, answer.grant)).confirm():
+            if await (held := self._held[answer.grant]).confirm():
                 return held
             demand = demand.again()  # another replica was first
 
@@ -171,12 +178,21 @@ class Driver:
         self.ledger.progressed()
         self._carry_out(self.scheduler.unobserved(grant, self._now()))
 
+    def sliced(self, grant: Grant, done: int, total: int, read: int, seconds: float) -> None:
+        self.ledger.progressed()
+        self._carry_out(self.scheduler.sliced(grant, done, total, read, seconds, self._now()))
+
+    def cannot_pause(self, grant: Grant) -> None:
+        self.ledger.progressed()
+        self._carry_out(self.scheduler.cannot_pause(grant, self._now()))
+
     def disturbed(self, lane: Lane) -> None:
         self._carry_out(self.scheduler.disturbed(lane, self._now()))
 
     def ended(self, grant: Grant, outcome: Outcome) -> None:
         if isinstance(outcome, Failed) and grant.demand.purpose is not Purpose.CANARY:
             self.discovery.watcher_of(grant.lane).note_failure(outcome.kind, outcome.summary)
+        del self._held[grant]
         self.ledger.release(grant.lease)
         self._carry_out(self.scheduler.ended(grant, outcome, self._now()))
 
@@ -225,7 +241,7 @@ class Driver:
         self._carry_out(self.scheduler.replicas_reported(self.ledger.news(), self._now()))
 
     def holds(self, now: float) -> list[Hold]:
-        return self.scheduler.queue.holds.listed(now)
+        return self.scheduler.queue.holds.listed() + self.scheduler.book.leaving.as_holds()
 
     def capacities(self) -> dict[str, int]:
         return {lane.id: lane.most_streams for lane in self.fleet.by_id.values()}

@@ -1,8 +1,13 @@
 """A lease in the hands of the request that has it."""
 
+import asyncio
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from gateway.core import pausing, prefill
 from gateway.core.commands import Dropped, Grant, Outcome
+from gateway.domain import PauseCause, Resume
 
 if TYPE_CHECKING:
     from gateway.runtime.driver import Driver
@@ -16,13 +21,16 @@ class HeldLease:
         self.predicted_speed = grant.predicted_speed
         self.watcher = driver.discovery.watcher_of(grant.lane)
         self.outcome: Outcome = Dropped()
+        self.floor = grant.lease.floor  # as admitted; the lease's falls to 0 if it is lost for good
+        self.pause_cause: PauseCause | None = None  # while a pause is asked for
+        self._on_pause: Callable[[], object] | None = None
         self._driver = driver
         self._grant = grant
         self._released = False
 
     @property
     def below_floor(self) -> bool:
-        return self.lease.floor < self.demand.floor
+        return self.floor < self.demand.floor
 
     async def confirm(self) -> bool:
         """Whether the other replicas agree. If not, or if cancelled, the lease has been released."""
@@ -47,8 +55,41 @@ class HeldLease:
         """The lane has done other work for this request, such as loading its model."""
         self._driver.disturbed(self.lane)
 
+    @property
+    def slice_tokens(self) -> int | None:
+        """How much of the prompt to have read at a time, if it is to be read in slices."""
+        return prefill.slice_tokens(self.lane, self.lease.prompt_tokens) if self.lease.sliced else None
+
+    def sliced(self, done: int, total: int, read: int, seconds: float) -> None:
+        """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
+        self._driver.sliced(self._grant, done, total, read, seconds)
+
+    def when_asked_to_pause(self, callback: Callable[[], object]) -> None:
+        """The holder must then end as `Paused`, or call `cannot_pause`, unless it ends anyway."""
+        self._on_pause = callback
+        if self.pause_cause:
+            self.ask_to_pause(self.pause_cause)
+
+    def ask_to_pause(self, cause: PauseCause) -> None:
+        self.pause_cause = cause
+        asyncio.get_running_loop().call_soon(self._tell_holder)  # not while commands are being carried out
+
+    def _tell_holder(self) -> None:
+        if self._on_pause and self.pause_cause:
+            self._on_pause()
+
+    def cannot_pause(self) -> None:
+        """The answer has begun, and could not be taken up again."""
+        self.pause_cause = None
+        if not self._released:
+            self._driver.cannot_pause(self._grant)
+
+    def resume(self) -> Resume:
+        """For the next demand of a request that is being paused now."""
+        return pausing.resume_after(self._grant, time.monotonic())
+
     def release(self) -> None:
         """Never waits, so that no cancellation can come between an attempt's end and its release."""
         if not self._released:
-            self._released = True
+            self._released, self._on_pause = True, None
             self._driver.ended(self._grant, self.outcome)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.core.lane import Lane
+from gateway.core.reserves import reserve
 from gateway.core.route import Route
-from gateway.core.rules import reserve
 from gateway.core.waiter import Waiter
 from gateway.domain import OWN_ROUTE, Api, Lease
 from gateway.hardware.findings import Finding, Seen, find
@@ -30,7 +30,7 @@ def status(driver: Driver) -> dict[str, Any]:
         ],
         "routes": [_route(route, queued[name]) for name, route in fleet.routes.items()],
         "queued": len(queue),
-        "queue": [_waiter(waiter, now) for waiter in heapq.nsmallest(SHOWN_WAITERS, queue, lambda w: w.order(now))],
+        "queue": [_waiter(waiter, now) for waiter in heapq.nsmallest(SHOWN_WAITERS, queue, lambda w: w.order)],
     }
 
 

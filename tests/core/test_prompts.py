@@ -80,7 +80,7 @@ def test_the_cached_share_is_never_more_than_the_common_start(cache):
 
 @pytest.mark.parametrize(("shared", "left"), [(False, 0), (True, 1)])
 def test_a_slots_prompt_serves_one_request_and_shared_blocks_serve_all(cache, shared, left):
-    cache.shared = shared
+    cache.engine_keeps = shared
     cache.take(text(CHINESE), idle_slots=0)
     assert cache.share_of(text(PROSE, "Why?")) == left
 

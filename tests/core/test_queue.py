@@ -26,15 +26,6 @@ def test_a_long_line_keeps_its_order(busy):
     assert busy.serve_all()[1:] == requests
 
 
-@pytest.mark.parametrize(("waited", "place"), [(59, 2), (61, 1), (121, 0)])
-def test_each_minute_of_waiting_raises_priority_a_level(busy, waited, place):
-    low = busy.ask("a", priority=LOW)
-    busy.wait(waited)
-    busy.ask("a", priority=NORMAL)
-    busy.ask("a", priority=HIGH)
-    assert busy.serve_all()[1:].index(low) == place
-
-
 def test_requests_that_lose_their_lane_keep_their_places():
     world = World(only := lane(slots=2))
     requests = [world.ask() for _ in range(4)]
@@ -43,32 +34,6 @@ def test_requests_that_lose_their_lane_keep_their_places():
         world.retry(request)
     world.turn(only, State.UP, slots=1)
     assert world.serve_all() == requests
-
-
-def test_keys_take_turns(busy):
-    for key in "x" * 40 + "yyy":
-        busy.ask("a", key=key)
-    assert "".join(request.demand.key for request in busy.serve_all()).startswith("xyxyxyxx")
-
-
-def test_a_key_that_was_quiet_has_saved_up_no_turns(busy):
-    for _ in range(40):
-        busy.ask("a", key="x")
-    for _ in range(20):
-        busy.finish(busy.running[0])
-    for _ in range(10):
-        busy.ask("a", key="y")
-    assert "yyy" not in "".join(request.demand.key for request in busy.serve_all())
-
-
-@pytest.mark.parametrize("aside", [{"route": "b"}, {"route": "a", "priority": HIGH}], ids=["elsewhere", "urgent"])
-def test_a_flooding_key_that_is_served_out_of_turn_does_not_bury_the_others(busy, aside):
-    for _ in range(40):
-        busy.ask("a", key="x")
-    busy.ask(key="x", **aside)
-    busy.finish(busy.running[0])
-    late = busy.ask("a", key="y")
-    assert busy.serve_all().index(late) < 5
 
 
 def test_a_key_at_its_limit_holds_no_lane_and_goes_on_when_any_of_its_streams_ends():
@@ -94,9 +59,7 @@ def stalled():
 def test_a_waiter_holds_its_lane_and_the_neighbours_and_leaves_the_rest(stalled):
     assert [stalled.ask(name).cause for name in ("a", "near", "far")] == [Code.HELD, Code.HELD, None]
     assert stalled.ask("all").lane == "far"
-    assert [(hold.lane, hold.wide) for hold in stalled.queue.holds.listed(stalled.now)] == [
-        (stalled.lanes["a"].id, True)
-    ]
+    assert [(hold.lane, hold.wide) for hold in stalled.queue.holds.listed()] == [(stalled.lanes["a"].id, True)]
 
 
 def test_a_higher_priority_passes_a_hold(stalled):
@@ -107,14 +70,14 @@ def test_a_waiter_that_leaves_frees_what_it_held(stalled):
     behind = [stalled.ask("a"), stalled.ask("near")]
     stalled.leave(stalled.long)
     assert [request.lane for request in behind] == ["a", "near"]
-    assert stalled.queue.holds.listed(stalled.now) == []
+    assert stalled.queue.holds.listed() == []
 
 
 def test_a_waiter_holds_one_lane_but_takes_whichever_comes_free():
     world = World(lane("a", slots=1), lane("b", slots=1))
     running = {name: world.ask(name) for name in "ab"}
     waiter = world.ask()
-    [hold] = world.queue.holds.listed(world.now)
+    [hold] = world.queue.holds.listed()
     other = next(name for name in "ab" if world.lanes[name].id != hold.lane)
     world.finish(running[other])
     assert waiter.lane == other

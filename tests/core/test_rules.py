@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.core import rules
+from gateway.core import reserves
 from gateway.core.lane import Sparsity
 from gateway.core.speed.profile import Solo
 from gateway.domain import Api, Code, Feature, Lease, Reason, State
@@ -153,7 +153,8 @@ def test_busy_neighbours_add_their_steps(floor, correction, fits, floored):
     world.link(a, b)
     for each in (a, b) * 8:
         each.profile.add_sharing(correction, 64)
-    _, second = (world.ask(name, floor=floor * (name == floored)) for name in "ab")
+    world.write(world.ask("a", floor=floor * (floored == "a")), 100, seconds=1)
+    second = world.ask("b", floor=floor * (floored == "b"))
     assert second.cause is (None if fits else Code.SPEED)
 
 
@@ -167,13 +168,13 @@ def test_an_unmeasured_neighbour_does_not_run_beside_a_floor():
 
 def test_a_reserve_is_the_lead_over_the_floor():
     lease = Lease("", "a", 0, floor=40, first_at=0, tokens=401)
-    assert rules.reserve(lease, 1 / 100, now=4) == pytest.approx(400 / 40 - 4, rel=0.1)
-    assert rules.reserve(lease, 1 / 100, now=4) <= 400 / 40 - 4
+    assert reserves.reserve(lease, 1 / 100, now=4) == pytest.approx(400 / 40 - 4, rel=0.1)
+    assert reserves.reserve(lease, 1 / 100, now=4) <= 400 / 40 - 4
 
 
 def test_a_young_stream_counts_what_it_will_gain_by_its_sixteenth_token():
     gain = 15 * (1 / 40 - 1 / 100)
-    assert 0.8 * gain < rules.reserve(Lease("", "a", 0, floor=40), 1 / 100, now=0) <= gain
+    assert 0.8 * gain < reserves.reserve(Lease("", "a", 0, floor=40), 1 / 100, now=0) <= gain
 
 
 @pytest.mark.parametrize("where", ["a", "b"])

@@ -1,9 +1,11 @@
 """Gives the real scheduler its facts, on a clock that the test turns, and notes what it commands."""
 
+from dataclasses import replace
 from itertools import count
 
 from gateway.config.models import Config
-from gateway.core.commands import Dropped, Finished, Probe, Refuse, Start
+from gateway.core import pausing
+from gateway.core.commands import Dropped, Finished, Pause, Paused, Probe, Refuse, Start
 from gateway.core.leases import Replicas
 from gateway.core.prompts import measure
 from gateway.core.scheduler import Scheduler
@@ -13,6 +15,7 @@ from gateway.core.speed.profile import Profile, Solo
 from gateway.domain import Demand, Facts, Prompt, State, Usage
 
 START = 1000.0
+TRAITS = ("truncates", "keeps_prompts", "may_continue", "slices", "read_step")
 _gpus = count()
 
 
@@ -28,7 +31,7 @@ class Plan:
         if sparsity := fields.pop("sparsity", None):
             self.settings["experts"] = sparsity._asdict()
         self.report = {"state": fields.pop("state", State.UP), "detail": fields.pop("detail", "")}
-        self.report["engine"] = Traits(truncates=fields.pop("truncates", False), counts=True)
+        self.report["engine"] = Traits(counts=True, **{name: fields.pop(name) for name in TRAITS if name in fields})
         self.report["models"] = (Facts("m", slots=slots, **fields),)
 
     def __getattr__(self, name):
@@ -53,6 +56,7 @@ class Request:
     def __init__(self, demand, queue):
         self.demand = demand
         self.grant = self.refusal = None
+        self.asked_to_pause = None  # the cause
         self._queue = queue
 
     @property
@@ -137,6 +141,13 @@ class World:
         self.now += 1e-6
         self._note(self.scheduler.server_reported(self._reports()[which.name], self.now))
 
+    def remove(self, name):
+        """A reload takes the lane out, with every route that names it."""
+        reports = self._reports()
+        del self._plans[name], reports[name]
+        self._routes = {route: each for route, each in self._routes.items() if name not in each["lanes"]}
+        self._note(self.scheduler.configured(self._config(), reports, {}, self.now))
+
     def hear(self, **news):
         self._note(self.scheduler.replicas_reported(Replicas(**news), self.now))
 
@@ -155,6 +166,22 @@ class World:
         self._arrive(request)
         self.wait(0)
 
+    def decline(self, request):
+        request.asked_to_pause = None
+        self._note(self.scheduler.cannot_pause(request.grant, self.now))
+
+    def pause(self, request):
+        """It ends its attempt as it was asked to, and asks again."""
+        assert request.asked_to_pause
+        grant, resume = request.grant, pausing.resume_after(request.grant, self.now)
+        deadline = self.now + request.demand.max_wait - resume.waited
+        request.demand = replace(request.demand, retry=True, resume=resume, deadline=deadline)
+        request.grant = request.asked_to_pause = None
+        self.running.remove(request)
+        self._note(self.scheduler.ended(grant, Paused(), self.now))
+        self._arrive(request)
+        self.wait(0)
+
     def _arrive(self, request):
         self._requests[request.demand] = request
         self._note(self.scheduler.arrived(request.demand, self.now))
@@ -165,6 +192,8 @@ class World:
         self.scheduler.stalled(self.now)
         request.lease.first_at, request.lease.tokens = self.now - seconds, tokens
         request.lease.counted_at = self.now
+        progress = request.grant.progress
+        progress.events, progress.tokens, progress.first_at = tokens, tokens, self.now - seconds
         self._note(self.scheduler.disturbed(request.grant.lane, self.now))
         return request
 
@@ -185,7 +214,7 @@ class World:
 
     def wait(self, seconds):
         self.now += seconds
-        if self.scheduler.next_wake <= self.now:
+        while self.scheduler.next_wake <= self.now:
             self._note(self.scheduler.time_passed(self.now))
 
     def serve_all(self):
@@ -206,5 +235,7 @@ class World:
                     self.running.append(request)
                 case Refuse(demand, refusal):
                     self._requests.pop(demand).refusal = refusal
+                case Pause(grant, cause):
+                    next(each for each in self.running if each.grant is grant).asked_to_pause = cause
                 case Probe(grants):
                     self.probes += grants

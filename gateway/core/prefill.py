@@ -1,0 +1,71 @@
+"""What reading a prompt would take on a lane, and how soon that could be stopped."""
+
+import math
+from typing import NamedTuple
+
+from gateway.core.lane import Lane
+from gateway.domain import Api, Demand, Feature, Priority
+
+SLICE_SECONDS = 1.0
+LONG_STEP = 1.5  # seconds; an engine that stops sooner than this needs no slices
+SHORTEST_SLICE, FIRST_SLICE = 32, 128  # tokens; the second while the lane's speed is unknown
+CHEAP_LOSS = 0.3  # a read is stopped and taken up at will only where a pause loses less than this share of it
+MOST_WASTE = 2  # prompts' worth of reading that a request may lose to pauses, so that it is never paused in circles
+MEDIA = frozenset({Feature.IMAGES, Feature.AUDIO})
+
+
+class Read(NamedTuple):
+    tokens: int
+    uncached: int
+    seconds: float | None  # for the uncached part; None if the lane's speed is unknown
+    stall: float  # seconds for which that freezes other streams
+    whole_stall: float  # the same, if the cache should miss
+    step: float  # the same, for the part that cannot be stopped once it has begun
+    sliced: bool
+    resumable: bool  # it can be paused and taken up again at little cost
+
+
+def plan_read(lane: Lane, demand: Demand, tokens: int, now: float) -> Read:
+    uncached = max(tokens - cached_tokens(lane, demand, tokens), 1)
+    seconds, factor = lane.profile.prefill_seconds(uncached), lane.profile.stall_factor
+    whole = (seconds if uncached == tokens else lane.profile.prefill_seconds(tokens)) or 0
+    step = whole * min(lane.server.engine.read_step / max(tokens, 1), 1)
+    too_long = uncached > 2 * FIRST_SLICE if seconds is None else min(step, seconds) > LONG_STEP
+    sliced = too_long and _can_slice(lane, demand) and _others_may_be_urgent(lane, demand)
+    resumable = (
+        demand.writes and not is_left_alone(demand, now) and lane.cache.loss < CHEAP_LOSS and not demand.synthetic
+    )
+    step = SLICE_SECONDS if sliced else step
+    return Read(tokens, uncached, seconds, (seconds or 0) * factor, whole * factor, step * factor, sliced, resumable)
+
+
+def cached_tokens(lane: Lane, demand: Demand, tokens: int) -> int:
+    known = tokens * lane.cache.share_of(demand.prompt)
+    if demand.resume and demand.resume.lane == lane.id:
+        known = max(known, min(demand.resume.read, tokens) * (1 - lane.cache.loss))
+    return math.ceil(known)
+
+
+def slice_tokens(lane: Lane, prompt_tokens: int) -> int:
+    """How many the lane reads in about a second."""
+    seconds = lane.profile.prefill_seconds(min(prompt_tokens, lane.server.engine.read_step))
+    if not seconds:
+        return FIRST_SLICE
+    return max(int(min(prompt_tokens, lane.server.engine.read_step) * SLICE_SECONDS / seconds), SHORTEST_SLICE)
+
+
+def is_left_alone(demand: Demand, now: float) -> bool:
+    """Whether it has been paused for as long, or at as high a price, as any request may be."""
+    resume = demand.resume
+    return resume is not None and (now >= demand.deadline or resume.wasted >= MOST_WASTE)
+
+
+def _can_slice(lane: Lane, demand: Demand) -> bool:
+    plain = demand.choices == 1 and MEDIA.isdisjoint(demand.needs) and not demand.synthetic
+    return lane.server.engine.slices and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain
+
+
+def _others_may_be_urgent(lane: Lane, demand: Demand) -> bool:
+    if demand.priority is Priority.LOW or demand.floor or demand.start_within:
+        return True
+    return any(each.urgent or any(lease.floor for lease in each.leases) for each in (lane, *lane.neighbours))

@@ -1,0 +1,252 @@
+"""Who is paused, for whom, and when it goes on."""
+
+import pytest
+
+from gateway.domain import Code, Hold, Lease, PauseCause, Priority, State
+from tests.core.world import World, flat, lane, text
+
+LOW, NORMAL, HIGH = Priority
+BATCH = {"priority": LOW, "pausable": True}
+
+
+def engine(name="a", speeds=None, prefill=1000, slots=1, **fields):
+    """Like llama.cpp: it keeps prompts and continues answers."""
+    fields = {"keeps_prompts": True, "may_continue": True, "read_step": 512} | fields
+    return lane(name, speeds or flat(100), prefill, slots, **fields)
+
+
+def test_a_person_takes_the_place_of_a_batch_answer_which_then_resumes():
+    world = World(engine())
+    batch = world.write(world.ask(**BATCH), 50)
+    person = world.ask()
+    assert (batch.asked_to_pause, person.cause) == (PauseCause.PRIORITY, Code.PAUSING)
+    world.pause(batch)
+    assert (person.lane, batch.lane) == ("a", None)
+    world.finish(person)
+    assert (batch.lane, batch.demand.resume.written) == ("a", 50)
+
+
+@pytest.mark.parametrize("running", [{"priority": LOW}, {"pausable": True}], ids=["cannot continue", "an equal"])
+def test_these_answers_are_not_paused(running):
+    world = World(engine())
+    stream = world.write(world.ask(**running), 50)
+    assert (world.ask().cause, stream.asked_to_pause) == (Code.SLOTS, None)
+
+
+def test_before_its_first_token_any_request_can_be():
+    world = World(engine(may_continue=False))
+    reading = world.ask(prompt=9000, priority=LOW)
+    world.ask()
+    assert reading.asked_to_pause is PauseCause.PRIORITY
+
+
+def test_nobody_is_paused_where_that_would_not_let_the_waiter_start():
+    world = World(engine(slots=2))
+    batch, _ = world.write(world.ask(**BATCH), 5), world.write(world.ask(), 5)
+    assert (world.ask(choices=2).cause, batch.asked_to_pause) == (Code.SLOTS, None)
+
+
+def test_nor_where_another_lane_is_free():
+    world = World(engine("a"), engine("b"))
+    batch = world.write(world.ask("a", **BATCH), 5)
+    assert (world.ask().lane, batch.asked_to_pause) == ("b", None)
+
+
+def test_the_cheapest_victim_is_chosen_and_no_other():
+    world = World(engine(slots=3, keeps_prompts=False))
+    streams = [world.write(world.ask(prompt=size, **BATCH), 5) for size in (4000, 100, 900)]
+    world.ask()
+    world.wait(1)
+    assert [bool(each.asked_to_pause) for each in streams] == [False, True, False]
+
+
+def test_a_victim_that_declines_is_replaced_by_the_next():
+    world = World(engine(slots=2, keeps_prompts=False))
+    cheap, dear = (world.write(world.ask(prompt=size, **BATCH), 5) for size in (100, 900))
+    world.ask()
+    world.decline(cheap)
+    assert dear.asked_to_pause
+
+
+def test_a_batch_read_does_not_delay_a_person_even_beside_a_free_slot():
+    world = World(engine(slots=4))
+    reading = world.ask(prompt=20_000, **BATCH)
+    world.wait(3)
+    person = world.ask(floor=20)
+    world.pause(reading)
+    assert (person.lane, reading.cause) == ("a", Code.STALL)
+    assert reading.demand.resume.read == pytest.approx(3000, rel=0.05)
+
+
+def test_a_read_runs_beside_a_floor_for_as_long_as_the_reserve_allows():
+    world = World(engine(slots=4))
+    person = world.write(world.ask(floor=20), 101, seconds=1)  # about 4 s ahead
+    reading = world.ask(prompt=20_000, **BATCH)
+    world.wait(2.5)
+    assert (reading.lane, reading.asked_to_pause) == ("a", None)
+    world.wait(0.7)
+    assert (reading.asked_to_pause, person.lease.floor) == (PauseCause.FLOOR, 20)
+
+
+def test_a_read_that_has_missed_the_cache_is_paused_to_keep_a_floor():
+    world, document = World(engine(slots=4)), text("river stone " * 9000)
+    world.finish(world.ask(prompt=document))
+    world.write(world.ask(floor=20), 41, seconds=0.4)  # about 1.5 s ahead
+    turn = world.ask(prompt=document)
+    assert (turn.lane, turn.lease.uncached) == ("a", 1)
+    world.wait(0.9)
+    assert turn.asked_to_pause is PauseCause.FLOOR
+
+
+def test_a_stream_with_no_floor_gives_way_when_the_lane_slows():
+    world = World(engine(slots=4))
+    free, floored = world.write(world.ask(pausable=True), 5), world.write(world.ask(floor=50), 30, seconds=0.4)
+    for tenth in range(1, 6):  # at 30 tokens a second
+        world.wait(0.1)
+        world.write(floored, 30 + 3 * tenth, seconds=0.4 + tenth / 10)
+    assert free.asked_to_pause is PauseCause.FLOOR
+    world.pause(free)
+    assert free.cause is Code.STALL
+
+
+def test_and_to_let_an_equal_reach_its_floor_without_then_taking_the_place_back():
+    world = World(engine(speeds={1: 100, 2: 50}, slots=4))
+    free = world.write(world.ask(pausable=True), 5)
+    floored = world.ask(floor=80, start_within=600)
+    world.pause(free)
+    assert (floored.lane, free.cause) == ("a", Code.SPEED)
+
+
+def test_a_floor_that_is_lost_for_good_closes_nothing():
+    world = World(a := engine("a"), b := engine("b"))
+    world.link(a, b)
+    stuck = world.write(world.ask("a", floor=20, max_tokens=100), 21, seconds=0.2)
+    world.wait(2)
+    waiting = world.ask("b", prompt=500)
+    assert waiting.cause is Code.STALL
+    world.wait(4)
+    assert (waiting.lane, stuck.lease.floor) == ("b", 0)
+
+
+@pytest.mark.parametrize(("written", "paused"), [(20, False), (400, True)])
+def test_a_stream_that_has_a_floor_is_paused_only_within_its_reserve(written, paused):
+    world = World(engine())
+    stream = world.write(world.ask(floor=20, **BATCH), written, seconds=written / 100)
+    world.ask(max_tokens=300)
+    assert bool(stream.asked_to_pause) is paused
+
+
+def test_and_it_gets_its_place_back_before_the_reserve_is_spent():
+    world = World(engine())
+    stream = world.write(world.ask(floor=20, **BATCH), 201, seconds=2)  # about 8 s ahead
+    person = world.ask(pausable=True)
+    world.pause(stream)
+    for _ in range(5):
+        world.write(person, 50)
+        world.wait(1)
+    assert not person.asked_to_pause
+    world.wait(2)
+    world.pause(person)
+    assert stream.lease.carried > 0
+
+
+@pytest.mark.parametrize(("target", "gives_way"), [(5, True), (60, False), (0.2, False)])
+def test_a_long_read_gives_way_to_an_equal_that_can_meet_its_target_only_so(target, gives_way):
+    world = World(engine(slots=4))
+    cold = world.ask(prompt=20_000, floor=20, start_within=5)
+    world.ask(prompt=300, floor=20, start_within=target)
+    assert cold.asked_to_pause is (PauseCause.START if gives_way else None)
+
+
+def test_a_request_that_has_used_up_its_wait_is_resumed_and_left_alone():
+    world = World(engine())
+    batch = world.write(world.ask(max_wait=3, **BATCH), 5)
+    first, second = world.ask(), world.ask()
+    world.pause(batch)
+    world.write(first, 5)
+    world.wait(4)
+    world.finish(first)
+    world.write(batch, 5)
+    assert (batch.refusal, batch.asked_to_pause, second.cause) == (None, None, Code.SLOTS)
+
+
+def test_a_request_is_never_paused_in_circles_where_each_pause_loses_all():
+    world = World(engine(keeps_prompts=False))
+    batch, pauses = world.ask(prompt=5000, **BATCH), 0
+    for _ in range(10):
+        world.write(batch, 5)
+        person = world.ask()
+        if not batch.asked_to_pause:
+            break
+        world.pause(batch)
+        world.finish(person)
+        pauses += 1
+    assert 1 <= pauses <= 3
+
+
+def test_it_waits_for_the_lane_that_has_it_cached():
+    world = World(engine("a"), engine("b"))
+    other = world.write(world.ask("b"), 5)
+    batch = world.write(world.ask(prompt=9000, **BATCH), 5)
+    person = world.ask("a")
+    world.pause(batch)
+    world.finish(other)
+    assert batch.waiter.reasons["b"].code is Code.CACHE
+    world.finish(person)
+    assert batch.lane == "a"
+
+
+@pytest.mark.parametrize("change", ["drain", "reload"])
+def test_a_paused_answer_may_end_on_a_lane_that_takes_no_new_request(change):
+    world = World(engine("a"), engine("b"))
+    batch = world.write(world.ask("a", **BATCH), 5)
+    person = world.ask("a")
+    world.pause(batch)
+    world.hear(drained=frozenset("a")) if change == "drain" else world.remove("a")
+    world.finish(person)
+    world.wait(1)
+    assert (batch.lane, world.ask("a").lane) == ("a", None)
+
+
+def test_it_goes_on_elsewhere_if_its_lane_dies():
+    world = World(a := engine("a"), engine("b"))
+    other = world.write(world.ask("b"), 5)
+    batch = world.write(world.ask(**BATCH), 5)
+    world.ask("a")
+    world.pause(batch)
+    world.turn(a, State.DOWN)
+    world.finish(other)
+    assert batch.lane == "b"
+
+
+def test_another_replica_is_asked_to_pause_its_stream_and_does():
+    here, there = World(engine()), World(engine())
+    batch = there.write(there.ask(**BATCH), 5)
+    here.hear(leases={"theirs": batch.lease})
+    person = here.ask()
+    there.hear(holds=here.scheduler.book.leaving.as_holds())
+    assert batch.asked_to_pause is PauseCause.PRIORITY
+    here.hear(leases={})
+    assert (person.lane, here.scheduler.book.leaving.as_holds()) == ("a", [])
+
+
+def test_a_lease_of_a_release_that_cannot_pause_is_waited_for():
+    world = World(only := engine())
+    world.hear(leases={"theirs": Lease("1", only.id, world.now)}, holds=[Hold("elsewhere", False, 0, 0)])
+    assert world.ask(priority=HIGH).cause is Code.SLOTS
+
+
+@pytest.mark.parametrize(("prefill", "sliced"), [(300, True), (5000, False)])
+def test_a_prompt_is_read_in_slices_only_where_a_step_is_long(prefill, sliced):
+    world = World(engine(prefill=prefill, slices=True, read_step=2048))
+    assert world.ask(prompt=9000, **BATCH).lease.sliced is sliced
+
+
+@pytest.mark.parametrize(("queued", "prompt", "refused"), [(0, 10, False), (0, 9000, True), (30, 10, True)])
+def test_a_start_that_cannot_be_made_is_refused_at_once_if_asked(queued, prompt, refused):
+    world = World(engine())
+    world.write(world.ask(max_tokens=100), 5)
+    for _ in range(queued):
+        world.ask(max_tokens=100, start_within=4)
+    request = world.ask(prompt=prompt, start_within=5, refuse_late=True)
+    assert request.error == ((429, "start_unreachable") if refused else None)
