@@ -160,6 +160,7 @@ class Resume(NamedTuple):
     read: int = 0  # tokens that were in that cache then, by estimate
     first_at: float | None = None  # when the answer's first token came, if it has
     written: int = 0  # tokens, over all attempts
+    checked: str = ""  # the id of the lane that wrote the last of them, which is known to go on from there
     waited: float = 0  # seconds in the queue, before and between them
     wasted: float = 0  # prompts' worth of reading that its pauses are expected to have lost
 

@@ -29,7 +29,12 @@ CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 CURLY_ADVICE = 'these are curly (smart) quotes, which YAML takes as part of the text; retype them as " or remove them'
 DOS_END_OF_FILE = b"\x1a"
 # The settings that restrict an API key, each with what its absence grants.
-RESTRICTIONS = {"routes": "every route", "priority": "any priority", "max_streams": "any number of streams"}
+RESTRICTIONS = {
+    "routes": "every route",
+    "priority": "any priority",
+    "max_streams": "any number of streams",
+    "max_floor": "any floor",
+}
 
 
 class Unreadable(Exception):

@@ -18,6 +18,8 @@ from gateway.config.templates import placeholders
 
 Entries = dict[str, dict[str, Any]]
 
+NEED_LANES = {"fallback", "floor", "below_floor", "max_wait", "continuation", "start_within", "late", "pause"}
+
 
 def check_references(data: dict[str, Any]) -> Iterator[Mistake]:
     hosts, lanes, routes, keys = (_entries(data.get(section)) for section in ("hosts", "lanes", "routes", "keys"))
@@ -76,7 +78,7 @@ def _check_kind(name: str, route: dict[str, Any]) -> Iterator[Mistake]:
     elif len(kinds) > 1:
         yield Mistake(("routes", name, kinds[1]), f"this route already has `{kinds[0]}`; keep one of the two")
     elif kinds != ["lanes"]:
-        for key in route.keys() & {"fallback", "floor", "below_floor", "max_wait", "continuation"}:
+        for key in route.keys() & NEED_LANES:
             yield Mistake(("routes", name, key), f"a `{kinds[0]}` route has no lanes; set this on the routes it uses")
     if "reply" in route and "steps" not in kinds:
         yield Mistake(("routes", name, "reply"), "this needs `steps`; add them, or remove it")

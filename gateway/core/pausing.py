@@ -165,6 +165,7 @@ def resume_after(grant: Grant, now: float) -> Resume:
         read=read,
         first_at=progress.first_at if before.first_at is None and progress.events else before.first_at,
         written=before.written + written,
+        checked=lease.lane if progress.events else before.checked,
         waited=before.waited + waited,
         wasted=before.wasted + lease.loss * read / max(lease.prompt_tokens, 1),
     )

@@ -90,15 +90,24 @@ class LlamaCpp(Engine):
     async def count(self, body: Body, api: Api) -> int | None:
         if api is Api.MESSAGES:
             return positive((await self.connection.json("/v1/messages/count_tokens", body)).get("input_tokens"))
-        if api is Api.COMPLETIONS and isinstance(prompt := field(body, "prompt"), str):
-            return await self.count_text(body["model"], prompt, special=True)
-        if api is not Api.CHAT:
-            return None
-        return await self.count_text(body["model"], await self._render(body), special=True)
+        return len(await self.tokens_of(body, api)) or None
 
-    async def count_text(self, model: str, text: str, special: bool = False) -> int | None:
-        request = {"model": model, "content": text, "add_special": special}
-        return len((await self.connection.json("/tokenize", request)).get("tokens") or ()) or None
+    async def count_text(self, model: str, text: str) -> int | None:
+        return len(await self._tokenize(model, text, special=False)) or None
+
+    async def tokens_of(self, body: Body, api: Api) -> list[int]:
+        if api is Api.COMPLETIONS and isinstance(prompt := field(body, "prompt"), str):
+            return await self._tokenize(body["model"], prompt, special=True)
+        return await self._tokenize(body["model"], await self._render(body), special=True) if api is Api.CHAT else []
+
+    async def _tokenize(self, model: str, text: str, special: bool) -> list[int]:
+        request = {"model": model, "content": text, "add_special": special, "parse_special": True}
+        return list((await self.connection.json("/tokenize", request)).get("tokens") or ())
+
+    async def read_prefix(self, model: str, tokens: list[int], timeout: float) -> int | None:
+        request = {"model": model, "prompt": tokens, "n_predict": 0, "cache_prompt": True}
+        reply = await self.connection.json("/completion", request, timeout)
+        return positive((reply.get("timings") or {}).get("prompt_n"))
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         return (await self._render(body, timeout=60)).endswith(prefix)

@@ -79,6 +79,14 @@ class Engine:
     async def count_text(self, model: str, text: str) -> int | None:
         return None
 
+    async def tokens_of(self, body: Body, api: Api) -> list[int]:
+        """The prompt's exact tokens, on an engine that `slices`. Empty if they cannot be had."""
+        return []
+
+    async def read_prefix(self, model: str, tokens: list[int], timeout: float) -> int | None:
+        """Has these tokens cached, and returns how many of them had to be read, if the engine says."""
+        raise NotImplementedError
+
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         """Whether this chat request would carry on from `prefix`, the end of its last message."""
         return False

@@ -82,6 +82,11 @@ class Request:
     def _is_whole(self, fields: Fields) -> bool:
         raise NotImplementedError
 
+    @property
+    def may_be_continued(self) -> bool:
+        """As far as can be told at little cost."""
+        return not self.why_not_continued()
+
     def why_not_continued(self) -> str | None:
         """What in the request rules out `continuing`, if anything."""
         return f"/v1/{self.api} is not continued"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from gateway.domain import NO_USAGE, Usage
 from gateway.protocols.delta import Delta, Part
-from gateway.protocols.request import Request, WholeReply
+from gateway.protocols.request import Prefix, Request, WholeReply
 from gateway.protocols.text import Text
 from gateway.relay.continuation import Continuation
 
@@ -87,10 +87,16 @@ class Answer:
 
     def next_prompt(self) -> Text:
         """The text of that request."""
+        return self._prompt_with(self.continuation.prefix) if self.continuation else self.request.text
+
+    def rest_from_here(self) -> tuple[Continuation, Request, Text]:
+        """What would be asked, but for its limit, if this attempt stopped now."""
+        continuation = Continuation("".join(self._said.text), "".join(self._said.reasoning))
+        prefix = continuation.prefix
+        return continuation, self.request.continuing(prefix, self.tokens_left), self._prompt_with(prefix)
+
+    def _prompt_with(self, prefix: Prefix) -> Text:
         asked = self.request.text
-        if self.continuation is None:
-            return asked
-        prefix = self.continuation.prefix
         return replace(asked, pieces=[*asked.pieces, prefix.reasoning, prefix.text], messages=asked.messages + 1)
 
     def begin(self, streamed: bool) -> None:

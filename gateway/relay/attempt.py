@@ -6,19 +6,20 @@ import time
 import traceback
 from contextlib import suppress
 
-from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Usage
+from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Resume, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, reading_reply
 from gateway.protocols.delta import Part
 from gateway.protocols.fields import encode
 from gateway.protocols.request import Request, Source
 from gateway.protocols.stream import Reader, Stage
-from gateway.relay import checks
+from gateway.relay import checks, slices
 from gateway.relay.answer import Answer
 from gateway.relay.call import Sink
 from gateway.relay.idle_timer import IdleTimer
 from gateway.relay.offload import off_loop_if_large
 from gateway.relay.outgoing import Outgoing, expected_decode_seconds, outgoing
+from gateway.relay.pause import Pauser
 from gateway.runtime.lease import HeldLease
 
 log = logging.getLogger("pacelane")
@@ -37,9 +38,25 @@ class Attempt:
         self._sink = sink
         self._idle = held.lane.timeouts.idle
         self._reader: Reader | None = None  # once the lane streams
+        self._pauser: Pauser  # while it runs
 
-    async def run(self, headers: dict[str, str]) -> None:
-        """Brings the answer to where it can `end`, or raises a Fault. Either way the lane's socket has been let go."""
+    async def run(self, headers: dict[str, str]) -> Resume | None:
+        """Brings the answer to where it can `end`, or is paused and returns how to resume, or raises a Fault.
+
+        In each case the lane's socket has been let go.
+        """
+        try:
+            async with asyncio.timeout(None) as scope:
+                with Pauser(self._held, self._answer, lambda: self._finished, lambda: scope.reschedule(0)) as pauser:
+                    self._pauser = pauser
+                    await self._write(headers)
+        except TimeoutError:
+            if not scope.expired():
+                raise
+            return pauser.resume
+        return None
+
+    async def _write(self, headers: dict[str, str]) -> None:
         await self._recount()
         if self._answer.spent:
             self._answer.cut(Usage(self._held.lease.prompt_tokens, 0))
@@ -99,8 +116,12 @@ class Attempt:
     async def _exchange(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer) -> None:
         request, continuation = asked.request, self._answer.continuation
         room = await checks.room_for_answer(self._held)
-        if continuation:
+        if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
             await checks.require_continuing(self._held, asked.body, continuation)
+            self._held.disturbed()
+        if self._held.slice_tokens:
+            await slices.read_ahead(self._held, asked)
+            timer.since = time.monotonic()
         source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids)
         reply = await self._held.watcher.connection.open(f"/v1/{request.api}", encode(asked.body), headers)
         try:
@@ -123,6 +144,8 @@ class Attempt:
         """`room` is the tokens after which the lane would start to forget the prompt."""
         progress = self._held.progress
         while chunk := await reply.read():
+            if deciding := self._pauser.deciding:
+                await deciding
             self._take_chunk(chunk, reader, timer)
             if reader.stage is Stage.CLOSED and timer.seconds != AFTER_CLOSE:
                 timer.since = time.monotonic()

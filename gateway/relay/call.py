@@ -15,6 +15,7 @@ from gateway.telemetry.spans import Trace
 NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 HEADER_VALUE = re.compile(r"[ -~]+")
 PRIORITIES = {priority.name.lower(): priority for priority in Priority}
+START_WITHIN, PAUSE = "x-pacelane-start-within", "x-pacelane-pause"
 FORWARDED = ("anthropic-version", "anthropic-beta")  # the only headers of the client's that reach a lane
 
 
@@ -38,6 +39,8 @@ class Call:
     key: models.Key | None = None
     floor: float | None = None  # the request's own
     priority: Priority | None = None
+    start_within: float | None = None  # seconds; the request's own
+    pausable: bool = True  # after its first token
     limited: bool = True  # whether it waits for its key's `max_streams`
     last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
@@ -55,6 +58,9 @@ class Call:
         )
         floors = [parse_floor(str(value), name) for name, value in given if value is not None]
         self.floor = floors[0] if floors else None
+        if self.floor and self.key and self.key.max_floor is not None:
+            self.floor = min(self.floor, self.key.max_floor)
+        self._read_pausing(headers)
         ceiling = PRIORITIES[self.key.priority] if self.key and self.key.priority else None
         if (asked := headers.get("x-pacelane-priority")) is None:
             self.priority = ceiling
@@ -64,6 +70,15 @@ class Call:
             self.priority = priority if ceiling is None else min(priority, ceiling)
         self.headers = {name: headers[name] for name in FORWARDED if HEADER_VALUE.fullmatch(headers.get(name, ""))}
         self.headers["x-request-id"] = self.record.id
+
+    def _read_pausing(self, headers: Mapping[str, str]) -> None:
+        if (seconds := headers.get(START_WITHIN)) is not None:
+            if not NUMBER.fullmatch(seconds.strip()) or not 0 < float(seconds) < math.inf:
+                raise invalid(f"{START_WITHIN} must be a finite number of seconds, more than 0.", START_WITHIN)
+            self.start_within = float(seconds)
+        if (pause := headers.get(PAUSE, "auto").strip().lower()) not in ("auto", "never"):
+            raise invalid(f"{PAUSE} must be auto or never.", PAUSE)
+        self.pausable = pause == "auto" and not (self.key and self.key.pause == "never")
 
 
 def may_use(key: models.Key | None, route: str, names: Mapping[str, str]) -> bool:

@@ -47,4 +47,3 @@ async def require_continuing(held: HeldLease, body: Body, continuation: Continua
         able = False
     if not able:
         raise Fault(Kind.UNSUPPORTED, "would start the answer again instead of continuing it")
-    held.disturbed()

@@ -5,6 +5,7 @@ import time
 from gateway.core.prompts import measure
 from gateway.core.route import Route
 from gateway.domain import Demand, Feature, Prompt
+from gateway.protocols.fields import field
 from gateway.protocols.request import Request
 from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
@@ -23,11 +24,15 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
     floors = (call.floor, key.floor if key else None) if final else ()
     floor = next((floor for floor in floors if floor is not None), route.settings.floor)
     priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
+    targets = (call.start_within, key.start_within if key else None) if final else ()
     return Demand(
         id=call.record.id,
         route=route.name,
         arrived=time.monotonic(),
         max_wait=route.settings.max_wait,
+        start_within=next(filter(None, targets), route.settings.start_within),
+        refuse_late=route.settings.late == "refuse",
+        pausable=_may_pause_answer(call, request, route),
         api=request.api,
         prompt=prompt,
         max_tokens=request.max_tokens,
@@ -40,6 +45,12 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
         key=call.key_name,
         max_streams=key.max_streams if key and call.limited else None,
     )
+
+
+def _may_pause_answer(call: Call, request: Request, route: Route) -> bool:
+    """A resumed answer is sampled afresh, so a `seed` would no longer fix it."""
+    allowed = call.pausable and route.settings.pause == "auto" and route.settings.continuation != "never"
+    return allowed and field(request.body, "seed") is None and request.may_be_continued
 
 
 def prompt_of(text: Text) -> Prompt:

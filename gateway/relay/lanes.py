@@ -98,7 +98,7 @@ class _Job:
         self.sink.admitted(held.lane.timeouts.heartbeat)
         attempt = Attempt(held, self.answer, self.sink)
         try:
-            await attempt.run(self.call.trace.start_attempt(self.call.headers))
+            resume = await attempt.run(self.call.trace.start_attempt(self.call.headers))
         except Fault as fault:
             entry.outcome = fault.summary
             held.outcome = Failed(fault.kind, fault.summary, _prompt_only(attempt.usage))
@@ -107,8 +107,14 @@ class _Job:
             held.outcome = Dropped(_prompt_only(attempt.usage))
             raise
         else:
-            entry.outcome = record.OK
-            held.outcome = Finished(_of_all_choices(attempt.usage, held)) if attempt.sent else Dropped(sent=False)
+            entry.outcome = record.PAUSED if resume else record.OK
+            if resume:
+                held.outcome = Paused(_prompt_only(attempt.usage))
+                self.retries.paused(resume)
+            elif attempt.sent:
+                held.outcome = Finished(_of_all_choices(attempt.usage, held))
+            else:
+                held.outcome = Dropped(sent=False)
         finally:
             self.report.attempt_ended(held, entry)
 
@@ -151,7 +157,8 @@ class _Job:
     def _lanes_to_continue(self, first: Lane) -> frozenset[str]:
         any_model = self.first_route.settings.continuation == "any"
         able = (lane for lane in self.route.members if lane.may_continue)
-        return frozenset(lane.name for lane in able if any_model or lane.model_name == first.model_name)
+        others = frozenset(lane.name for lane in able if any_model or lane.model_name == first.model_name)
+        return others | {first.name} if first.may_continue else others
 
     def _explained(self, refusal: Refusal) -> Refusal:
         if refusal.code == "client_too_slow":

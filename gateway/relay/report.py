@@ -25,7 +25,7 @@ class Report:
         lane, speed, call = held.lane, held.predicted_speed, self._call
         entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, self._route, wait=self._waited)
         entry.step, entry.aside, entry.continues = self._part or call.last_step, bool(self._part), continues
-        entry.floor, entry.below_floor, entry.predicted_speed = held.lease.floor, held.below_floor, speed
+        entry.floor, entry.below_floor, entry.predicted_speed = held.floor, held.below_floor, speed
         call.record.attempts.append(entry)
         self._waited = 0
         self._sink.headers |= {

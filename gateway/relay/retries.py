@@ -9,7 +9,7 @@ from gateway.core.commands import Wait
 from gateway.core.lane import Lane
 from gateway.core.ranking import describe
 from gateway.core.route import Route
-from gateway.domain import POOL_OUTPUT, Api, Code, Demand, Kind, Prompt, Reason, Refusal, State
+from gateway.domain import POOL_OUTPUT, Api, Code, Demand, Kind, Prompt, Reason, Refusal, Resume, State
 from gateway.engines.faults import Fault
 from gateway.relay.errors import without_frames
 
@@ -33,7 +33,13 @@ class Retries:
         return self._faults[-1]
 
     def next_demand(self) -> Demand:
-        return replace(self.demand, deadline=time.monotonic() + self._max_wait)
+        """A paused request has one `max_wait` for all of its waits."""
+        resume = self.demand.resume
+        seconds = self.demand.max_wait - resume.waited if resume else self._max_wait
+        return replace(self.demand, deadline=time.monotonic() + seconds)
+
+    def paused(self, resume: Resume) -> None:
+        self.demand = replace(self.demand.again(), resume=resume)
 
     def waited(self, wait: Wait) -> None:
         self._wait = wait
@@ -46,7 +52,7 @@ class Retries:
     def failed(self, lane: Lane, fault: Fault) -> None:
         """Keeps the request off the lane that has failed it, unless that is worth trying again."""
         self._faults.append(without_frames(fault))
-        demand = self.demand = self.demand.again()
+        demand = self.demand = replace(self.demand.again(), resume=None)
         restarting = fault.kind is Kind.UNREACHABLE and demand.has_queued
         if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
             self.demand = replace(demand, set_aside=max(lane.context, POOL_OUTPUT + 1))

@@ -32,6 +32,12 @@ class HeldLease:
     def below_floor(self) -> bool:
         return self.floor < self.demand.floor
 
+    @property
+    def resumes_here(self) -> bool:
+        """Whether this lane paused the answer, after it had shown that it can go on with it."""
+        resume = self.demand.resume
+        return resume is not None and resume.checked == self.lane.id
+
     async def confirm(self) -> bool:
         """Whether the other replicas agree. If not, or if cancelled, the lease has been released."""
         confirmed = False

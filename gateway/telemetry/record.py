@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from gateway.domain import FLOOR_TOKENS, Code, Reason
 
-OK, CANCELLED = "ok", "cancelled"
+OK, CANCELLED, PAUSED = "ok", "cancelled", "paused"
 CLIENT_LEFT = 499  # nginx's status for it
 MOST_REASONS = 32
 

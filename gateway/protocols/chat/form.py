@@ -25,13 +25,12 @@ class ContinuedAsChat(Request):
             return Chat(encode(self._chat_body()))
         except NoChatForm as part:
             return f"chat has no form for {part}"
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-            Refusal,
-        ):  # parts that only pass through are unchecked
+        except (AttributeError, LookupError, TypeError, Refusal):  # parts that only pass through are unchecked
             return "chat has no form for a malformed part of the request"
+
+    @property
+    def may_be_continued(self) -> bool:
+        return True  # finding out would copy the whole body
 
     def why_not_continued(self) -> str | None:
         return self._chat if isinstance(self._chat, str) else self._chat.why_not_continued()

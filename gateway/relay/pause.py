@@ -1,0 +1,79 @@
+"""Answers the scheduler's wish to pause an attempt. An answer is paused only once it is known to be resumable."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from gateway.core.rules import needed_context
+from gateway.domain import Resume
+from gateway.engines.faults import Fault
+from gateway.relay import checks
+from gateway.relay.answer import Answer
+from gateway.relay.demand import prompt_of
+from gateway.relay.offload import off_loop_if_large
+from gateway.relay.outgoing import outgoing
+from gateway.runtime.lease import HeldLease
+
+ASKING_TIME = 2  # seconds that a lane has to show that it would resume; the client gets no token meanwhile
+HEADROOM = 1.1  # on an estimate of the tokens that a resume would send, which must fit the lane's context
+
+
+class Pauser:
+    """While `deciding` is set the attempt takes nothing from its lane, so the answer checked is the one kept."""
+
+    def __init__(self, held: HeldLease, answer: Answer, finished: Callable[[], bool], stop: Callable[[], None]) -> None:
+        self.deciding: asyncio.Future[None] | None = None
+        self.resume: Resume | None = None  # once it has stopped the attempt
+        self._held, self._answer = held, answer
+        self._finished, self._stop = finished, stop
+        self._check: asyncio.Task[None] | None = None
+
+    def __enter__(self) -> "Pauser":
+        self._held.when_asked_to_pause(self._asked)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.when_asked_to_pause(lambda: None)
+        if self._check:
+            self._check.cancel()
+
+    def _asked(self) -> None:
+        if self.deciding or self._finished():
+            return
+        self.deciding = asyncio.get_running_loop().create_future()
+        if self._held.progress.events:
+            self._check = asyncio.create_task(self._pause_if_resumable())
+        else:
+            self._pause()
+
+    def _pause(self) -> None:
+        self.resume = self._held.resume()
+        self._stop()
+
+    async def _pause_if_resumable(self) -> None:
+        try:
+            async with asyncio.timeout(ASKING_TIME):
+                resumable = await self._is_resumable()
+        except (Fault, TimeoutError):
+            resumable = False
+        if resumable:
+            self._pause()
+        else:
+            deciding, self.deciding = self.deciding, None
+            if deciding and not deciding.done():
+                deciding.set_result(None)
+            self._held.cannot_pause()
+
+    async def _is_resumable(self) -> bool:
+        held, answer = self._held, self._answer
+        if not held.demand.pausable or answer.why_not_continued():
+            return False
+        size = sum(map(len, answer.request.text.pieces))
+        continuation, request, text = await off_loop_if_large(size, answer.rest_from_here)
+        if context := held.lane.context:
+            demand = replace(held.demand, prompt=await off_loop_if_large(size, lambda: prompt_of(text)), counted={})
+            sent = HEADROOM * (held.lease.prompt_tokens + held.progress.tokens)
+            if max(needed_context(held.lane, demand), sent) >= context:
+                return False
+        await checks.require_continuing(held, outgoing(request, held).body, continuation)
+        return True
