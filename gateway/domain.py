@@ -268,6 +268,8 @@ class Lease:
         """Seconds of its read that are still to come. One that is overdue has probably missed the cache."""
         if not self.reading(now):
             return 0
+        if self.whole_stall <= OVERDUE_GRACE:  # too short to count down
+            return self.stall
         elapsed = 0 if self.read_from is None else now - self.admitted_at - self.read_from
         if elapsed > OVERDUE * self.stall + OVERDUE_GRACE:
             return max(self.whole_stall - elapsed, min(2 * self.read_step, self.whole_stall))

@@ -39,7 +39,7 @@ def consider(lane: Lane, waiter: Waiter, floor: float, now: float, leaving: Cont
     demand = waiter.demand
     plain = rules.consider(lane, demand, floor, now)
     nearby = [lease for each in (lane, *lane.neighbours, *lane.partners) for lease in each.leases]
-    if demand.synthetic or (isinstance(plain, Offer) and all(lease.first_at is not None for lease in nearby)):
+    if demand.synthetic or (isinstance(plain, Offer) and not _could_start_sooner(plain, nearby)):
         return plain
     may_go = _who_gives_way(lane, waiter, floor, plain, now)
     candidates = [lease for lease in nearby if lease in leaving or (_is_free_game(lease, now) and may_go(lease))]
@@ -59,6 +59,11 @@ def consider(lane: Lane, waiter: Waiter, floor: float, now: float, leaving: Cont
     stopping = max((min(lease.read_step, lease.stall_left(now)) for lease in victims), default=0)
     cost = sum(price(lease, now) for lease in victims if lease not in leaving)
     return offer._replace(victims=tuple(victims), price=cost, ahead=offer.ahead + stopping)
+
+
+def _could_start_sooner(offer: Offer, nearby: list[Lease]) -> bool:
+    """By stopping a read. Where a lane's speed is unknown, no read counts in `ahead`."""
+    return offer.ahead > BASE_PRICE or any(lease.first_at is None and not lease.whole_stall for lease in nearby)
 
 
 def reads_in_the_way(lane: Lane, waiter: Waiter, now: float) -> list[Lease]:

@@ -14,7 +14,9 @@ def reserve(lease: Lease, step: float, now: float) -> float:
     if lease.carried is not None:  # the client's clock has run since an earlier attempt's first token
         tokens = 1 if lease.first_at is None else lease.tokens_at(now)
         return lease.carried + (tokens - 1) * pace - (now - lease.admitted_at)
-    tokens, elapsed = (1, 0.0) if lease.first_at is None else (lease.tokens_at(now), now - lease.first_at)
+    if lease.first_at is None:
+        return _tokens_to_come(lease.max_tokens, 1) * (pace - step)
+    tokens, elapsed = lease.tokens_at(now), now - lease.first_at
     return (tokens - 1) * pace - max(elapsed, 0) + _tokens_to_come(lease.max_tokens, tokens) * (pace - step)
 
 
@@ -40,4 +42,5 @@ def is_lost(lease: Lease, reserve_left: float, fastest_step: float, now: float) 
 
 
 def _tokens_to_come(max_tokens: int | None, tokens: float) -> float:
-    return max(min(max_tokens or FLOOR_TOKENS, FLOOR_TOKENS) - tokens, 0)
+    shortest = max_tokens if max_tokens and max_tokens < FLOOR_TOKENS else FLOOR_TOKENS
+    return shortest - tokens if tokens < shortest else 0

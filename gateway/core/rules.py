@@ -245,13 +245,15 @@ def _freezes_a_stream(offer: Offer, demand: Demand, scene: Scene, lane: Lane, st
     admitted = sum(scene.load(each).stall + each.settling(now) for each in (lane, *lane.neighbours))
     # A read that can be paused need not fit whole: it is stopped in time. Two steps make starting it worth while.
     own = min(read.stall, 2 * read.step + DEFENCE_MARGIN) if read.resumable else read.stall
+    comes_back = demand.resume is not None and not demand.floor
     for lease in scene.leases(lane):
         if not lease.floor:
             continue
-        frozen = own + admitted - lease.stall_left(now)
-        is_guest = demand.priority < lease.priority or (demand.resume is not None and not demand.floor)
-        needed, spare = frozen + SPARE * is_guest, reserve(lease, step, now)
-        if spare < needed:
+        is_guest = comes_back or demand.priority < lease.priority
+        if (spare := reserve(lease, step, now)) >= own + admitted + SPARE * is_guest:
+            continue
+        frozen = own + admitted - lease.stall_left(now)  # its own read is not a freeze
+        if spare < (needed := frozen + SPARE * is_guest):
             growth = max(1 / (lease.floor * step) - 1, 0.01)  # seconds of reserve per second, at least
             retry = min(max((needed - spare) / growth / 3, LEAST_RETRY), LONGEST_RETRY)
             message = f"prefill would freeze a stream on {lane.name} for {frozen:.2f} s; its reserve is {spare:.2f} s"

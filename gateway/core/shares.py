@@ -29,15 +29,16 @@ class _Class:
 
 class Group:
     def __init__(self) -> None:
-        self._classes = {priority: _Class() for priority in Priority}
+        self._classes = {priority: _Class() for priority in reversed(Priority)}  # highest first
         self._counted_at = 0.0
 
     def count(self, now: float) -> None:
         """Brings the accounts up to date. It must come before each change, and before they are read."""
         seconds, self._counted_at = now - self._counted_at, now
         higher_waits = higher_runs = False
-        for priority in reversed(Priority) if seconds > 0 else ():
-            each = self._classes[priority]
+        for each in self._classes.values() if seconds > 0 else ():
+            if not (each.waiting or each.lanes or each.owed > 0):
+                continue
             for key, slots in each.running.items():
                 each.served[key] += slots * seconds
             earned = LEAST_SHARE * each.width if each.waiting and (higher_waits or higher_runs) else 0
