@@ -19,7 +19,8 @@ def released(tmp_path):
     """The variables that make a gateway run the released code."""
     archive = subprocess.run(["git", "archive", RELEASE, "gateway"], cwd=Path(__file__).parents[2], capture_output=True)
     assert archive.returncode == 0, f"this test needs the repository's history: {archive.stderr}"
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / RELEASE, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / RELEASE, filter="data")
     return {"PYTHONPATH": str(tmp_path / RELEASE), "PYTHONSAFEPATH": "1"}
 
 
