@@ -97,9 +97,10 @@ class Connection:
             "GET" if body is None else "POST",
             self._urls[path],
             headers={**headers, **self._headers} if headers else self._headers,
-            content=body,
+            stream=httpx.ByteStream(body or b""),  # unlike `content`, it leaves Host and the length to aiohttp
             extensions=self._extensions,
         )
+        request.read()
         self.in_use += 1
         try:
             reply = Reply(await self._send(request), self)

@@ -1,5 +1,6 @@
 """Writes one reply to a client: whole, as a stream, or as an error in the shape that its API expects."""
 
+import asyncio
 import math
 import string
 import time
@@ -12,7 +13,6 @@ from gateway.domain import Refusal
 from gateway.engines.faults import LaneRefusal
 from gateway.http.asgi import Headers, Send
 from gateway.http.connection import ClientConnection
-from gateway.http.stream import ReplyStream
 from gateway.protocols.fields import encode
 from gateway.protocols.request import Request
 from gateway.relay.idle_timer import IdleTimer
@@ -27,7 +27,7 @@ SAFE_IN_HEADERS = string.punctuation + " "
 
 
 class Client:
-    """The relay's `Sink` for an HTTP client."""
+    """The relay's `Sink` for an HTTP client. `ClientConnection` sees to it that `send` never waits."""
 
     def __init__(self, send: Send, connection: ClientConnection, ids: dict[str, str], max_buffer: int) -> None:
         self.headers = ids  # an empty value is left out
@@ -35,34 +35,36 @@ class Client:
         self._send = send
         self._connection = connection
         self._max_buffer = max_buffer
-        self._stream: ReplyStream | None = None  # once its first bytes have been written
+        self._streaming = False  # its first bytes have been written
         self._heartbeat: IdleTimer | None = None
+        self._beating: asyncio.Task[None] | None = None
         self._last = b""  # goes out with the end of the reply
 
     def admitted(self, seconds: float) -> None:
         if self.request and self.request.stream and not self._heartbeat:
             self._heartbeat = IdleTimer(seconds, self._beat)
 
-    def write(self, data: bytes, last: bool = False) -> None:
-        if last:
-            self._last = data
-            return
-        if not self._stream:
-            self._stream = ReplyStream(self._send, EVENTS + _encoded(self.headers))
+    async def write(self, data: bytes) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": EVENTS + _encoded(self.headers)})
         elif (unsent := self._connection.unsent_bytes) > self._max_buffer:
             message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
             raise Refusal(408, "client_too_slow", message)
-        self._stream.write(data)
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
         if self._heartbeat:
             self._heartbeat.since = time.monotonic()
+
+    def end_with(self, data: bytes) -> None:
+        self._last = data
 
     async def finish(self) -> None:
         await self._end(self._last)
 
     async def _end(self, last: bytes, status: int = 200) -> None:
         self.close()
-        if self._stream:
-            await self._stream.end(last)
+        if self._streaming:
+            await self._send({"type": "http.response.body", "body": last})
             return
         streams = status == 200 and self.request and self.request.stream
         headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
@@ -71,7 +73,7 @@ class Client:
 
     async def refuse(self, refusal: Refusal, shape: type[Request]) -> None:
         refusal.message = f"{refusal.message.strip()} (request {self.headers['x-request-id']})"
-        if self._stream and self.request:
+        if self._streaming and self.request:
             return await self._end(self.request.writer.error(refusal))
         if not isinstance(refusal, LaneRefusal):
             self.headers = {name: value for name, value in self.headers.items() if name.endswith(("-id", "-route"))}
@@ -84,10 +86,12 @@ class Client:
     def close(self) -> None:
         if self._heartbeat:
             self._heartbeat.stop()
+        if self._beating:
+            self._beating.cancel()
 
     def _beat(self) -> None:
         if self.request and not self._connection.unsent_bytes:
-            self.write(self.request.writer.heartbeat())
+            self._beating = asyncio.create_task(self.write(self.request.writer.heartbeat()))
 
 
 def id_headers(request_id: str, path: str) -> dict[str, str]:

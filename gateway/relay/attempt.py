@@ -109,7 +109,9 @@ class Attempt:
                     await self._take_whole(reply, request, source)
                 else:
                     self._reader = request.reader(source)
-                    await self._relay(reply, self._reader, timer, room if request.plain_stream else None)
+                    # In a task of its own, or each token would be woken through every frame up to the HTTP server's.
+                    relay = self._relay(reply, self._reader, timer, room if request.plain_stream else None)
+                    await asyncio.create_task(relay)
         finally:
             await reply.close()
 
@@ -123,7 +125,7 @@ class Attempt:
         """`room` is the tokens after which the lane would start to forget the prompt."""
         progress = self._held.progress
         while chunk := await reply.read():
-            self._take_chunk(chunk, reader, timer)
+            await self._take_chunk(chunk, reader, timer)
             if reader.stage is Stage.CLOSED and timer.seconds != AFTER_CLOSE:
                 timer.since = time.monotonic()
                 timer.change(AFTER_CLOSE)
@@ -131,11 +133,11 @@ class Attempt:
                 self._answer.cut(Usage(self._held.lease.prompt_tokens, round(progress.tokens)))
                 self.usage = NO_USAGE
                 return
-        self._take_chunk(b"", reader, timer)
+        await self._take_chunk(b"", reader, timer)
         if reader.stage is Stage.WRITING:
             raise Fault(Kind.ERROR, "ended its stream before the answer had finished")
 
-    def _take_chunk(self, chunk: bytes, reader: Reader, timer: IdleTimer) -> None:
+    async def _take_chunk(self, chunk: bytes, reader: Reader, timer: IdleTimer) -> None:
         out, events, count = b"", 0, None
         try:
             for delta in reader.feed(chunk):
@@ -152,4 +154,4 @@ class Attempt:
                     timer.change(self._idle)
                 self._held.progressed(events, count)
             if out:
-                self._sink.write(out)
+                await self._sink.write(out)

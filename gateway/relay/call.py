@@ -19,15 +19,18 @@ FORWARDED = ("anthropic-version", "anthropic-beta")  # the only headers of the c
 
 
 class Sink(Protocol):
-    """Where an answer goes. Neither method waits for the client."""
+    """Where an answer goes. No method waits for the client."""
 
     headers: dict[str, str]  # sent with the first bytes
 
     def admitted(self, seconds: float) -> None:
         """From now on, so many seconds of silence bring a streaming client a heartbeat."""
 
-    def write(self, data: bytes, last: bool = False) -> None:
-        """A reply that is not streamed comes in one piece, which is the `last`."""
+    async def write(self, data: bytes) -> None:
+        """Events in the middle of a stream."""
+
+    def end_with(self, data: bytes) -> None:
+        """The rest of a stream, or all of a reply that is not streamed."""
 
 
 @dataclass(slots=True)

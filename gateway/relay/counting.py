@@ -29,7 +29,7 @@ async def count_tokens(driver: Driver, call: Call, request: Request, route: str,
             failed[lane.name] = Reason(code, lane.name, fault.summary)
         else:
             entry.outcome = record.OK
-            sink.write(reply.data, last=True)
+            sink.end_with(reply.data)
             return
         finally:
             call.trace.end_attempt(entry)

@@ -47,7 +47,7 @@ async def serve_on_lanes(
         if answer.spent:
             break
     await driver.ledger.flush()  # or the client's next request could find its own lease still there
-    sink.write(answer.end(), last=True)
+    sink.end_with(answer.end())
     return answer.text
 
 

@@ -90,7 +90,7 @@ class Steps:
             choice["finish_reason"] = "length"
         usage = usage_fields(Usage(surround.prompt_tokens, surround.completion_tokens))
         self._sink.headers |= self._headers
-        self._sink.write(self._chat.replay(reply | {"choices": [choice], "usage": usage}), last=True)
+        self._sink.end_with(self._chat.replay(reply | {"choices": [choice], "usage": usage}))
         return text
 
     def _label(self, index: int) -> str:

@@ -37,7 +37,10 @@ class SubRequest:
     def admitted(self, seconds: float) -> None:
         self._on_admitted()
 
-    def write(self, data: bytes, last: bool = False) -> None:
+    async def write(self, data: bytes) -> None:
+        self._reply += data
+
+    def end_with(self, data: bytes) -> None:
         self._reply += data
 
     async def ask(self, serve: Serve, call: Call, route: str, body: Body, part: str | None) -> SubReply:
