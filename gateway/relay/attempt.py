@@ -130,7 +130,9 @@ class Attempt:
                     await self._take_whole(reply, request, source)
                 else:
                     self._reader = request.reader(source)
-                    await self._relay(reply, self._reader, timer, room if request.plain_stream else None)
+                    # In a task of its own, or each token would be woken through every frame up to the HTTP server's.
+                    relay = self._relay(reply, self._reader, timer, room if request.plain_stream else None)
+                    await asyncio.create_task(relay)
         finally:
             await reply.close()
 
@@ -146,7 +148,7 @@ class Attempt:
         while chunk := await reply.read():
             if deciding := self._pauser.deciding:
                 await deciding
-            self._take_chunk(chunk, reader, timer)
+            await self._take_chunk(chunk, reader, timer)
             if reader.stage is Stage.CLOSED and timer.seconds != AFTER_CLOSE:
                 timer.since = time.monotonic()
                 timer.change(AFTER_CLOSE)
@@ -154,11 +156,11 @@ class Attempt:
                 self._answer.cut(Usage(self._held.lease.prompt_tokens, round(progress.tokens)))
                 self.usage = NO_USAGE
                 return
-        self._take_chunk(b"", reader, timer)
+        await self._take_chunk(b"", reader, timer)
         if reader.stage is Stage.WRITING:
             raise Fault(Kind.ERROR, "ended its stream before the answer had finished")
 
-    def _take_chunk(self, chunk: bytes, reader: Reader, timer: IdleTimer) -> None:
+    async def _take_chunk(self, chunk: bytes, reader: Reader, timer: IdleTimer) -> None:
         out, events, count = b"", 0, None
         try:
             for delta in reader.feed(chunk):
@@ -175,4 +177,4 @@ class Attempt:
                     timer.change(self._idle)
                 self._held.progressed(events, count)
             if out:
-                self._sink.write(out)
+                await self._sink.write(out)
