@@ -26,15 +26,23 @@ class Admin:
         with self.open("GET", path) as response:
             return self._json(response)
 
-    def post(self, path: str, body: object = None) -> Any:
-        with self.open("POST", path, body) as response:
+    def post(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
+        with self.open("POST", path, body, headers=headers) as response:
             return self._json(response)
 
     @contextmanager
-    def open(self, method: str, path: str, body: object = None, timeout: float | None = 10) -> Iterator[httpx.Response]:
+    def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        timeout: float | None = 10,
+        headers: dict[str, str] | None = None,
+    ) -> Iterator[httpx.Response]:
+        headers = self._headers | (headers or {})
         try:
             with httpx.stream(
-                method, self.url + path, json=body, headers=self._headers, timeout=timeout, trust_env=False
+                method, self.url + path, json=body, headers=headers, timeout=timeout, trust_env=False
             ) as response:
                 if response.status_code != 200:
                     hint = " Give an admin key with --key." if response.status_code in (401, 403) else ""

@@ -18,6 +18,9 @@ Pacelane demo. The gateway is real. The rig is simulated: {gpus} GPUs, {lanes} l
 
   Dashboard  {dashboard}
 
+Batch work on the route `archive` fills the lane `review`, and is paused whenever people need the room.
+The dashboard's queue shows it waiting to resume.
+
 Send a request through a gate, a router, a drafter and a reviewer:
 
   curl -i {url}/v1/chat/completions -H 'content-type: application/json' \\
@@ -27,6 +30,7 @@ Ask what it is doing, and why:
 
   pacelane status --watch --url {url}
   pacelane explain drafter --floor 100 --url {url}
+  pacelane explain reviewer --start-within 2 --url {url}
 
 Press Ctrl-C to stop."""
 

@@ -21,18 +21,37 @@ def _floor(context: click.Context, parameter: click.Parameter, value: float | No
     return value
 
 
+def _seconds(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not (math.isfinite(value) and value > 0):
+        raise click.BadParameter("give a number of seconds, more than 0")
+    return value
+
+
 @click.command()
 @click.argument("model")
 @click.option("--floor", type=float, callback=_floor, help="The request's own floor, in tokens a second.")
+@click.option("--start-within", type=float, callback=_seconds, help="Its start target, in seconds.")
+@click.option("--priority", type=click.Choice(["high", "normal", "low"]), help="Default: the route's.")
 @click.option("--prompt-tokens", type=click.IntRange(min=1), help="The size of its prompt. Default: a few words.")
 @click.option("--json", "as_json", is_flag=True, help="Print the answer of /admin/explain.")
 @admin_options
-def command(admin: Admin, model: str, floor: float | None, prompt_tokens: int | None, as_json: bool) -> None:
+def command(
+    admin: Admin,
+    model: str,
+    floor: float | None,
+    start_within: float | None,
+    priority: str | None,
+    prompt_tokens: int | None,
+    as_json: bool,
+) -> None:
     """Say where a request for MODEL would run now, and why not elsewhere. Sends nothing to any lane."""
     body: Json = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
     if floor is not None:
         body["throughput_floor"] = floor
-    explanation = admin.post("/admin/explain" + (f"?prompt_tokens={prompt_tokens}" if prompt_tokens else ""), body)
+    terms = {"x-pacelane-start-within": start_within, "x-pacelane-priority": priority}
+    headers = {name: str(value) for name, value in terms.items() if value}
+    query = f"?prompt_tokens={prompt_tokens}" if prompt_tokens else ""
+    explanation = admin.post(f"/admin/explain{query}", body, headers)
     if as_json:
         click.echo(json.dumps(explanation, indent=2))
     else:
@@ -46,8 +65,19 @@ def view(explanation: Json) -> Iterator[RenderableType]:
     yield text(explanation["message"], "" if explanation["parts"] else COLOURS[explanation["outcome"]])
     if explanation["lanes"]:
         yield _verdicts(explanation["lanes"])
+    if explanation.get("pauses") and not explanation["parts"]:  # a gateway of release 0.1 has no such field
+        yield from ("", _pauses(explanation["pauses"]))
     for part in explanation["parts"]:
         yield Padding(Group(*view(part)), (1, 0, 0, 2), expand=False)
+
+
+def _pauses(victims: list[Json]) -> RenderableType:
+    grid = table("Would pause", "Route", "Lane", "Priority", "Cause", "Price", numbers=("Price",))
+    for victim in victims:
+        route = victim["route"] + (f" ({victim['key']})" if victim["key"] else "")
+        words = (victim["id"], route, victim["lane"], victim["priority"], victim["cause"])
+        grid.add_row(*map(text, words), f"{victim['price']:.1f} s")
+    return grid
 
 
 def _verdicts(verdicts: list[Json]) -> RenderableType:

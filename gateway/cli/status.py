@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -90,7 +91,10 @@ def view(status: Json) -> Iterator[RenderableType]:
     lanes = status["lanes"]
     up, streams = sum(lane["state"] == "up" for lane in lanes), sum(len(lane["streams"]) for lane in lanes)
     counts = f"{up} of {len(lanes)} lanes up, {streams} running, {status['queued']} waiting"
+    counts += f" ({status['paused']} paused)" if status.get("paused") else ""  # release 0.1 tells nothing of pauses
     yield text(f"Pacelane {status['version']} is {status['state']}: {counts}{_floors(status['requests'])}", "bold")
+    if lately := ", ".join(_lately(status["requests"])):
+        yield text(f"Of the last {len(status['requests'])} requests: {lately}")
     if status["label"]:
         yield text(status["label"], "magenta")
     yield from _trouble(status)
@@ -109,6 +113,18 @@ def view(status: Json) -> Iterator[RenderableType]:
 def _floors(records: list[Json]) -> str:
     judged = [record["floor_kept"] for record in records if record["floor_kept"] is not None]
     return f", {sum(judged)} of the last {len(judged)} floors kept" if judged else ""
+
+
+def _lately(records: list[Json]) -> Iterator[str]:
+    for field, words in (("good", "good"), ("start_kept", "started in time")):
+        if judged := [record[field] for record in records if record.get(field) is not None]:
+            yield f"{sum(judged)} of {len(judged)} {words}"
+    causes = Counter(
+        each["pause_cause"] for record in records for each in record["attempts"] if each.get("pause_cause")
+    )
+    if causes:
+        yield "pauses for " + " and ".join(f"{cause} ({count})" for cause, count in causes.most_common())
+        yield f"{sum(record['read_again'] for record in records)} tokens read again"
 
 
 def _trouble(status: Json) -> Iterator[Text]:
@@ -170,6 +186,10 @@ def _queue(waiters: list[Json]) -> Table:
         reasons = [f"{reason['lane']}: {reason['message']}" for reason in waiter["reasons"]] or [waiter["cause"] or ""]
         if len(reasons) > REASONS_SHOWN:
             reasons[REASONS_SHOWN:] = [f"and {len(reasons) - REASONS_SHOWN} more lanes"]
+        if pause := waiter.get("paused"):
+            where = f" on {pause['lane']}" if pause["lane"] else ""
+            when = f"after {pause['tokens']} tokens" if pause["tokens"] else "while reading"
+            reasons.insert(0, f"paused{where} {_duration(pause['seconds'])} ago, {when}")
         grid.add_row(
             text(waiter["route"] + (f" ({waiter['key']})" if waiter["key"] else ""), "bold"),
             f"{waiter['floor']:g}" if waiter["floor"] else "-",

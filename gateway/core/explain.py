@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from gateway.core import pausing
 from gateway.core.lane import Lane
 from gateway.core.queue import Queue
 from gateway.core.ranking import finish
 from gateway.core.route import Route
 from gateway.core.rules import Offer, consider, unable
 from gateway.core.waiter import Waiter
-from gateway.domain import Code, Demand, Reason, Refusal
+from gateway.domain import Code, Demand, Lease, Priority, Reason, Refusal
 
 CHOSEN = "chosen"
 
@@ -17,21 +18,16 @@ def explain(queue: Queue, route: Route, demand: Demand, now: float) -> dict[str,
     waiter = queue.waiter_for(demand, now)
     decision = queue.decide(waiter, now)
     outcome = decision.verdict or decision.after_pauses
+    offer = outcome if isinstance(outcome, Offer) else None
+    start = None if isinstance(outcome, Refusal) else queue.predicted_start(waiter, offer, now)
+    late = None if start is None or demand.start_within is None else start > demand.start_within
+    if late and demand.refuse_late:
+        outcome = Refusal(429, "start_unreachable", "Its route refuses a request that would be late.")
     chosen = outcome if isinstance(outcome, Offer) else None
-    if chosen:
-        below = (
-            f", below the floor of {demand.floor:g} tok/s, which no lane reaches" if chosen.floor < demand.floor else ""
-        )
-        pauses = f", pausing {len(chosen.victims)} of the requests there" if chosen.victims else ""
-        verdict, message = "start", f"It would start now on {chosen.lane.name}{below}{pauses}."
-    elif isinstance(outcome, Refusal):
-        verdict, message = "refuse", f"It would be refused with {outcome.status} {outcome.code}: {outcome.message}"
-    else:
-        limit = waiter.key_limit
-        verdict, message = (
-            "wait",
-            f"It would wait, for {route.settings.max_wait:g} s at most" + (f": {limit.message}." if limit else "."),
-        )
+    verdict, message = _outcome(outcome, route, waiter)
+    if start is not None and not (offer and offer.read.seconds is None):
+        target = f", {'over' if late else 'within'} its target of {demand.start_within:g} s" if late is not None else ""
+        message += f" Its first token is predicted in {start:.1f} s{target}."
     estimating = chosen.lane if chosen else next(iter(route.all_lanes), None)
     return {
         "route": route.name,
@@ -40,11 +36,38 @@ def explain(queue: Queue, route: Route, demand: Demand, now: float) -> dict[str,
         "outcome": verdict,
         "lane": chosen.lane.name if chosen else None,
         "message": message,
-        "predicted_start": queue.predicted_start(waiter, chosen, now),
+        "predicted_start": start,
         "start_within": demand.start_within,
-        "pauses": len(chosen.victims) if chosen else 0,
+        "late": late,
+        "pauses": [_victim(lease, chosen.lane, demand, now) for lease in chosen.victims] if chosen else [],
         "lanes": [_verdict(lane, route, waiter, chosen, now) for lane in route.all_lanes],
         "parts": [],
+    }
+
+
+def _outcome(outcome: Offer | Refusal | None, route: Route, waiter: Waiter) -> tuple[str, str]:
+    """In one word, and in a sentence."""
+    if isinstance(outcome, Refusal):
+        return "refuse", f"It would be refused with {outcome.status} {outcome.code}: {outcome.message}"
+    if outcome is None:
+        limit = f": {waiter.key_limit.message}" if waiter.key_limit else ""
+        return "wait", f"It would wait, for {route.settings.max_wait:g} s at most{limit}."
+    floor = waiter.demand.floor
+    below = f", below the floor of {floor:g} tok/s, which no lane reaches" if outcome.floor < floor else ""
+    pauses = f", pausing {len(outcome.victims)} of the running requests" if outcome.victims else ""
+    return "start", f"It would start now on {outcome.lane.name}{below}{pauses}."
+
+
+def _victim(lease: Lease, wanted: Lane, demand: Demand, now: float) -> dict[str, Any]:
+    nearby = (wanted, *wanted.neighbours, *wanted.partners)
+    return {
+        "id": lease.request,
+        "route": lease.route,
+        "key": lease.key or None,
+        "lane": next(lane.name for lane in nearby if lease in lane.leases),
+        "priority": Priority(lease.priority).name.lower(),
+        "cause": pausing.cause_of(lease, demand, now),
+        "price": pausing.price(lease, now),
     }
 
 

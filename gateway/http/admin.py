@@ -88,7 +88,7 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
     message = (
         f"It asks {first} to choose from: {rest}." if settings.dispatch else f"It runs, in order: {', '.join(names)}."
     )
-    summary = {
+    summary: dict[str, Any] = {
         "route": route.name,
         "floor": demand.floor,
         "message": message,
@@ -98,6 +98,8 @@ def _explain(gateway: Gateway, call: Call, chat: Chat, route: Route, size: int |
     }
     if settings.dispatch:
         return parts[names.index(settings.dispatch.default, 1)] | summary
+    # Its first token comes after whole answers of earlier steps, whose lengths are not known.
+    summary |= {"start_within": demand.start_within, "predicted_start": None, "late": None}
     return next((part for part in parts if part["outcome"] == "refuse"), parts[0]) | summary
 
 

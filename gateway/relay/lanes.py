@@ -32,7 +32,7 @@ async def serve_on_lanes(
     size = sum(map(len, request.text.pieces))
     demand = await off_loop_if_large(size, lambda: demand_of(call, request, route, final=part is None))
     if part is None:
-        call.record.floor = demand.floor
+        call.record.floor, call.record.start_within = demand.floor, demand.start_within
     answer = Answer(request)
     job = _Job(driver, call, route, sink, answer, size, Retries(demand), Report(call, route.name, sink, part))
     while True:

@@ -16,6 +16,8 @@ class Report:
         self._sink = sink
         self._part = part
         self._waited = 0.0  # seconds, since the last attempt
+        self._last: record.Attempt | None = None
+        self._expected_cached = 0  # tokens, when the current attempt began
 
     def waited(self, seconds: float, wait: Wait) -> None:
         self._waited += seconds
@@ -26,8 +28,13 @@ class Report:
         entry = record.Attempt(lane.name, lane.server.engine.name, lane.model, self._route, wait=self._waited)
         entry.step, entry.aside, entry.continues = self._part or call.last_step, bool(self._part), continues
         entry.floor, entry.below_floor, entry.predicted_speed = held.floor, held.below_floor, speed
+        if last := self._last:
+            entry.resumes = last.outcome == record.PAUSED
+            entry.written_before = last.written_before + last.tokens if continues else 0
+            self._expected_cached = held.lease.prompt_tokens - held.lease.uncached
+            call.record.end_pause()
         call.record.attempts.append(entry)
-        self._waited = 0
+        self._waited, self._last = 0, entry
         self._sink.headers |= {
             "x-pacelane-lane": lane.name,
             "x-pacelane-wait-ms": str(round(call.record.wait * 1000)),
@@ -46,7 +53,21 @@ class Report:
             entry.first_token = stream.first_at - lease.admitted_at
             entry.speed = _speed(held, entry.tokens)
             self._call.record.note_tokens(entry, stream.first_at, stream.last_at)
+        if entry.resumes:
+            entry.read_again = self._read_again(held, entry)
+        if entry.outcome == record.PAUSED:
+            entry.pause_cause = held.pause_cause and held.pause_cause.value
+            self._call.record.note_pause()
         self._call.trace.end_attempt(entry)
+
+    def _read_again(self, held: HeldLease, entry: record.Attempt) -> int:
+        """What had been read at the pause and was no longer cached: by the engine's count, else by the lane's price."""
+        resume, usage = held.demand.resume, held.outcome.usage
+        if resume is None or not (held.progress.events or entry.outcome in (record.OK, record.PAUSED)):
+            return 0
+        # After slices, the engine also counts as cached what they have read.
+        cached = self._expected_cached if usage.cached is None or held.lease.sliced else usage.cached
+        return max(min(resume.read, usage.prompt or held.lease.prompt_tokens) - cached, 0)
 
 
 def _speed(held: HeldLease, tokens: int) -> float | None:

@@ -10,7 +10,7 @@ from gateway.core.lane import Lane
 from gateway.core.reserves import reserve
 from gateway.core.route import Route
 from gateway.core.waiter import Waiter
-from gateway.domain import OWN_ROUTE, Api, Lease
+from gateway.domain import OWN_ROUTE, Api, Lease, Priority, Resume
 from gateway.hardware.findings import Finding, Seen, find
 from gateway.runtime.driver import Driver
 
@@ -22,15 +22,18 @@ CURVE_POINTS = 16
 def status(driver: Driver) -> dict[str, Any]:
     fleet, queue, now = driver.fleet, driver.scheduler.queue.waiters.values(), time.monotonic()
     queued = Counter(waiter.demand.route for waiter in queue)
+    paused = Counter(waiter.demand.route for waiter in queue if waiter.demand.resume)
+    shown = heapq.nsmallest(SHOWN_WAITERS, queue, lambda waiter: waiter.order)
     return {
         "ledger": {"kind": driver.ledger.kind, "connected": driver.ledger.connected},
         "hosts": driver.hosts.status(),
         "lanes": [
             describe_lane(lane, fleet.routes, now) for lane in fleet.by_id.values() if lane.leases or not lane.removed
         ],
-        "routes": [_route(route, queued[name]) for name, route in fleet.routes.items()],
+        "routes": [_route(route, queued[name], paused[name]) for name, route in fleet.routes.items()],
         "queued": len(queue),
-        "queue": [_waiter(waiter, now) for waiter in heapq.nsmallest(SHOWN_WAITERS, queue, lambda w: w.order)],
+        "paused": paused.total(),
+        "queue": [_waiter(waiter, fleet.by_id, now) for waiter in shown],
     }
 
 
@@ -80,6 +83,8 @@ def describe_lane(lane: Lane, routes: Mapping[str, Route], now: float) -> dict[s
         },
         "curve": _curve(lane),
         "joules_per_token": profile.joules_per_token,
+        "paused": len(lane.paused),
+        "pause_price": lane.cache.loss,
         "streams": [_stream(lease, now) for lease in lane.leases],
     }
 
@@ -106,7 +111,9 @@ def _stream(lease: Lease, now: float) -> dict[str, Any]:
         "id": lease.request,
         "route": lease.route,
         "key": lease.key or None,
+        "priority": Priority(lease.priority).name.lower(),
         "floor": lease.floor,
+        "sliced": lease.sliced,
         "tokens": round(lease.tokens_at(now)),
         "speed": (lease.tokens - 1) / elapsed if lease.watched and elapsed > 0.05 else None,
         "predicted_speed": 1 / lease.step if lease.step else None,
@@ -115,29 +122,38 @@ def _stream(lease: Lease, now: float) -> dict[str, Any]:
     }
 
 
-def _route(route: Route, queued: int) -> dict[str, Any]:
+def _route(route: Route, queued: int, paused: int) -> dict[str, Any]:
     return {
         "name": route.name,
         "kind": route.settings.kind,
         "lanes": [lane.name for lane in route.lanes],
         "fallback": [lane.name for lane in route.fallback],
         "floor": route.settings.floor,
+        "start_within": route.settings.start_within,
         "queued": queued,
+        "paused": paused,
     }
 
 
-def _waiter(waiter: Waiter, now: float) -> dict[str, Any]:
-    demand = waiter.demand
+def _waiter(waiter: Waiter, lanes_by_id: Mapping[str, Lane], now: float) -> dict[str, Any]:
+    demand, resume = waiter.demand, waiter.demand.resume
     return {
         "id": demand.id,
         "route": demand.route if isinstance(demand.route, str) else OWN_ROUTE,
         "key": demand.key or None,
         "priority": demand.priority.name.lower(),
         "floor": demand.floor,
-        "waited": now - demand.arrived,
+        "start_within": demand.start_within,
+        "late": waiter.late or now > waiter.start_by,
+        "waited": resume.waited + now - resume.paused_at if resume else now - demand.arrived,
+        "paused": resume and _pause(resume, lanes_by_id.get(resume.lane), now),
         "cause": waiter.cause,
         "reasons": [{"lane": r.lane, "code": r.code, "message": r.message} for r in waiter.obstacles[:20]],
     }
+
+
+def _pause(resume: Resume, lane: Lane | None, now: float) -> dict[str, Any]:
+    return {"lane": lane and lane.name, "seconds": now - resume.paused_at, "tokens": resume.written}
 
 
 def _wall_time(moment: float) -> float:

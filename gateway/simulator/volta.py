@@ -89,6 +89,7 @@ ROUTES = {
     "drafter": {"lanes": ["draft-a", "draft-b", "draft-c"], "floor": 40},
     "reasoner": {"lanes": ["reason"], "floor": 40},
     "reviewer": {"lanes": ["review"], "floor": 40},
+    "archive": {"lanes": ["review"], "priority": "low"},  # batch work, in the room that the reviewer's users leave
     "gate": {"lanes": ["gate"]},
     "router": {"lanes": ["router"]},
     "dense": {"lanes": ["dense"], "floor": 12},

@@ -31,16 +31,18 @@ def _agents(status: Entry) -> Iterable[tuple[float, dict[str, str]]]:
     return ((host["agent"]["state"] == "up", {"host": host["name"]}) for host in status["hosts"] if host["agent"])
 
 
-def _queues(status: Entry) -> Iterable[tuple[float, dict[str, str]]]:
-    return ((route["queued"], {"route": route["name"]}) for route in status["routes"])
+def _routes(field: str) -> Reading:
+    return lambda status: ((route[field], {"route": route["name"]}) for route in status["routes"])
 
 
 GAUGES: dict[str, tuple[str, Reading]] = {
-    "queue.depth": ("Requests waiting on this replica", _queues),
+    "queue.depth": ("Requests waiting on this replica", _routes("queued")),
+    "queue.paused": ("Those of them that have been paused", _routes("paused")),
     "streams": ("Leases on the lane, of all replicas", _lanes(lambda lane: len(lane["streams"]))),
     "lane.slots": ("Requests that the lane takes at once", _lanes(lambda lane: lane["slots"])),
     "lane.state": ("1 for the state that the lane is in", _states),
     "lane.speed": ("Tokens a second for one stream alone", _lanes(lambda lane: lane["speed"]["decode"])),
+    "lane.pause_price": ("The share of its work that a paused request loses", _lanes(lambda lane: lane["pause_price"])),
     "lane.joules_per_token": ("GPU energy for each token written", _lanes(lambda lane: lane["joules_per_token"])),
     "experts.touched": (
         "The share that the batch touches",

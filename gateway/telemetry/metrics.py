@@ -1,6 +1,6 @@
 """Metrics, from the OpenTelemetry SDK. Every label value comes from the config or the code, never from a client."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from gateway.domain import FLOOR_TOKENS, Api
 from gateway.telemetry.export import direct_session, exporters, resource, sdk_enabled
 from gateway.telemetry.gauges import GAUGES, Reading
-from gateway.telemetry.record import CANCELLED, OK, Attempt, Record
+from gateway.telemetry.record import OK, PAUSED, Attempt, Record
 from gateway.telemetry.spans import OPERATIONS
 
 SECONDS = (0.01, 0.04, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 160, 320, 640, 1280)
@@ -31,6 +31,11 @@ COUNTERS = {
     "dispatch_defaults": (("route", "cause"), "Requests for which a dispatch route's small model made no choice"),
     "failovers": (("route", "lane"), "Failures before the first token after which another lane was tried"),
     "continuations": (("route", "lane"), "Broken streams that were handed to this lane"),
+    "starts": (("route", "outcome"), "Requests with a start target: kept or missed"),
+    "judged_requests": (("route", "outcome"), "Requests with a floor or a start target: good, late, slow or failed"),
+    "pauses": (("route", "lane", "cause"), "Attempts that were ended on purpose, to be resumed"),
+    "paused_seconds": (("route",), "Time from pauses to their resumes"),
+    "tokens_read_again": (("route", "lane"), "The price of pauses, by the lane that resumed"),
 }
 
 Status = Callable[[], Mapping[str, Any]]
@@ -58,7 +63,7 @@ class Metrics:
         self._wait = histogram("pacelane.queue.wait", "Of the requests that waited", SECONDS)
         self._error = histogram("pacelane.prediction.error", "|achieved / predicted speed - 1|", ERROR_SHARES, "")
         # Plain counts that the SDK reads when it collects, which costs a request next to nothing.
-        self._counts: dict[str, Counter[tuple[str, ...]]] = {name: Counter() for name in COUNTERS}
+        self._counts: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(int) for name in COUNTERS}
         for name, (_, description) in COUNTERS.items():
             meter.create_observable_counter(f"pacelane.{name}", [partial(self._counted, name)], "", description)
         reloads = partial(self._read, lambda status: [(status["config"]["reloads"], {})])
@@ -81,6 +86,12 @@ class Metrics:
         if record.wait_cause:
             self._wait(record.wait, {"route": route})
         self._count_floor(route, lane, record.below_floor, record.floor_kept)
+        if record.start_kept is not None:
+            counts["starts"][route, "kept" if record.start_kept else "missed"] += 1
+        if record.good is not None:
+            counts["judged_requests"][route, _verdict(record)] += 1
+        if record.pauses:
+            counts["paused_seconds"][route,] += record.paused
         if record.defaulted:
             counts["dispatch_defaults"][route, record.defaulted] += 1
         if record.error and record.error not in NOT_REFUSALS and (not record.attempts or record.attempts[-1].aside):
@@ -88,20 +99,36 @@ class Metrics:
             counts["refusals"][route, record.error, str(cause)] += 1
         for attempt, following in zip(record.attempts, [*record.attempts[1:], None], strict=False):
             self._add_attempt(attempt, following)
+        if len(record.attempts) > 1:
+            self._count_continuations(record.attempts)
 
     def _add_attempt(self, attempt: Attempt, following: Attempt | None) -> None:
         counts, route, lane = self._counts, attempt.route, attempt.lane
-        counts["tokens"][route, lane, "prompt"] += attempt.prompt_tokens or 0
+        if not (following and following.resumes):  # a prompt counts once, however often it is paused
+            prompt = attempt.own_prompt_tokens if attempt.resumes else attempt.prompt_tokens
+            counts["tokens"][route, lane, "prompt"] += prompt or 0
         counts["tokens"][route, lane, "completion"] += attempt.tokens
         if attempt.speed and attempt.predicted_speed and attempt.tokens >= FLOOR_TOKENS:
             self._error(abs(attempt.speed / attempt.predicted_speed - 1), {"lane": lane})
-        if attempt.aside:
+        if attempt.outcome == PAUSED:
+            counts["pauses"][route, lane, attempt.pause_cause or ""] += 1
+        elif attempt.aside:
             self._count_floor(route, lane, attempt.below_floor, attempt.floor_kept)
-        if attempt.continues and (attempt.tokens or attempt.outcome == OK):
-            counts["continuations"][route, lane] += 1
+        if attempt.resumes:
+            counts["tokens_read_again"][route, lane] += attempt.read_again
         retried = following and not following.continues and (following.route, following.step) == (route, attempt.step)
-        if retried and attempt.outcome not in (OK, CANCELLED):
+        if retried and attempt.failed:
             counts["failovers"][route, lane] += 1
+
+    def _count_continuations(self, attempts: list[Attempt]) -> None:
+        """Each break counts for the first lane to write after it, whatever pauses come between."""
+        broken = False
+        for attempt in attempts:
+            if attempt.tokens or attempt.outcome == OK:
+                if broken and attempt.continues:
+                    self._counts["continuations"][attempt.route, attempt.lane] += 1
+                broken = False
+            broken = broken or attempt.failed
 
     def _count_floor(self, route: str, lane: str, below: bool, kept: bool | None) -> None:
         if below or kept is not None:
@@ -120,6 +147,14 @@ class Metrics:
 
     def _read(self, read: Reading, _: CallbackOptions) -> Iterator[Observation]:
         return (Observation(float(value), labels) for value, labels in read(self._status()) if value is not None)
+
+
+def _verdict(record: Record) -> str:
+    if record.good:
+        return "good"
+    if record.let_down:
+        return "failed"
+    return "late" if record.start_kept is False else "slow"
 
 
 def _otlp() -> Any:

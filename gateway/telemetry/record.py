@@ -10,6 +10,7 @@ from gateway.domain import FLOOR_TOKENS, Code, Reason
 
 OK, CANCELLED, PAUSED = "ok", "cancelled", "paused"
 CLIENT_LEFT = 499  # nginx's status for it
+NO_ROOM = 429  # the one status under 500 that is not the client's doing
 MOST_REASONS = 32
 
 
@@ -27,6 +28,8 @@ class Attempt(Struct, gc=False):
     step: str | None = None
     aside: bool = False  # the gateway reads this answer itself, instead of relaying it
     continues: bool = False
+    resumes: bool = False  # the attempt before it was paused
+    written_before: int = 0  # tokens of the answer that it continues, which its lane counts as prompt
     wait: float = 0
     floor: float = 0
     below_floor: bool = False
@@ -37,7 +40,18 @@ class Attempt(Struct, gc=False):
     prompt_tokens: int | None = None
     tokens: int = 0
     prompt_cut: bool = False
+    read_again: int = 0  # tokens that the pause before it had lost
     outcome: str = CANCELLED
+    pause_cause: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in (OK, CANCELLED, PAUSED)
+
+    @property
+    def own_prompt_tokens(self) -> int:
+        """Without the part of the answer that it was sent."""
+        return max((self.prompt_tokens or 0) - self.written_before, 0)
 
     @property
     def floor_kept(self) -> bool | None:
@@ -70,13 +84,19 @@ class Record(Struct, dict=True):
     predicted_speed: float | None = None
     speed: float | None = None
     floor_kept: bool | None = None
+    start_within: float | None = None
+    start_kept: bool | None = None
+    good: bool | None = None  # whole, started in time, and its floor kept
+    pauses: int = 0
+    paused: float = 0  # seconds
+    read_again: int = 0  # tokens
     trace_id: str | None = None
     attempts: list[Attempt] = []
 
     def __post_init__(self) -> None:
         # Outside the fields, and so never written.
         self.began = time.monotonic()
-        self._first_at = self._last_at = 0.0
+        self._first_at = self._last_at = self._paused_at = 0.0
 
     def note_wait(self, seconds: float, cause: Code | None, reasons: Iterable[Reason]) -> None:
         self.wait += seconds
@@ -89,17 +109,53 @@ class Record(Struct, dict=True):
         if not attempt.aside:
             self._first_at, self._last_at = self._first_at if attempt.continues else first_at, last_at
 
+    def note_pause(self) -> None:
+        self.pauses += 1
+        self._paused_at = time.monotonic()
+
+    def end_pause(self) -> None:
+        if self._paused_at:
+            self.paused += time.monotonic() - self._paused_at
+            self._paused_at = 0.0
+
     def close(self) -> None:
-        """Sums up the attempts."""
+        self.end_pause()
         self.seconds = time.monotonic() - self.began
         self.first_token = self._first_at - self.began if self._first_at else None
+        self._sum_attempts()
+        if self.start_within:
+            self.start_kept = self._started_in(self.start_within)
+        if self.start_within or self.floor:
+            self.good = self._was_good()
+
+    @property
+    def let_down(self) -> bool:
+        """It was refused or broken off, through no doing of its client's."""
+        return self.status >= 500 or self.status == NO_ROOM
+
+    def _started_in(self, target: float) -> bool | None:
+        if self.first_token is not None:
+            return self.first_token <= target
+        if not self.error:  # a reply that came in one piece began at some time between its wait and its end
+            return True if self.seconds <= target else False if self.wait > target else None
+        gave_up = self.status == CLIENT_LEFT and self.seconds > target
+        return False if self.let_down or gave_up else None
+
+    def _was_good(self) -> bool | None:
+        """A request that its client ended or got wrong is judged only if it had missed something by then."""
+        if self.let_down or self.start_kept is False or self.floor_kept is False:
+            return False
+        return None if self.error else True
+
+    def _sum_attempts(self) -> None:
         answer: list[Attempt] = []  # those that wrote what the client got
         for attempt in self.attempts:
             if not attempt.aside:
                 answer = [*answer, attempt] if attempt.continues else [attempt]
             elif attempt.outcome == OK:
-                self.prompt_tokens = (self.prompt_tokens or 0) + (attempt.prompt_tokens or 0)
-                self.completion_tokens += attempt.tokens
+                self.prompt_tokens = (self.prompt_tokens or 0) + attempt.own_prompt_tokens
+                self.completion_tokens += attempt.written_before + attempt.tokens
+            self.read_again += attempt.read_again
             self.prompt_cut = self.prompt_cut or attempt.prompt_cut
         if not answer:
             return
@@ -114,18 +170,33 @@ class Record(Struct, dict=True):
         self.completion_tokens += tokens
         if prompt := first.prompt_tokens or (last.prompt_tokens and last.prompt_tokens - tokens + last.tokens):
             self.prompt_tokens = (self.prompt_tokens or 0) + prompt
-        if len(answer) > 1 and self._last_at > self._first_at:  # the client also sat through the change of lanes
+        if len(answer) > 1 and self._last_at > self._first_at:  # the client also sat through what came between
             self.speed = (tokens - 1) / (self._last_at - self._first_at)
         if self.floor and self.speed and tokens >= FLOOR_TOKENS:
             self.floor_kept = self.speed >= self.floor
 
     def describe(self) -> str:
         parts = [time.strftime("%H:%M:%S", time.localtime(self.time)), self.id, str(self.status), self.route or "-"]
-        parts += [f"on {' > '.join(attempt.lane for attempt in self.attempts)}"] if self.attempts else []
+        parts += [f"on {' > '.join(self._lanes())}"] if self.attempts else []
         parts += [f"key {self.key}"] if self.key else []
         parts += [f"waited {self.wait:.1f} s ({self.wait_cause})"] if self.wait_cause else []
+        parts += [self._describe_pauses()] if self.pauses else []
         parts += [f"{self.completion_tokens} tokens"] if self.completion_tokens else []
         parts += [f"{self.speed:.1f} tok/s"] if self.speed else []
         if self.floor_kept is not None:
             parts.append(f"floor {self.floor:g} {'kept' if self.floor_kept else 'missed'}")
+        if self.start_kept is not None:
+            parts.append(f"start within {self.start_within:g} s {'kept' if self.start_kept else 'missed'}")
         return "  ".join([*parts, f"{self.seconds:.2f} s", self.error or ""]).rstrip()
+
+    def _lanes(self) -> list[str]:
+        """Resuming on the same lane is no change of lane."""
+        lanes: list[str] = []
+        for attempt in self.attempts:
+            if not (attempt.resumes and attempt.lane == lanes[-1]):
+                lanes.append(attempt.lane)
+        return lanes
+
+    def _describe_pauses(self) -> str:
+        causes = ", ".join(dict.fromkeys(attempt.pause_cause for attempt in self.attempts if attempt.pause_cause))
+        return f"paused {self.pauses}x for {self.paused:.1f} s ({causes}), {self.read_again} tokens read again"

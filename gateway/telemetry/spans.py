@@ -11,7 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from gateway.domain import Api
 from gateway.telemetry.export import direct_session, exporters, resource
-from gateway.telemetry.record import CANCELLED, OK, Attempt, Record
+from gateway.telemetry.record import Attempt, Record
 
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 OPERATIONS = {
@@ -56,17 +56,19 @@ class ExportedTrace(Trace):
 
     def end_attempt(self, attempt: Attempt) -> None:
         self._attempt.update_name(f"{self._operation} {attempt.model}")
-        failed = attempt.outcome not in (OK, CANCELLED)
-        self._end(self._attempt, attempt.outcome if failed else None, {
+        self._end(self._attempt, attempt.outcome if attempt.failed else None, {
             "gen_ai.provider.name": attempt.engine,
             "gen_ai.request.model": attempt.model,
             "gen_ai.usage.input_tokens": attempt.prompt_tokens,
             "gen_ai.usage.output_tokens": attempt.tokens,
-            "error.type": "lane_failed" if failed else None,
+            "error.type": "lane_failed" if attempt.failed else None,
             "pacelane.lane": attempt.lane,
             "pacelane.route": attempt.route,
             "pacelane.step": attempt.step,
             "pacelane.continues": attempt.continues,
+            "pacelane.resumes": attempt.resumes,
+            "pacelane.pause_cause": attempt.pause_cause,
+            "pacelane.read_again": attempt.read_again if attempt.resumes else None,
             "pacelane.wait": attempt.wait,
             "pacelane.floor": attempt.floor,
             "pacelane.predicted_speed": attempt.predicted_speed,
@@ -93,6 +95,10 @@ class ExportedTrace(Trace):
             "pacelane.wait_cause": record.wait_cause and str(record.wait_cause),
             "pacelane.floor": record.floor,
             "pacelane.floor_kept": record.floor_kept,
+            "pacelane.start_within": record.start_within,
+            "pacelane.start_kept": record.start_kept,
+            "pacelane.good": record.good,
+            "pacelane.pauses": record.pauses,
         })  # fmt: skip
 
     def _end(self, span: trace.Span, error: str | None, attributes: dict[str, str | float | None]) -> None:

@@ -42,7 +42,7 @@ async def test_the_demo_does_what_it_says(tmp_path):
                 status = (await client.get("/admin/status")).json
                 assert status["label"].startswith("Simulated")
                 seen.update(events(status, seen))
-                return len(seen) == 7
+                return len(seen) == 9
 
             await until(everything_has_happened, timeout=120, every=0.1, describe=lambda: f"only {seen}")
             reply = await pasted
@@ -60,10 +60,13 @@ async def test_the_demo_does_what_it_says(tmp_path):
 def events(status, earlier):
     state = next(lane["state"] for lane in status["lanes"] if lane["name"] == MORTAL)
     served = [record for record in status["requests"] if not record["error"]]
+    attempts = [attempt for record in served for attempt in record["attempts"]]
     happened = {
         "a lane dies": state == "down",
         "it returns": state == "up" and "a lane dies" in earlier,
-        "a stream is continued": any(attempt["continues"] for record in served for attempt in record["attempts"]),
+        "a stream is continued": any(each["continues"] and not each["resumes"] for each in attempts),
+        "batch work is paused": any(waiter["paused"] and waiter["route"] == "archive" for waiter in status["queue"]),
+        "a person starts in time": any(record["start_kept"] for record in served),
         "a floor is kept": any(record["floor_kept"] for record in served),
         "a request waits with a reason": any(waiter["reasons"] for waiter in status["queue"]),
         "the router picks the reasoner": any(record["chosen"] == "reasoner" for record in served),

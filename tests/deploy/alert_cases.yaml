@@ -11,6 +11,8 @@ tests:
       - {series: 'pacelane_floors_total{job="pacelane", route="chat", lane="a", outcome="kept"}', values: 0+8x60}
       - {series: 'pacelane_floors_total{job="pacelane", route="chat", lane="a", outcome="missed"}', values: 0+2x60}
       - {series: 'pacelane_floors_total{job="pacelane", route="chat", lane="a", outcome="below"}', values: 0+1x60}
+      - {series: 'pacelane_starts_total{job="pacelane", route="chat", outcome="kept"}', values: 0+8x60}
+      - {series: 'pacelane_starts_total{job="pacelane", route="chat", outcome="missed"}', values: 0+2x60}
       # A lane that alternates between two bad states is one alert, whose timer keeps running.
       - {series: 'pacelane_lane_state{job="pacelane", lane="a", state="down"}', values: 1x27 0x32}
       - {series: 'pacelane_lane_state{job="pacelane", lane="a", state="resting"}', values: 0x27 1x32}
@@ -30,6 +32,7 @@ tests:
           - {labels: '{alertname="PacelaneRequestsFailing"}', value: 1}
           - {labels: '{alertname="PacelaneLaneDown"}', value: 1}
           - {labels: '{alertname="PacelaneFloorsMissed"}', value: 1}
+          - {labels: '{alertname="PacelaneStartsMissed"}', value: 1}
           - {labels: '{alertname="PacelaneServingBelowFloor"}', value: 1}
           - {labels: '{alertname="PacelaneQueueRefusing"}', value: 1}
           - {labels: '{alertname="PacelaneLedgerDisconnected"}', value: 1}
@@ -48,6 +51,8 @@ tests:
       - {series: 'pacelane_requests_total{job="pacelane", route="chat", code="invalid_request"}', values: 0+40x60}
       - {series: 'pacelane_floors_total{job="pacelane", route="chat", lane="a", outcome="kept"}', values: 0+50x60}
       - {series: 'pacelane_floors_total{job="pacelane", route="chat", lane="a", outcome="missed"}', values: 0+1x60}
+      - {series: 'pacelane_starts_total{job="pacelane", route="chat", outcome="kept"}', values: 0+50x60}
+      - {series: 'pacelane_starts_total{job="pacelane", route="chat", outcome="missed"}', values: 0+1x60}
       # Too few streams to judge by.
       - {series: 'pacelane_floors_total{job="pacelane", route="chat", lane="b", outcome="missed"}', values: 0+1x60}
       - {series: 'pacelane_lane_state{job="pacelane", lane="a", state="drained"}', values: 1x60}

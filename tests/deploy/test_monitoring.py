@@ -52,6 +52,13 @@ async def traffic(gateway):
     assert (await gateway.chat("chat@100000")).code == "floor_unreachable"
 
 
+async def pause(gateway):
+    """Batch work gives way to a request with a start target."""
+    async with gateway.running("batch", max_tokens=100) as batch:
+        assert (await gateway.chat("chat", headers={"x-pacelane-start-within": "30"}, **STREAM)).whole
+        assert (await batch.read()).whole
+
+
 async def failures(gateway, engines):
     """A failover and a continuation, from whichever lane is tried first."""
     for after in (0, 5):
@@ -68,6 +75,7 @@ async def test_every_query_finds_series_from_a_gateway_at_work(rig, processes):
     lanes = {"steady": {"url": steady} | placement, "a": flaky[0], "b": flaky[1], "dead": dead}
     routes = {
         "chat": {"lanes": ["steady"], "floor": 5},
+        "batch": {"lanes": ["steady"], "priority": "low"},
         "too-fast": {"lanes": ["steady"], "floor": 100000},
         "flaky": {"lanes": ["a", "b"]},
     }
@@ -95,6 +103,7 @@ async def test_every_query_finds_series_from_a_gateway_at_work(rig, processes):
 
         async def all_found():
             await traffic(gateway)
+            await pause(gateway)
             missing.difference_update([query for query in missing if await finds(query)])
             return not missing
 

@@ -267,3 +267,21 @@ async def test_one_unknown_lane_behind_a_path_prefix_fits_a_phone(page, gateway)
     assert not re.search("null|undefined|NaN", await page.locator("body").inner_text())
     assert await page.evaluate("document.documentElement.scrollWidth") <= 375
     assert all(path.startswith("/gateway/") for path in paths)
+
+
+async def test_paused_work_shows_in_the_queue_and_then_in_its_record(page, gateway):
+    await visit(page, gateway)
+    low = {"x-pacelane-priority": "low", "x-pacelane-floor": "0"}
+    async with gateway.running("chat", max_tokens=100, headers=low) as batch:
+        async with gateway.running("chat", max_tokens=5000):
+            await refresh(page)
+            await expect(page.locator("#queue")).to_contain_text(re.compile(r"Paused after \d+ token"))
+            await expect(card(page, "narrow")).to_contain_text("Paused")
+        assert (await batch.read()).whole
+    await gateway.record(batch)
+    await refresh(page)
+    row = page.locator("tr.request", has_text="paused")
+    await expect(row).not_to_contain_text(re.compile("continued|→"))
+    await row.click()
+    await expect(page.locator("tr.details")).to_contain_text("paused for more urgent work")
+    await expect(page.locator("tr.details")).to_contain_text("read again")

@@ -39,6 +39,16 @@ groups:
           summary: "{{ $value | humanizePercentage }} of streams on {{ $labels.lane }} miss their floor."
           description: Look for load on its GPUs that bypasses the gateway, and for a neighbour that routes.yaml omits.
 
+      - alert: PacelaneStartsMissed
+        expr: |
+          sum by (namespace, job, route) (increase(pacelane_starts_total{job=~".*pacelane.*", outcome="missed"}[15m]))
+          / (sum by (namespace, job, route) (increase(pacelane_starts_total{job=~".*pacelane.*"}[15m])) >= 20) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.route }} miss their start target."
+          description: "`pacelane explain {{ $labels.route }}` says what is in the way. Batch work needs `priority: low` to make room."
+
       - alert: PacelaneServingBelowFloor
         expr: sum by (namespace, job, route) (rate(pacelane_floors_total{job=~".*pacelane.*", outcome="below"}[10m])) > 0
         for: 15m

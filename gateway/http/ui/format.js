@@ -23,12 +23,20 @@ const CAUSES = {
   held: "Behind an earlier request",
   key_limit: "Key at its limit",
   cache: "Waiting for a cached lane",
+  pausing: "Other work is being paused",
   not_chosen: "Another lane was better",
+};
+
+const PAUSE_CAUSES = {
+  priority: "for more urgent work",
+  start: "for a start target",
+  floor: "to keep a floor",
 };
 
 const known = (format) => (value) => (value === null || value === undefined ? UNKNOWN : format(value));
 
 export const cause = (code) => CAUSES[code] ?? code ?? "Waiting for a lane";
+export const pauseCause = (code) => PAUSE_CAUSES[code] ?? code;
 export const whole = known((value) => WHOLE.format(value));
 export const percent = known((share) => `${Math.round(share * 100)}%`);
 export const gibibytes = known((bytes) => (bytes / 2 ** 30).toFixed(0));

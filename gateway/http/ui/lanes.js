@@ -70,10 +70,17 @@ function streams(lane) {
   );
 }
 
+function streamTone(stream) {
+  if (isBehind(stream)) return "bad";
+  return stream.priority === "low" ? "info" : "good";
+}
+
 function streamRow(stream, top) {
   const title = joined(
     stream.id,
     stream.key && `key ${stream.key}`,
+    stream.priority !== "normal" && `${stream.priority} priority`,
+    stream.sliced && "read in slices",
     `${whole(stream.tokens)} tokens`,
     `running for ${duration(stream.age)}`,
     stream.predicted_speed && `predicted ${speed(stream.predicted_speed)} tok/s`,
@@ -82,7 +89,7 @@ function streamRow(stream, top) {
   const style = { "--speed": length(stream.speed / top), "--floor": length(stream.floor / top) };
   return h(
     "li.stream",
-    { key: stream.id, class: isBehind(stream) ? "bad" : "good", title },
+    { key: stream.id, class: streamTone(stream), title },
     h("span.line", stream.route),
     h("span.track", { style, class: stream.floor > 0 && "floored" }),
     h(
@@ -95,7 +102,7 @@ function streamRow(stream, top) {
   );
 }
 
-function facts({ streams, slots, speed: known, experts, joules_per_token: joules }) {
+function facts({ streams, slots, speed: known, experts, joules_per_token: joules, paused, pause_price: price }) {
   const fact = (name, value, title) => h("div", { title }, h("dt", name), h("dd", value));
   const source = `tok/s; ${known.source}, ${whole(known.samples)} samples`;
   return h(
@@ -103,6 +110,7 @@ function facts({ streams, slots, speed: known, experts, joules_per_token: joules
     fact("Slots", `${streams.length}/${whole(slots)}`),
     fact(known.source === "declared" ? "Declared" : "Alone", speed(known.decode), source),
     fact("Prefill", whole(known.prefill), "tok/s"),
+    paused > 0 && fact("Paused", whole(paused), `A pause here loses ${percent(price)} of the work done`),
     experts &&
       fact("Experts", percent(experts.touched), `Touched by the batch; at most ${percent(experts.max_touched)}`),
     joules !== null && fact("J/token", joules.toFixed(1)),

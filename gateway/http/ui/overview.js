@@ -1,7 +1,7 @@
-// The top of the page: what is wrong and since when, and four figures with their recent history.
+// The top of the page: what is wrong and since when, and figures with their recent history.
 
 import { h } from "./dom.js";
-import { count, duration, since, whole } from "./format.js";
+import { count, duration, pauseCause, since, whole } from "./format.js";
 import { shortened } from "./parts.js";
 
 const PROBLEMS_SHOWN = 8;
@@ -11,7 +11,7 @@ const HISTORY = 90; // readings
 export function remember(history, status) {
   const streams = status.lanes.flatMap((lane) => lane.streams);
   const output = streams.reduce((sum, stream) => sum + (stream.speed ?? 0), 0);
-  history.push({ streams: streams.length, output, queued: status.queued });
+  history.push({ streams: streams.length, output, queued: status.queued, paused: status.paused });
   history.splice(0, history.length - HISTORY);
 }
 
@@ -60,24 +60,36 @@ function figures(status, history) {
   const trend = (name) => sparkline(history.map((reading) => reading[name]));
   const busy = status.lanes.filter((lane) => lane.streams.length).length;
   const longest = Math.max(0, ...status.queue.map((waiter) => waiter.waited));
-  const judged = status.requests.filter((record) => record.floor_kept !== null).reverse();
-  const kept = judged.filter((record) => record.floor_kept).length;
-  const ticks = h(
-    "div.ticks",
-    judged.map((record) => h("i", { class: record.floor_kept ? "good" : "bad" })),
-  );
   return h(
     "dl.figures",
-    figure(
-      "Floors kept",
-      judged.length ? whole(kept) : "–",
-      judged.length ? `of the last ${judged.length}` : "",
-      ticks,
-    ),
+    score("Good requests", status.requests, "good"),
+    score("Started in time", status.requests, "start_kept"),
+    score("Floors kept", status.requests, "floor_kept"),
     figure("Streams", whole(now.streams), `on ${busy} of ${count(status.lanes.length, "lane")}`, trend("streams")),
     figure("Output", whole(now.output), "tok/s", trend("output")),
     figure("Waiting", whole(now.queued), longest ? `up to ${duration(longest)}` : "", trend("queued")),
+    figure("Paused", whole(now.paused), pausesLately(status.requests), trend("paused")),
   );
+}
+
+/** How many records have `field` true, of those that could be judged, with a tick for each. */
+function score(name, records, field) {
+  const judged = records.filter((record) => typeof record[field] === "boolean").reverse();
+  const kept = judged.filter((record) => record[field]).length;
+  const ticks = judged.map((record) => h("i", { class: record[field] ? "good" : "bad" }));
+  const note = judged.length ? `of the last ${judged.length}` : "";
+  return figure(name, judged.length ? whole(kept) : "–", note, h("div.ticks", ticks));
+}
+
+function pausesLately(records) {
+  const causes = records.flatMap((record) => record.attempts.flatMap((attempt) => attempt.pause_cause ?? []));
+  if (!causes.length) return "";
+  const price = records.reduce((sum, record) => sum + record.read_again, 0);
+  const byCause = [...new Set(causes)].map(
+    (code) => `${causes.filter((each) => each === code).length} ${pauseCause(code)}`,
+  );
+  const title = `${byCause.join(", ")}; ${count(price, "token")} read again`;
+  return h("span", { title }, `now, ${whole(causes.length)} lately`);
 }
 
 const figure = (name, value, note, picture) =>

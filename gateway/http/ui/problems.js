@@ -85,8 +85,10 @@ function hostProblems({ name, agent, gpus }) {
   return [{ tone: "warn", title: `The agent on ${name} is silent`, since: agent.since }, ...problems];
 }
 
+/** Paused work and batch work are meant to wait. */
 function* queueProblems({ queue, time }) {
-  const long = queue.filter((waiter) => waiter.waited >= LONG_WAIT).sort((a, b) => b.waited - a.waited);
+  const urgent = queue.filter((waiter) => !waiter.paused && waiter.priority !== "low");
+  const long = urgent.filter((waiter) => waiter.waited >= LONG_WAIT).sort((a, b) => b.waited - a.waited);
   if (long.length) {
     const title = `${count(long.length, "request")} waiting over ${duration(LONG_WAIT)}`;
     yield { tone: "warn", title, detail: `${long[0].route}: ${cause(long[0].cause)}`, since: time - long[0].waited };
@@ -95,7 +97,7 @@ function* queueProblems({ queue, time }) {
 
 /** A continued answer also sat through its change of lanes, which is no fault of the lane that finished it. */
 function whereMissed({ lane, attempts }) {
-  const resumed = attempts.findIndex((attempt) => attempt.continues);
+  const resumed = attempts.findIndex((attempt) => attempt.continues && !attempt.resumes);
   return resumed > 0 ? `continued after ${attempts[resumed - 1].lane} failed` : `on ${lane}`;
 }
 

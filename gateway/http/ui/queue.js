@@ -12,11 +12,11 @@ export function queue(status, ui) {
   const waiters = status.queue.filter(matches);
   const ended = status.requests.filter((record) => record.wait_cause && matches(record)).slice(0, ENDED_SHOWN);
   const unlisted = status.queued - status.queue.length;
-  const waiting = (waiter) =>
-    entry(waiter, "warn", waiter.cause, waiter.waited, waiter.priority !== "normal" && `${waiter.priority} priority`);
-  const waited = (record) => entry(record, "idle", record.wait_cause, record.wait, clock(endOf(record), status.time));
+  const waited = (record) =>
+    entry(record, tag("idle", cause(record.wait_cause)), record.wait, clock(endOf(record), status.time));
+  const paused = status.paused ? `, ${whole(status.paused)} of them paused` : "";
   return [
-    heading("Queue", status.queued ? `${count(status.queued, "request")} waiting` : ""),
+    heading("Queue", status.queued ? `${count(status.queued, "request")} waiting${paused}` : ""),
     h(
       "div.scroll",
       { tabindex: 0, role: "group", "aria-label": "Waiting requests" },
@@ -28,7 +28,15 @@ export function queue(status, ui) {
   ];
 }
 
-function entry(request, tone, code, seconds, note) {
+function waiting(waiter) {
+  const { paused, priority } = waiter;
+  const note = joined(priority !== "normal" && `${priority} priority`, waiter.late && "late");
+  if (!paused) return entry(waiter, tag("warn", cause(waiter.cause)), waiter.waited, note);
+  const when = paused.tokens ? `after ${count(paused.tokens, "token")}` : "while reading";
+  return entry(waiter, tag("info", `Paused ${when}`), paused.seconds, joined(paused.lane && `on ${paused.lane}`, note));
+}
+
+function entry(request, label, seconds, note) {
   const about = joined(request.floor && `floor ${floor(request.floor)}`, request.key, note);
   return h(
     "li",
@@ -36,7 +44,7 @@ function entry(request, tone, code, seconds, note) {
     h(
       "div.row",
       h("span.line", h("b", request.route), " ", h("span.quiet", about)),
-      tag(tone, cause(code)),
+      label,
       h("b.number", duration(seconds)),
     ),
     reasonList(request.reasons, REASONS_SHOWN),

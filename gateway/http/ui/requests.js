@@ -1,7 +1,7 @@
 // The latest request records. A row opens to show each attempt, and each lane's reason for not taking it.
 
 import { h } from "./dom.js";
-import { cause, clock, duration, endOf, floor, joined, speed, whole } from "./format.js";
+import { cause, clock, count, duration, endOf, floor, joined, pauseCause, speed, whole } from "./format.js";
 import { empty, heading, reasonList, shortened, table, tag } from "./parts.js";
 
 const REQUESTS_SHOWN = 12;
@@ -34,7 +34,11 @@ const ATTEMPT_COLUMNS = [
 ];
 
 const numbers = (...texts) => texts.map((text) => h("td.number", text));
-const lanesOf = (record) => record.attempts.map((attempt) => attempt.lane);
+
+/** Resuming on the same lane is no change of lane. */
+const lanesOf = ({ attempts }) =>
+  attempts.filter((each, i) => !(each.resumes && each.lane === attempts[i - 1].lane)).map((each) => each.lane);
+const takesOver = (attempt) => attempt.continues && !attempt.resumes;
 
 export function requests(status, ui) {
   const records = ui.requests.filter((record) =>
@@ -87,7 +91,9 @@ function result(record) {
       ];
   return [
     floorTag,
-    record.attempts.some((attempt) => attempt.continues) && tag("info", "continued"),
+    record.start_kept === false && tag("warn", "started late"),
+    record.pauses > 0 && tag("info", record.pauses > 1 ? `paused ${record.pauses}×` : "paused"),
+    record.attempts.some(takesOver) && tag("info", "continued"),
     record.prompt_cut && tag("warn", "prompt cut"),
   ];
 }
@@ -98,6 +104,8 @@ function details(record) {
     record.key && `key ${record.key}`,
     `HTTP ${record.status}`,
     `${duration(record.seconds)} in all`,
+    record.start_within && `start target ${duration(record.start_within)}`,
+    record.pauses && `paused for ${duration(record.paused)}, ${count(record.read_again, "token")} read again`,
     record.trace_id && `trace ${record.trace_id}`,
   );
   return h(
@@ -114,13 +122,14 @@ function details(record) {
 }
 
 function attemptRow(attempt) {
-  const tone = { ok: "good", cancelled: "idle" }[attempt.outcome] ?? "bad";
+  const tone = { ok: "good", cancelled: "idle", paused: "info" }[attempt.outcome] ?? "bad";
+  const outcome = attempt.pause_cause ? `paused ${pauseCause(attempt.pause_cause)}` : attempt.outcome;
   return h(
     "tr",
     h("td", attempt.step ?? attempt.route),
     h("td", h("b", attempt.lane)),
     h("td", attempt.model),
-    h("td", tag(tone, attempt.outcome), attempt.continues && tag("info", "continued")),
+    h("td", tag(tone, outcome), takesOver(attempt) && tag("info", "continued")),
     numbers(
       duration(attempt.wait),
       duration(attempt.first_token),
