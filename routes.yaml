@@ -27,6 +27,9 @@ routes:
     # fallback: [small]                 # lanes used only when none of the above is able, never when they are busy
     # aliases: [gpt-4o]                 # more names for this route
     # max_wait: 240                     # seconds in the queue before a 429
+    # start_within: 5                   # seconds to the first token; less urgent work is paused to meet it
+    # late: serve                       # when a request will miss that: serve it anyway, or refuse
+    # pause: auto                       # never: an answer is not paused once it has begun
     # continuation: same-model          # finish a broken stream on another lane: same-model, any or never
 
 # Seconds. These are the defaults.

@@ -43,7 +43,7 @@ lanes:
   spare: {<<: *gemma, url: "http://ampere:8082", gpus: [4]}
 
 routes:
-  drafter: {lanes: [draft-a, draft-b, draft-c], fallback: [spare], floor: 40}
+  drafter: {lanes: [draft-a, draft-b, draft-c], fallback: [spare], floor: 40, start_within: 5}
   reasoner: {lanes: [reasoner], floor: 40}
   gate: {lanes: [gate], fallback: [spare], floor: 40}
   # It cannot reach the floor, and its replies say so in a header. `floor: 20` would accept its speed.
@@ -66,6 +66,7 @@ routes:
       - {route: drafter, prompt: "Revise the draft to answer the review.\n\nDraft: {draft}\n\nReview: {review}"}
 
 keys:
-  office: {key: "${OFFICE_KEY}"}
-  overnight: {key: "${OVERNIGHT_KEY}", routes: [drafter], priority: low, floor: 0, max_streams: 4}
+  office: {key: "${OFFICE_KEY}", max_floor: 60}
+  # Its work fills the drafters' spare room, and is paused when the office needs them.
+  overnight: {key: "${OVERNIGHT_KEY}", routes: [drafter], priority: low, floor: 0, start_within: 1h, max_streams: 4}
   ops: {key: "${OPS_KEY}", admin: true}

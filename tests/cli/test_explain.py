@@ -67,7 +67,9 @@ async def test_an_unknown_model_names_the_nearest(gateway):
     assert "nearest routes are: chat" in result.output
 
 
-@pytest.mark.parametrize("flag", ["--floor=nan", "--floor=inf", "--floor=-1", "--prompt-tokens=0", "--start-within=0", "--start-within=inf"])
+@pytest.mark.parametrize(
+    "flag", ["--floor=nan", "--floor=inf", "--floor=-1", "--prompt-tokens=0", "--start-within=0", "--start-within=inf"]
+)
 async def test_a_bad_number_names_its_flag(gateway, flag):
     result = await explain(gateway, "chat", flag)
     assert result.exit_code == 2

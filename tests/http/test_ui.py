@@ -280,7 +280,7 @@ async def test_paused_work_shows_in_the_queue_and_then_in_its_record(page, gatew
         assert (await batch.read()).whole
     await gateway.record(batch)
     await refresh(page)
-    row = page.locator("tr.request", has_text="paused")
+    row = page.locator("tr.request", has=page.get_by_text("paused", exact=True))
     await expect(row).not_to_contain_text(re.compile("continued|→"))
     await row.click()
     await expect(page.locator("tr.details")).to_contain_text("paused for more urgent work")

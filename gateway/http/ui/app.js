@@ -23,7 +23,7 @@ let polls = 0;
 
 const ui = {
   filter: "",
-  paused: false,
+  still: false,
   locked: false,
   outage: null, // {since, message} while the gateway does not answer
   failure: null, // why a drain or resume failed
@@ -45,9 +45,9 @@ const ui = {
     if (!ui.expanded.delete(list)) ui.expanded.add(list);
     update();
   },
-  togglePause() {
-    update({ paused: !ui.paused });
-    if (ui.paused) stopPolling();
+  toggleStill() {
+    update({ still: !ui.still });
+    if (ui.still) stopPolling();
     else poll();
   },
   reveal(name) {
@@ -97,7 +97,7 @@ async function poll() {
   const answer = await fetchStatus().catch((error) => error);
   if (mine !== polls) return;
   if (answer instanceof Denied) return lock(hasKey() ? answer.message : "");
-  if (!ui.paused) timer = setTimeout(poll, document.hidden ? HIDDEN_INTERVAL : INTERVAL);
+  if (!ui.still) timer = setTimeout(poll, document.hidden ? HIDDEN_INTERVAL : INTERVAL);
   if (answer instanceof Error) {
     return update({ outage: { since: ui.outage?.since ?? Date.now() / 1000, message: answer.message } });
   }
@@ -110,7 +110,7 @@ function lock(message) {
   stopPolling();
   forgetKey();
   status = null;
-  update({ locked: true, paused: false, outage: null, openRequest: null, history: [] });
+  update({ locked: true, still: false, outage: null, openRequest: null, history: [] });
   element("key-error").textContent = message;
   element("key").focus();
 }
@@ -129,7 +129,7 @@ document.onkeydown = (event) => {
   element("filter").focus();
 };
 document.onvisibilitychange = () => {
-  if (!document.hidden && !ui.paused && !ui.locked) poll();
+  if (!document.hidden && !ui.still && !ui.locked) poll();
 };
 
 document.documentElement.dataset.theme = localStorage.getItem(STORED_THEME) ?? "";

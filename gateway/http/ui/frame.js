@@ -8,7 +8,7 @@ export function controls(status, ui) {
   const [tone, word] = connection(status, ui);
   return [
     h("span.connection", h("i.dot", { class: tone }), word),
-    status && h("button", { onclick: ui.togglePause }, ui.paused ? "Go live" : "Pause"),
+    status && h("button", { onclick: ui.toggleStill }, ui.still ? "Go live" : "Hold still"),
     h(
       "button",
       { onclick: ui.switchTheme, "aria-label": "Switch between light and dark", title: "Light or dark" },
@@ -21,7 +21,7 @@ export function controls(status, ui) {
 function connection(status, ui) {
   if (ui.outage) return ["bad", "Unreachable"];
   if (!status) return ["idle", ui.locked ? "Locked" : "Connecting"];
-  return ui.paused ? ["warn", `Paused at ${clock(status.time)}`] : ["good", "Live"];
+  return ui.still ? ["warn", `Held at ${clock(status.time)}`] : ["good", "Live"];
 }
 
 export function notices(status, { outage, failure, dismiss }) {
