@@ -189,6 +189,7 @@ class Demand:
     start_within: float | None = None  # seconds from `arrived` to its first token
     refuse_late: bool = False
     pausable: bool = False  # after its first token, as far as the request itself can tell
+    uses_cache: bool = True  # False if it tells the engine to read all of its prompt
     purpose: Purpose = Purpose.CLIENT
     api: Api = Api.CHAT
     prompt: Prompt = field(default_factory=Prompt)
@@ -319,6 +320,7 @@ class Facts:
     size: int | None = None  # bytes
     size_vram: int | None = None
     context_is_ours: bool = True  # False if another client may have loaded it, so that our requests get another
+    slices: bool = True  # False once slices of a prompt have turned out not to work, on an engine that has them
 
 
 class Refusal(Exception):

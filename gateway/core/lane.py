@@ -188,6 +188,11 @@ class Lane:
         return self.state is State.UP and self.loaded and not self.probes_paused and Api.CHAT not in self.limits.lacks
 
     @property
+    def paused_answers(self) -> int:
+        """Those that wait to resume here. Other replicas' show only once it is drained, when none else can hold it."""
+        return len(self.paused) + (len(self.holds) if self.state is State.DRAINED else 0)
+
+    @property
     def in_use(self) -> bool:
         return bool(self.leases or self.paused)
 

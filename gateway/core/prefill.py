@@ -62,7 +62,8 @@ def is_left_alone(demand: Demand, now: float) -> bool:
 
 def _can_slice(lane: Lane, demand: Demand) -> bool:
     plain = demand.choices == 1 and MEDIA.isdisjoint(demand.needs) and not demand.synthetic
-    return lane.server.engine.slices and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain
+    able = lane.server.engine.slices and (lane.facts is None or lane.facts.slices)
+    return able and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain and demand.uses_cache
 
 
 def _others_may_be_urgent(lane: Lane, demand: Demand) -> bool:

@@ -137,6 +137,20 @@ class Scheduler:
         self.queue.touch(grant.lane)
         return self._advance(now)
 
+    def cannot_slice(self, grant: Grant, now: float) -> list[Command]:
+        """The rest of its prompt will be read in the engine's own steps."""
+        lease, step = grant.lease, grant.lane.server.engine.read_step
+        lease.sliced, lease.read_step = False, lease.whole_stall * min(step / max(lease.prompt_tokens, 1), 1)
+        self.queue.touch(grant.lane)
+        return self._advance(now)
+
+    def cannot_stop_reading(self, grant: Grant, now: float) -> list[Command]:
+        """It must not be paused before its first token. This also answers a `Pause`."""
+        grant.lease.stoppable = False
+        self.book.leaving.discard(grant.lease)
+        self.queue.touch(grant.lane)
+        return self._advance(now)
+
     def cannot_pause(self, grant: Grant, now: float) -> list[Command]:
         """Its answer has begun, and could not be taken up again. This also answers a `Pause`."""
         grant.lease.pausable = False

@@ -13,6 +13,7 @@ from gateway.core.server import Naming
 from gateway.domain import Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
+from gateway.engines.llamacpp_cache import Cache
 from gateway.engines.openai import Engine, positive
 from gateway.engines.wording import LLAMA_CPP
 from gateway.protocols.fields import Body, field
@@ -34,6 +35,7 @@ class LlamaCpp(Engine):
         super().__init__(connection)
         self._router = False
         self._last_loaded: dict[str, dict[str, Any]] = {}  # a router's models -> their /props
+        self._caches: dict[str, Cache] = {}  # by model
 
     async def survey(self) -> list[Facts]:
         props, cards = await self.connection.json("/props"), await self.cards()
@@ -68,10 +70,16 @@ class LlamaCpp(Engine):
         }
         in_file_name = QUANTIZATION.findall(path.rsplit("/", 1)[-1])
         quantization = props.get("model_ftype") or meta.get("ftype") or (in_file_name and in_file_name[-1].upper())
+        # Builds do not always number themselves, so the file counts too.
+        build = f"{props.get('build_info')} {path} {'' if self._router else meta.get('size')}"
+        if self._cache_of(model).build != build:
+            self._caches[self._key(model)] = Cache(build, survives_repeats=False)
+        cache = self._cache_of(model)
+        cache.survives_repeats |= "model_ftype" in props  # the builds that report it no longer abort
         return Facts(
             model,
-            # Builds do not always number themselves, so the file counts too.
-            build=f"{props.get('build_info')} {path} {'' if self._router else meta.get('size')}",
+            build=build,
+            slices=cache.slices,
             slots=slots,
             context=context,
             context_pool=context if slots == AUTOMATIC_SLOTS else None,
@@ -80,6 +88,15 @@ class LlamaCpp(Engine):
             loaded=loaded,
             size=positive(meta.get("size")),
         )
+
+    def _key(self, model: str) -> str:
+        return model if self._router else ""  # a lone model answers to any name
+
+    def _cache_of(self, model: str) -> Cache:
+        return self._caches.setdefault(self._key(model), Cache("", survives_repeats=False))
+
+    def forget(self) -> None:
+        self._caches.clear()
 
     def ask_running_count(self, body: Body) -> None:
         body["timings_per_token"] = True
@@ -105,9 +122,35 @@ class LlamaCpp(Engine):
         return list((await self.connection.json("/tokenize", request)).get("tokens") or ())
 
     async def read_prefix(self, model: str, tokens: list[int], timeout: float) -> int | None:
-        request = {"model": model, "prompt": tokens, "n_predict": 0, "cache_prompt": True}
-        reply = await self.connection.json("/completion", request, timeout)
-        return positive((reply.get("timings") or {}).get("prompt_n"))
+        return _tokens_read(await self._read(model, tokens, timeout))
+
+    async def _read(self, model: str, prompt: str | list[int], timeout: float) -> dict[str, Any]:
+        """`cache_prompt` is left to the server's setting, as it is in the request that follows."""
+        return await self.connection.json("/completion", {"model": model, "prompt": prompt, "n_predict": 0}, timeout)
+
+    def note_slice(self, model: str, kept: bool) -> None:
+        cache = self._cache_of(model)
+        cache.missed_slices = 0 if kept else cache.missed_slices + 1
+
+    def stop_slicing(self, model: str) -> None:
+        self._cache_of(model).refuses_slices = True
+
+    def survives_repeats(self, model: str) -> bool:
+        return self._cache_of(model).survives_repeats
+
+    async def try_repeats(self, model: str, timeout: float) -> None:
+        async def reused_of(prompt: str) -> int:
+            reply = await self._read(model, prompt, timeout)
+            total, read = positive(reply.get("tokens_evaluated")), _tokens_read(reply)
+            return total - read if total and read else 0
+
+        await self._cache_of(model).try_rewinding(reused_of)
+
+    def can_skip_cache(self, api: Api) -> bool:
+        return api is not Api.MESSAGES  # which drops the fields that it does not know
+
+    def skip_cache(self, body: Body) -> None:
+        body["cache_prompt"] = False
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         return (await self._render(body, timeout=60)).endswith(prefix)
@@ -117,6 +160,10 @@ class LlamaCpp(Engine):
         if not isinstance(prompt, str):
             raise Fault(Kind.ERROR, "did not render the prompt")
         return prompt
+
+
+def _tokens_read(reply: dict[str, Any]) -> int | None:
+    return positive((reply.get("timings") or {}).get("prompt_n"))
 
 
 def _from_arguments(arguments: list[str], router: dict[str, Any]) -> dict[str, Any]:

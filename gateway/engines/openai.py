@@ -87,6 +87,25 @@ class Engine:
         """Has these tokens cached, and returns how many of them had to be read, if the engine says."""
         raise NotImplementedError
 
+    def note_slice(self, model: str, kept: bool) -> None:
+        """A slice has found the one before it cached, or has not."""
+
+    def stop_slicing(self, model: str) -> None:
+        """The paths that slices need are closed."""
+
+    def survives_repeats(self, model: str) -> bool:
+        """Whether it is known to be safe to send a prompt that is cached to its last token."""
+        return True
+
+    async def try_repeats(self, model: str, timeout: float) -> None:
+        """Finds out `survives_repeats`, at no risk. It needs a slot."""
+
+    def can_skip_cache(self, api: Api) -> bool:
+        return False
+
+    def skip_cache(self, body: Body) -> None:
+        """Changes a request, in place, so that all of its prompt is read."""
+
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         """Whether this chat request would carry on from `prefix`, the end of its last message."""
         return False

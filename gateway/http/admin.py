@@ -115,7 +115,7 @@ async def lane_action(request: AnyRequest) -> Response[Any]:
     if action == "calibrate":
         return Stream(_calibration(gateway, lanes), media_type="application/x-ndjson")
     await gateway.driver.drain(lanes, action == "drain")
-    streams = sum(len(lane.leases) for lane in lanes)
+    streams = sum(len(lane.leases) + lane.paused_answers for lane in lanes)
     return json({"lane": name, "state": lanes[0].state, "streams": streams})
 
 

@@ -50,6 +50,7 @@ class Answer:
         self._writer = request.writer
         self._said = _Said()
         self._stretch = _Stretch()
+        self._cached: int | None = None  # prompt tokens, before the request's own slices and attempts added to them
 
     @property
     def committed(self) -> bool:
@@ -119,6 +120,11 @@ class Answer:
             return self._writer.write(delta)
         return earlier
 
+    def found_cached(self, tokens: int | None) -> None:
+        """Only the first such count is of what other requests had left."""
+        if self._cached is None:
+            self._cached = tokens
+
     def add_whole(self, reply: WholeReply) -> None:
         self._stretch.whole = reply
 
@@ -135,12 +141,14 @@ class Answer:
         opening = self._release_opening()
         for delta in stretch.ending:
             self._note(delta)
-        return opening + self._writer.end(stretch.ending, self._total() if self.continuation or stretch.cut else None)
+        own_count = self.continuation or stretch.cut or (self._cached is not None and stretch.usage.cached)
+        return opening + self._writer.end(stretch.ending, self._total() if own_count else None)
 
     def break_off(self, tokens_per_event: float = 1) -> None:
         """The attempt has failed or been paused. The next goes on from what was let through; the rest is dropped."""
         said, stretch = self._said, self._stretch
         if stretch.events:
+            self.found_cached(stretch.usage.cached)
             if stretch.count and not self.continuation:
                 said.prompt_tokens = stretch.usage.prompt
             # White space at the end is left out of the prefix, so the next lane writes and counts it again.
@@ -211,4 +219,5 @@ class Answer:
         said, last = self._said, self._stretch.usage
         prompt = said.prompt_tokens or max((last.prompt or 0) - said.tokens, 0)
         completion = said.tokens + (last.completion or self._stretch.events)
-        return Usage(prompt, completion, last.cached and min(last.cached, prompt))
+        most_cached = prompt if self._cached is None else min(self._cached, prompt)
+        return Usage(prompt, completion, last.cached and min(last.cached, most_cached))

@@ -13,7 +13,7 @@ from gateway.protocols.delta import Part
 from gateway.protocols.fields import encode
 from gateway.protocols.request import Request, Source
 from gateway.protocols.stream import Reader, Stage
-from gateway.relay import checks, slices
+from gateway.relay import checks, repeats, slices
 from gateway.relay.answer import Answer
 from gateway.relay.call import Sink
 from gateway.relay.idle_timer import IdleTimer
@@ -119,8 +119,9 @@ class Attempt:
         if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
             await checks.require_continuing(self._held, asked.body, continuation)
             self._held.disturbed()
+        await repeats.make_safe(self._held, asked)
         if self._held.slice_tokens:
-            await slices.read_ahead(self._held, asked)
+            await slices.read_ahead(self._held, asked, self._answer)
             timer.since = time.monotonic()
         source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids)
         reply = await self._held.watcher.connection.open(f"/v1/{request.api}", encode(asked.body), headers)

@@ -11,6 +11,10 @@ from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
 from gateway.runtime.ledger.secret import PROMPT_SECRET
 
+# A resumed answer is a new request to its engine, so a `seed` would no longer fix it, and nor would these hold. Engines
+# hold back what may be the start of a `stop` string, so that no pause splits one, unless they are told to include it.
+SPOILT_BY_A_PAUSE = ("min_tokens", "include_stop_str_in_output")
+
 
 def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:
     """The request's and the key's floor are for the answer that the client gets, which is the `final` one.
@@ -33,6 +37,7 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
         start_within=next(filter(None, targets), route.settings.start_within),
         refuse_late=route.settings.late == "refuse",
         pausable=_may_pause_answer(call, request, route),
+        uses_cache=field(request.body, "cache_prompt") is not False,
         api=request.api,
         prompt=prompt,
         max_tokens=request.max_tokens,
@@ -48,9 +53,9 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
 
 
 def _may_pause_answer(call: Call, request: Request, route: Route) -> bool:
-    """A resumed answer is sampled afresh, so a `seed` would no longer fix it."""
     allowed = call.pausable and route.settings.pause == "auto" and route.settings.continuation != "never"
-    return allowed and field(request.body, "seed") is None and request.may_be_continued
+    spoilt = field(request.body, "seed") is not None or any(field(request.body, name) for name in SPOILT_BY_A_PAUSE)
+    return allowed and not spoilt and request.may_be_continued
 
 
 def prompt_of(text: Text) -> Prompt:

@@ -72,14 +72,22 @@ class _Job:
 
     async def attempt(self) -> HeldLease:
         """Returns the lease, released and with its outcome."""
-        await self._count_if_near_limit()
-        self.asked_at = time.monotonic()
-        try:
-            async with self.driver.lease(self.retries.next_demand(), self._note_wait) as held:
-                await self._use(held)
-        except Refusal as refusal:
-            raise self._explained(refusal) from None
-        return held
+        while True:
+            await self._count_if_near_limit()
+            self.asked_at = time.monotonic()
+            try:
+                async with self.driver.lease(self.retries.next_demand(), self._note_wait) as held:
+                    await self._use(held)
+                return held
+            except Refusal as refusal:
+                if self.answer.committed or not self.answer.continuation:
+                    raise self._explained(refusal) from None
+                self._start_afresh()  # no lane can go on with it, but one may be able to write all of it
+
+    def _start_afresh(self) -> None:
+        if self.answer.continuation:
+            self.retries.ask_for_all()
+        self.answer.start_afresh()
 
     async def _count_if_near_limit(self) -> None:
         demand = self.retries.demand
@@ -102,7 +110,7 @@ class _Job:
         except Fault as fault:
             entry.outcome = fault.summary
             held.outcome = Failed(fault.kind, fault.summary, _prompt_only(attempt.usage))
-            self.retries.failed(held.lane, fault)
+            self.retries.failed(held.lane, fault, held.resume() if held.progress.events else None)
         except BaseException:
             held.outcome = Dropped(_prompt_only(attempt.usage))
             raise
@@ -110,7 +118,7 @@ class _Job:
             entry.outcome = record.PAUSED if resume else record.OK
             if resume:
                 held.outcome = Paused(_prompt_only(attempt.usage))
-                self.retries.paused(resume)
+                self.retries.paused(resume, floor_lost=held.lease.floor < held.floor)
             elif attempt.sent:
                 held.outcome = Finished(_of_all_choices(attempt.usage, held))
             else:
@@ -120,7 +128,8 @@ class _Job:
 
     async def recover_from(self, held: HeldLease) -> None:
         """Gets ready for another attempt, or raises the Refusal that ends the request."""
-        if self.answer.committed:
+        only_turned_away = not held.progress.events and self.retries.will_try_again(held.lane)
+        if self.answer.committed or (self.answer.continuation and only_turned_away):
             if obstacle := await self._why_not_continued():
                 raise self.retries.broken(obstacle)
             await self.go_on_from(held)
@@ -129,9 +138,7 @@ class _Job:
         elif self.retries.last_fault.kind is Kind.REFUSED and not self.answer.continuation:
             raise LaneRefusal(self.retries.last_fault)
         else:
-            if self.answer.continuation:
-                self.retries.ask_for_all()
-            self.answer.start_afresh()
+            self._start_afresh()
         try:
             await self.retries.back_off(held.lane, self.route)
         except Refusal as refusal:
@@ -153,6 +160,8 @@ class _Job:
                 self.size, lambda: (answer.next_request().api, prompt_of(answer.next_prompt()))
             )
             self.retries.ask_for_rest(api, prompt, answer.tokens_left, self._lanes_to_continue(held.lane))
+            if held.watcher.engine.truncates:  # it has no tokenizer, and its own tokens beat an estimate of their text
+                self.retries.counted({held.lane.name: held.lease.prompt_tokens + round(progress.tokens)})
 
     def _lanes_to_continue(self, first: Lane) -> frozenset[str]:
         any_model = self.first_route.settings.continuation == "any"

@@ -1,6 +1,7 @@
 """Answers the scheduler's wish to pause an attempt. An answer is paused only once it is known to be resumable."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from gateway.relay.demand import prompt_of
 from gateway.relay.offload import off_loop_if_large
 from gateway.relay.outgoing import outgoing
 from gateway.runtime.lease import HeldLease
+
+log = logging.getLogger("pacelane")
 
 ASKING_TIME = 2  # seconds that a lane has to show that it would resume; the client gets no token meanwhile
 HEADROOM = 1.1  # on an estimate of the tokens that a resume would send, which must fit the lane's context
@@ -43,8 +46,10 @@ class Pauser:
         self.deciding = asyncio.get_running_loop().create_future()
         if self._held.progress.events:
             self._check = asyncio.create_task(self._pause_if_resumable())
-        else:
+        elif self._held.lease.stoppable:
             self._pause()
+        else:
+            self._go_on()
 
     def _pause(self) -> None:
         self.resume = self._held.resume()
@@ -56,13 +61,19 @@ class Pauser:
                 resumable = await self._is_resumable()
         except (Fault, TimeoutError):
             resumable = False
+        except Exception as error:  # the attempt waits for a verdict. The error's own words may quote the answer.
+            log.warning("%s: %s, asking whether it would resume", self._held.lane.name, type(error).__name__)
+            resumable = False
         if resumable:
             self._pause()
         else:
-            deciding, self.deciding = self.deciding, None
-            if deciding and not deciding.done():
-                deciding.set_result(None)
-            self._held.cannot_pause()
+            self._go_on()
+
+    def _go_on(self) -> None:
+        deciding, self.deciding = self.deciding, None
+        if deciding and not deciding.done():
+            deciding.set_result(None)
+        self._held.cannot_pause()
 
     async def _is_resumable(self) -> bool:
         held, answer = self._held, self._answer

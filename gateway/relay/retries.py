@@ -15,6 +15,8 @@ from gateway.relay.errors import without_frames
 
 EXCLUSION_CODES = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED}
 NO_ROOM_YET = (Kind.BUSY, Kind.LOCAL, Kind.UNREACHABLE)
+REFUSES_THE_REST = (Kind.UNSUPPORTED, Kind.REFUSED, Kind.CONTEXT)  # of a continuation; it may take the request itself
+RESUME_PATIENCE = 60  # seconds, at least, for which lanes may turn a paused request away before that is their failure
 QUOTED = 500  # characters of an engine's own words
 
 
@@ -27,6 +29,8 @@ class Retries:
         self._max_wait = demand.max_wait  # for the next lease
         self._wait = Wait()  # why it last waited
         self._faults: list[Fault] = []
+        self._refused_rest: set[str] = set()  # the names of lanes
+        self._turned_away_at: float | None = None  # first, since it last paused or wrote
 
     @property
     def last_fault(self) -> Fault:
@@ -38,8 +42,10 @@ class Retries:
         seconds = self.demand.max_wait - resume.waited if resume else self._max_wait
         return replace(self.demand, deadline=time.monotonic() + seconds)
 
-    def paused(self, resume: Resume) -> None:
-        self.demand = replace(self.demand.again(), resume=resume)
+    def paused(self, resume: Resume, floor_lost: bool) -> None:
+        """A floor that is lost for good must not close lanes again when its answer resumes."""
+        self.demand = replace(self.demand.again(), resume=resume, floor=0 if floor_lost else self.demand.floor)
+        self._turned_away_at = None
 
     def waited(self, wait: Wait) -> None:
         self._wait = wait
@@ -49,10 +55,18 @@ class Retries:
     def counted(self, tokens: Mapping[str, int]) -> None:
         self.demand = replace(self.demand, counted=tokens)
 
-    def failed(self, lane: Lane, fault: Fault) -> None:
-        """Keeps the request off the lane that has failed it, unless that is worth trying again."""
+    def failed(self, lane: Lane, fault: Fault, got_to: Resume | None) -> None:
+        """Keeps the request off the lane that has failed it, unless that is worth trying again.
+
+        `got_to` is how far the attempt came, if it wrote anything. A request that has been paused stays one.
+        """
         self._faults.append(without_frames(fault))
-        demand = self.demand = replace(self.demand.again(), resume=None)
+        if got_to or self._turned_away_at is None:
+            self._turned_away_at = time.monotonic()
+        resume = self.demand.resume and (got_to or self.demand.resume)._replace(checked="")
+        demand = self.demand = replace(self.demand.again(), resume=resume)
+        if demand.only is not None and fault.kind in REFUSES_THE_REST:
+            self._refused_rest.add(lane.name)
         restarting = fault.kind is Kind.UNREACHABLE and demand.has_queued
         if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
             self.demand = replace(demand, set_aside=max(lane.context, POOL_OUTPUT + 1))
@@ -65,9 +79,16 @@ class Retries:
         self.demand = replace(self.demand.again(), api=api, prompt=prompt, max_tokens=max_tokens, only=only, counted={})
 
     def ask_for_all(self) -> None:
-        """Undoes `ask_for_rest`."""
-        first, now = self._first.again(), self.demand
-        self.demand = replace(first, failed=now.failed, set_aside=now.set_aside, has_queued=now.has_queued)
+        """Undoes `ask_for_rest`. The answer is not paused in its middle again, or this could go on for ever."""
+        now = self.demand
+        failed = {name: reason for name, reason in now.failed.items() if name not in self._refused_rest}
+        resume = now.resume and Resume(now.resume.lane, now.resume.paused_at, waited=now.resume.waited)
+        kept = replace(self._first, failed=failed, set_aside=now.set_aside, has_queued=now.has_queued)
+        self.demand = replace(kept.again(), resume=resume, pausable=False)
+        self._refused_rest.clear()
+
+    def will_try_again(self, lane: Lane) -> bool:
+        return lane.name not in self.demand.failed
 
     def _give_up_on(self, reason: Reason) -> None:
         self.demand = replace(self.demand, failed={**self.demand.failed, reason.lane: reason})
@@ -75,13 +96,15 @@ class Retries:
     async def back_off(self, lane: Lane, route: Route) -> None:
         """Waits as long as the last fault calls for, if its lane is to be tried again."""
         kind = self.last_fault.kind
-        if kind in NO_ROOM_YET and lane.name not in self.demand.failed:
+        if kind in NO_ROOM_YET and self.will_try_again(lane):
             await self._wait_for_room(lane)
         elif kind is Kind.LOADING:
             await self._wait_for_load(lane, route)
 
     @property
     def _seconds_left(self) -> float:
+        if self.demand.resume and self._turned_away_at is not None:
+            return self._turned_away_at + max(self.demand.max_wait, RESUME_PATIENCE) - time.monotonic()
         return self.demand.arrived + self.demand.max_wait - time.monotonic()
 
     async def _wait_for_room(self, lane: Lane) -> None:

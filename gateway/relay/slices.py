@@ -5,28 +5,59 @@ Each slice is a longer prefix of the prompt's exact tokens. The request itself t
 
 import time
 
+from gateway.domain import Kind
 from gateway.engines.faults import Fault
+from gateway.relay import repeats
+from gateway.relay.answer import Answer
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease
 
+PATH_IS_CLOSED = (200, 401, 403, 404, 405, 501)  # as a proxy answers; a fault with 200 is a page that is not JSON
 
-async def read_ahead(held: HeldLease, asked: Outgoing) -> None:
+
+async def read_ahead(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
+    """Where slices do not work, the request itself is left to read the rest, and its reply is the one that counts."""
     try:
-        await _read_slices(held, asked)
+        tokens = await _tokens_to_slice(held, asked)
+        if tokens and await _read_slices(held, tokens, answer):
+            return
     except Fault as fault:
-        # If the lane refuses a slice, its answer to the request itself is the one that counts.
         if not fault.status:
             raise
+        if fault.status in PATH_IS_CLOSED:
+            held.watcher.engine.stop_slicing(held.lane.model)
+    held.cannot_slice()
+    held.watcher.check_soon()  # its facts tell the scheduler whether to plan slices again
 
 
-async def _read_slices(held: HeldLease, asked: Outgoing) -> None:
+async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
+    if not await repeats.are_survived(held):
+        return []
+    try:
+        tokens = await held.watcher.engine.tokens_of(asked.body, asked.request.api)
+    except Fault as fault:
+        if fault.kind is Kind.TIMEOUT:  # a busy engine can be slow to answer
+            return []
+        raise
+    return [] if held.lane.context and len(tokens) >= held.lane.context else tokens
+
+
+async def _read_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bool:
+    """False if a slice was not kept, since going on would read the prompt over and over."""
     engine, lane, lease = held.watcher.engine, held.lane, held.lease
-    tokens = await engine.tokens_of(asked.body, asked.request.api)
-    if not tokens or (lane.context and len(tokens) >= lane.context):
-        return
     # A prefix shorter than what is cached would make the engine drop the rest.
     done = len(tokens) * (lease.prompt_tokens - lease.uncached) // max(lease.prompt_tokens, 1)
+    first = True
     while (size := held.slice_tokens) and done + size < len(tokens):
-        done, began = done + size, time.monotonic()
-        read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token)
-        held.sliced(done, len(tokens), read or size, time.monotonic() - began)
+        before, done, began = done, done + size, time.monotonic()
+        read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token) or size
+        held.sliced(done, len(tokens), read, time.monotonic() - began)
+        if first:
+            answer.found_cached(max(done - read, 0))
+        else:
+            kept = done - read >= before / 2
+            engine.note_slice(lane.model, kept)
+            if not kept:
+                return False
+        first = False
+    return True

@@ -182,6 +182,14 @@ class Driver:
         self.ledger.progressed()
         self._carry_out(self.scheduler.sliced(grant, done, total, read, seconds, self._now()))
 
+    def cannot_slice(self, grant: Grant) -> None:
+        self.ledger.progressed()
+        self._carry_out(self.scheduler.cannot_slice(grant, self._now()))
+
+    def cannot_stop_reading(self, grant: Grant) -> None:
+        self.ledger.progressed()
+        self._carry_out(self.scheduler.cannot_stop_reading(grant, self._now()))
+
     def cannot_pause(self, grant: Grant) -> None:
         self.ledger.progressed()
         self._carry_out(self.scheduler.cannot_pause(grant, self._now()))

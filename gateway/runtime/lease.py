@@ -70,6 +70,15 @@ class HeldLease:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
         self._driver.sliced(self._grant, done, total, read, seconds)
 
+    def cannot_slice(self) -> None:
+        """The rest of the prompt will be read in the engine's own steps."""
+        self._driver.cannot_slice(self._grant)
+
+    def cannot_stop_reading(self) -> None:
+        """It must not be paused before its first token."""
+        self.pause_cause = None
+        self._driver.cannot_stop_reading(self._grant)
+
     def when_asked_to_pause(self, callback: Callable[[], object]) -> None:
         """The holder must then end as `Paused`, or call `cannot_pause`, unless it ends anyway."""
         self._on_pause = callback

@@ -86,6 +86,7 @@ def describe_lane(lane: Lane, routes: Mapping[str, Route], now: float) -> dict[s
         "paused": len(lane.paused),
         "pause_price": lane.cache.loss,
         "streams": [_stream(lease, now) for lease in lane.leases],
+        "paused": lane.paused_answers,
     }
 
 

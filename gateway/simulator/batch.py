@@ -107,7 +107,8 @@ class Batch:
     def _cached_tokens(self, prompt: str) -> int:
         if not self._settings.prompt_cache:
             return 0
-        return count_tokens(prompt[: max((_shared_prefix(prompt, old) for old in self._cache), default=0)])
+        usable = (old for old in self._cache if not self._settings.hybrid or prompt.startswith(old))
+        return count_tokens(prompt[: max((_shared_prefix(prompt, old) for old in usable), default=0)])
 
     async def _run(self) -> None:
         clock = time.monotonic()

@@ -56,6 +56,8 @@ class Settings:
     """Multiplies the time of every step."""
     prefill_chunk: int = 512
     prompt_cache: bool = True
+    hybrid: bool = False
+    """The model cannot rewind, so it reuses only a cached prompt that the new one contains whole."""
     tokens_per_event: int = 1
     jitter: float = 0.0
     """Each step's time varies by up to this fraction."""

@@ -27,6 +27,15 @@ def count_tokens(text: str) -> int:
     return len(_TOKEN.findall(text))
 
 
+def tokenize(text: str) -> list[int]:
+    """A token's number is its bytes, so no vocabulary is kept."""
+    return [int.from_bytes(b"\1" + token.encode()) for token in _TOKEN.findall(text)]
+
+
+def detokenize(tokens: Sequence[int]) -> str:
+    return b"".join(token.to_bytes((token.bit_length() + 7) // 8)[1:] for token in tokens).decode()
+
+
 def words(count: int, letter: str = "w") -> str:
     """The answer that is `count` tokens long. Reasoning uses the letter "r"."""
     return " ".join(f"{letter}{number}" for number in range(count))

@@ -81,9 +81,11 @@ def number_in(prompt):
 
 
 def _headers(request):
-    headers = {"authorization": f"Bearer secret-of-{request.key}"}
+    headers = {"authorization": f"Bearer secret-of-{request.key}", "x-pacelane-pause": request.pause}
     if request.priority:
         headers["x-pacelane-priority"] = request.priority
+    if request.start_within:
+        headers["x-pacelane-start-within"] = str(request.start_within)
     if request.floor is not None:
         headers["x-pacelane-floor"] = str(request.floor)
     return headers

@@ -44,6 +44,8 @@ class Request:
     prompt_words: int
     tokens: int
     patience: float | None  # seconds after which its client leaves
+    start_within: float | None
+    pause: str
 
 
 @dataclass(frozen=True)
@@ -145,8 +147,10 @@ def _request(dice, number, at, keys):
         priority=dice.choice([None, *PRIORITIES]),
         floor=dice.choice(FLOORS) if dice.random() < 0.2 else None,
         prompt_words=dice.choice([5, 5, 50, 300, 1200]),
-        tokens=dice.choice([1, 4, 8, 20, 32]),
+        tokens=dice.choice([1, 4, 8, 20, 32, 64]),
         patience=dice.expovariate(1) if dice.random() < 0.15 else None,
+        start_within=dice.choice([None, None, 1, 5]),
+        pause=dice.choice(["auto", "auto", "auto", "never"]),
     )
 
 

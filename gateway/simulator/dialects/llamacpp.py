@@ -4,10 +4,11 @@ import json
 
 from gateway.simulator.answer import Answer
 from gateway.simulator.ask import Ask, Refusal, read_ask
+from gateway.simulator.batch import Job
 from gateway.simulator.dialects.plain import Dialect, Page
 from gateway.simulator.settings import Json
 from gateway.simulator.state import Received, State
-from gateway.simulator.text import count_tokens
+from gateway.simulator.text import count_tokens, detokenize, tokenize
 
 _BUILDS = {"old": "b6000-simulated", "current": "b9222-simulated", "new": "b12000-simulated"}
 _ERROR_TYPES = {
@@ -40,6 +41,7 @@ class LlamaCpp(Dialect):
             "/metrics": self.metrics,
             "/tokenize": self.tokenize,
             "/apply-template": self.apply_template,
+            "/completion": self.read_prompt,
         }
 
     async def health(self, request: Received) -> Json:
@@ -97,7 +99,18 @@ class LlamaCpp(Dialect):
 
     async def tokenize(self, request: Received) -> Json:
         await self.state.load(self.resolve(request.body))
-        return {"tokens": [1] * count_tokens(str(request.body.get("content", "")))}
+        return {"tokens": tokenize(str(request.body.get("content", "")))}
+
+    async def read_prompt(self, request: Received) -> Json:
+        """/completion, as far as it is used to have a prompt cached. It writes nothing."""
+        await self.state.load(self.resolve(request.body))
+        prompt = request.body.get("prompt") or ""
+        text = prompt if isinstance(prompt, str) else detokenize(prompt)
+        job = Job(text, count_tokens(text), length=0)
+        with self.state.batch.hold(job, ""):
+            await job.reach(0)
+        timings = {"cache_n": job.cached, "prompt_n": job.prompt_tokens - job.cached}
+        return {"content": "", "tokens_evaluated": job.prompt_tokens, "timings": timings}
 
     async def apply_template(self, request: Received) -> Json:
         await self.state.load(self.resolve(request.body))
