@@ -164,7 +164,7 @@ async def test_a_lane_with_no_room_for_it_yet_does_not_lose_the_answer(engine, f
 
 
 async def test_a_lane_that_never_has_room_again_ends_it_with_an_error(engine, front):
-    gateway = await front(lane_of(engine))
+    gateway = await front(lane_of(engine), max_wait=5)
     async with paused_work(gateway, engine) as work:
         engine.fault = Fault("status", status=429)
     assert (await asyncio.wait_for(work, 200)).code == "lane_failed"

@@ -44,6 +44,20 @@ def every_request_ends_whole_or_with_an_explicit_error(history):
             yield f"request {request.number} has no fitting error: {reply}"
 
 
+def no_paused_request_fails_for_waiting(history):
+    for exchange in history.exchanges:
+        if _pauses(history, exchange) and not exchange.left:
+            excused = history.scenario.mishaps and exchange.outcome not in ("queue_timeout", "queue_full")
+            if exchange.outcome != "whole" and not excused:
+                yield f"request {exchange.request.number} was paused, and ended with {exchange.outcome}"
+
+
+def no_answer_is_paused_against_its_wish(history):
+    for exchange in history.exchanges:
+        if exchange.request.pause == "never" and any(each["tokens"] for each in _pauses(history, exchange)):
+            yield f"request {exchange.request.number} was paused in mid-answer"
+
+
 # The engines' side
 
 
@@ -83,8 +97,9 @@ def requests_run_only_where_they_may(history):
         routes = [layout.routes[exchange.request.route] for layout in _layouts(history, exchange.began, stay.began)]
         if not any(stay.lane in route["lanes"] + route["fallback"] for route in routes):
             yield f"{where}, which is not on its route"
-        if any(lane == stay.lane and since + IN_TRANSIT < stay.began < until for lane, since, until in history.drains):
-            yield f"{where}, which was drained"
+        for lane, since, until in history.drains:
+            if lane == stay.lane and since + IN_TRANSIT < stay.began < until and not _goes_on(history, stay, since):
+                yield f"{where}, which was drained"
         if exchange.ended and stay.ended > exchange.ended + IN_TRANSIT:
             yield f"{where}, and stayed after its client had gone"
 
@@ -190,6 +205,8 @@ def nothing_crashes(history):
 
 CHECKS = (
     every_request_ends_whole_or_with_an_explicit_error,
+    no_paused_request_fails_for_waiting,
+    no_answer_is_paused_against_its_wish,
     no_engine_gets_more_than_its_lane_allows,
     exclusive_lanes_take_turns,
     keys_keep_to_their_limits,
@@ -212,6 +229,17 @@ def _arrivals(history):
     for index, stay in enumerate(history.stays):
         earlier = history.stays[:index]
         yield stay, [each for each in earlier if each.ended - IN_TRANSIT * each.abandoned > stay.began]
+
+
+def _pauses(history, exchange):
+    attempts = history.records.get(exchange.request.number, {}).get("attempts", ())
+    return [each for each in attempts if each["outcome"] == "paused"]
+
+
+def _goes_on(history, stay, drained_at):
+    """A drained lane lets its requests finish, so it takes the rest of one that it has paused or read a slice of."""
+    earlier = (each for each in history.stays if each.lane == stay.lane and each.began <= drained_at + IN_TRANSIT)
+    return any(each.number == stay.number and (each.abandoned or not each.job.length) for each in earlier)
 
 
 def _layouts(history, since, until):

@@ -44,6 +44,7 @@ class History:
     layouts: list[tuple[float, Layout]] = field(default_factory=list)  # each from when it was written
     drains: list[tuple[str, float, float]] = field(default_factory=list)  # lane, from, until
     lanes_by_url: dict[str, str] = field(default_factory=dict)
+    records: dict[int, dict] = field(default_factory=dict)  # by number, of the requests whose client got headers
     log: str = ""
 
     def decisions(self):
@@ -106,6 +107,9 @@ class World:
                     task.cancel()
             await asyncio.sleep(QUIET)
             await self._look()
+            for each in history.exchanges:
+                if each.reply and each.ended:
+                    history.records[each.request.number] = await self._gateway.record(each.reply)
         history.log = self._gateway.log
         return history
 

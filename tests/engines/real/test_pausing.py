@@ -24,22 +24,21 @@ async def pauses_of(gateway, reply):
 
 async def test_an_answer_is_paused_for_a_person_and_then_finished(engine, serve):
     gateway = await serve(chat_config({"url": engine.url, "model": NAME, "slots": 1}))
-    fields = {"messages": STORY, "max_tokens": 32, "temperature": 0} | WITH_USAGE
+    fields = {"messages": [user(STORY)], "max_tokens": 32, "temperature": 0} | WITH_USAGE
     async with gateway.running("chat", headers=LOW, **fields) as reply:
         assert (await gateway.chat("chat", "Hi", headers=HIGH, max_tokens=1)).whole
         await reply.read()
     assert (reply.whole, reply.finish_reason, await pauses_of(gateway, reply)) == (True, "length", 1)
-    unpaused = await gateway.chat("chat", messages=STORY, max_tokens=1, temperature=0)
+    unpaused = await gateway.chat("chat", STORY, max_tokens=1, temperature=0)
     assert (reply.usage["prompt_tokens"], reply.usage["completion_tokens"]) == (unpaused.usage["prompt_tokens"], 32)
     assert sum(bool(choice["delta"].get("content")) for choice in reply.choices) == 32
 
 
-async def test_on_a_plain_model_a_resume_uses_the_cache_and_a_long_prompt_is_sliced(llama_cpp, serve):
+async def test_a_long_prompt_is_sliced_which_its_usage_does_not_show(llama_cpp, serve):
     gateway = await serve(chat_config({"url": llama_cpp.url, "speed": {"decode": 15, "prefill": 40}}))
-    before = llama_cpp.log().count("POST /completion ")
-    reply = await gateway.chat("chat", "Count the rivers." + WORD * 100, headers=LOW, max_tokens=1)
-    assert (reply.whole, reply.json["timings"]["cache_n"] > 50) == (True, True), (reply, before)
-    assert reply.usage["prompt_tokens_details"]["cached_tokens"] < 40
+    reply = await gateway.chat("chat", "Count the rivers." + WORD * 150, headers=LOW, max_tokens=1)
+    assert reply.whole
+    assert reply.usage["prompt_tokens_details"]["cached_tokens"] < 32 <= reply.json["timings"]["cache_n"]
 
 
 @pytest.fixture(scope="module")
