@@ -76,7 +76,9 @@ async def test_pauses_at_random_moments_do_not_abort_the_hybrid_or_change_its_te
         for _ in range(4):
             await asyncio.wait([work], timeout=dice.uniform(0, 0.03))
             if not work.done():
-                assert (await gateway.chat("chat", f"Hi {dice.random()}", headers=HIGH, **fields | {"max_tokens": 1})).whole
+                assert (
+                    await gateway.chat("chat", f"Hi {dice.random()}", headers=HIGH, **fields | {"max_tokens": 1})
+                ).whole
         reply = await work
         assert (reply.whole, reply.text, reply.usage["completion_tokens"]) == (True, WORD * 40, 40), hybrid.log()[-900:]
         if (pauses := pauses + await pauses_of(gateway, reply)) >= PAUSES:
