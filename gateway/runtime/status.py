@@ -83,7 +83,6 @@ def describe_lane(lane: Lane, routes: Mapping[str, Route], now: float) -> dict[s
         },
         "curve": _curve(lane),
         "joules_per_token": profile.joules_per_token,
-        "paused": len(lane.paused),
         "pause_price": lane.cache.loss,
         "streams": [_stream(lease, now) for lease in lane.leases],
         "paused": lane.paused_answers,
