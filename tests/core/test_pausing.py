@@ -2,6 +2,7 @@
 
 import pytest
 
+from gateway.core.reserves import reserve
 from gateway.domain import Code, Hold, Lease, PauseCause, Priority, State
 from tests.core.world import World, flat, lane, text
 
@@ -250,3 +251,8 @@ def test_a_start_that_cannot_be_made_is_refused_at_once_if_asked(queued, prompt,
         world.ask(max_tokens=100, start_within=4)
     request = world.ask(prompt=prompt, start_within=5, refuse_late=True)
     assert request.error == ((429, "start_unreachable") if refused else None)
+
+
+def test_a_lane_that_is_known_to_be_slower_than_the_floor_spends_the_reserve():
+    stream = Lease("0", "a", 0, floor=50, tokens=101, first_at=0.0)
+    assert reserve(stream, step=1 / 30, now=3) == pytest.approx(-1)
