@@ -135,6 +135,12 @@ class Lane:
         return self.limits.context
 
     @property
+    def cache_capacity(self) -> int | None:
+        """Tokens, if known. llama.cpp keeps prompts in host memory, beyond its pool."""
+        in_host_memory = self.cache.shared and not self.server.engine.shares_cache
+        return None if in_host_memory else self.limits.context_pool
+
+    @property
     def listed_context(self) -> int | None:
         """For display. Admission does not trust a figure that another client may have set."""
         return self.context or (self.facts.context if self.facts else None)

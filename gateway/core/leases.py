@@ -66,7 +66,7 @@ class LeaseBook:
         self.streams[lease.key] += 1
         rules.apply_stall(lane, lease, now)
         change = CacheChange(lane.id, demand.prompt.prefixes, demand.prompt.length, lane.slots - len(lane.leases))
-        lane.cache.apply(change, lane.limits.context_pool)
+        lane.cache.apply(change, lane.cache_capacity)
         progress = self.sampler.start(lane, lease, demand.prompt, now, trusted=demand.synthetic)
         if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
             self.sampler.disturb(lane, now, prefill=True)
@@ -90,12 +90,8 @@ class LeaseBook:
             lane.paused_read = now, now + min(lease.read_step, lease.stall_left(now))
             rules.refund_stall(lane, lease, now)
         _learn_about_cache(grant, usage.cached)
-        was_cached = isinstance(outcome, Dropped) and not outcome.sent and lease.uncached < lease.prompt_tokens
-        if not (grant.progress.events or usage.prompt or was_cached):
-            return None
-        prompt, tokens = grant.demand.prompt, (usage.prompt or lease.prompt_tokens) + (usage.completion or 0)
-        change = CacheChange(lane.id, prompt.prefixes, prompt.length, tokens=tokens)
-        lane.cache.apply(change, lane.limits.context_pool)
+        if change := _left_in_cache(grant, outcome, now):
+            lane.cache.apply(change, lane.cache_capacity)
         return change
 
     def note_slice(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> None:
@@ -170,7 +166,7 @@ class LeaseBook:
 
     def _replay(self, change: CacheChange) -> None:
         if lane := self._fleet.by_id.get(change.lane):
-            lane.cache.apply(change, lane.limits.context_pool)
+            lane.cache.apply(change, lane.cache_capacity)
             for name in lane.routes:
                 note_home(self._fleet.routes[name], Prompt(prefixes=change.prefixes), lane)
 
@@ -204,6 +200,19 @@ def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease
         sliced=read.sliced,
         loss=lane.cache.loss if demand.writes else 1,
     )
+
+
+def _left_in_cache(grant: Grant, outcome: Outcome, now: float) -> CacheChange | None:
+    lease, usage, prompt = grant.lease, outcome.usage, grant.demand.prompt
+    was_cached = isinstance(outcome, Dropped) and not outcome.sent and lease.uncached < lease.prompt_tokens
+    if grant.progress.events or usage.prompt or was_cached:
+        tokens = (usage.prompt or lease.prompt_tokens) + (usage.completion or 0)
+        return CacheChange(lease.lane, prompt.prefixes, prompt.length, tokens=tokens)
+    if not isinstance(outcome, Paused):
+        return None
+    share = pausing.share_read(lease, now)
+    prefixes = tuple((end, digest) for end, digest in prompt.prefixes if end <= share * prompt.length)
+    return CacheChange(lease.lane, prefixes, prompt.length, tokens=round(share * lease.prompt_tokens))
 
 
 def _learn_about_cache(grant: Grant, cached: int | None) -> None:

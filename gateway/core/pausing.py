@@ -153,16 +153,17 @@ def _can_sit_out(stream: Lease, lane: Lane, demand: Demand, own_read: float, now
     return reserve(stream, stream.step, now) > own_read + writing + price(stream, now) + SPARE + DEFENCE_MARGIN
 
 
+def share_read(lease: Lease, now: float) -> float:
+    """How much of its prompt the lane has, by the time that it has had."""
+    return max(1 - lease.stall_left(now) / lease.whole_stall, 0) if lease.whole_stall else 0
+
+
 def resume_after(grant: Grant, now: float) -> Resume:
     """What the request of a lease that is being paused takes to its next attempt."""
     lease, progress = grant.lease, grant.progress
     before = grant.demand.resume or Resume(lease.lane, now)
     written = round(progress.tokens)
-    if progress.events:
-        read = lease.prompt_tokens + written
-    else:
-        left = min(lease.stall_left(now) / lease.whole_stall, 1) if lease.whole_stall else 1
-        read = int(lease.prompt_tokens * (1 - left))
+    read = lease.prompt_tokens + written if progress.events else int(lease.prompt_tokens * share_read(lease, now))
     waited = lease.admitted_at - (before.paused_at if grant.demand.resume else grant.demand.arrived)
     return Resume(
         lane=lease.lane,
