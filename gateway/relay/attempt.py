@@ -54,6 +54,8 @@ class Attempt:
             if not scope.expired():
                 raise
             return pauser.resume
+        finally:
+            del self._pauser  # it refers back to this attempt, and a cycle would keep the request's body in memory
         return None
 
     async def _write(self, headers: dict[str, str]) -> None:

@@ -39,6 +39,7 @@ class Pauser:
         self._held.when_asked_to_pause(lambda: None)
         if self._check:
             self._check.cancel()
+            self._check = None
 
     def _asked(self) -> None:
         if self.deciding or self._finished():

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.domain import Kind, State
 from gateway.engines.faults import Fault, classify, reading_reply
-from gateway.engines.watcher import Address, Server
+from gateway.engines.watcher import Address, Watcher
 from gateway.protocols.chunks import read_object
 from gateway.protocols.sse import EventReader
 from gateway.simulator import Script
@@ -46,8 +46,8 @@ async def server_of():
     servers = []
 
     async def probed(engine, connect_timeout=3):
-        servers.append(server := Server(Address(engine.url, None, None, None, connect_timeout)))
-        await server.probe()
+        servers.append(server := Watcher(Address(engine.url, None, None, None, connect_timeout)))
+        await server.check()
         return server
 
     yield probed
@@ -148,15 +148,15 @@ def test_an_error_with_no_framing_follows_the_events_before_it(gap, tail, kind, 
 async def test_a_lack_of_descriptors_leaves_a_server_up(engines, server_of):
     server = await server_of(await engines())
     await server.connection.close()  # so that a new socket is needed
-    fresh = Server(Address(server.connection.url, None, None, None, 3))
+    fresh = Watcher(Address(server.connection.url, None, None, None, 3))
     fresh.inherit(server)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
         with pytest.raises(Fault) as raised:
             await fresh.connection.json("/props")
-        fresh.report(raised.value)
-        await fresh.probe()
+        fresh.note_failure(raised.value.kind, raised.value.summary)
+        await fresh.check()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         await fresh.connection.close()
@@ -165,7 +165,7 @@ async def test_a_lack_of_descriptors_leaves_a_server_up(engines, server_of):
 
 @pytest.mark.parametrize(("connect", "whole"), [(0.1, 5), (5, 0.1)], ids=["connecting", "waiting"])
 async def test_a_timeout_that_the_gateway_slept_through_is_its_own(engines, connect, whole):
-    server = Server(Address((await engines()).url, None, None, None, connect))
+    server = Watcher(Address((await engines()).url, None, None, None, connect))
     asyncio.get_running_loop().call_soon(time.sleep, 0.2)
     with pytest.raises(Fault) as raised:
         await server.connection.json("/props", timeout=whole)
@@ -174,9 +174,9 @@ async def test_a_timeout_that_the_gateway_slept_through_is_its_own(engines, conn
 
 
 async def test_a_server_that_is_too_busy_for_probes_stays_up(engines, server_of, monkeypatch):
-    monkeypatch.setattr("gateway.engines.watcher.BLIP", 0)
+    monkeypatch.setattr("gateway.engines.watcher.FAILING_TO_BE_DOWN", 0)
     engine = await engines(dialect="openai")
     server = await server_of(engine)
     engine.scripts["/v1/models"] = Script([error("Too many requests")], status=429)
-    await server.probe()
+    await server.check()
     assert server.state is State.UP

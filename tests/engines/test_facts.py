@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.engines.watcher import Address, Server
+from gateway.engines.watcher import Address, Watcher
 from gateway.simulator import Curve, Script
 
 LONG = "river stone " * 1000  # fits 32,768 tokens, and not 1,024
@@ -25,8 +25,8 @@ async def watched(engines):
 
     async def start(**settings):
         engine = await engines(**settings)
-        servers.append(server := Server(Address(engine.url, None, None, None, 3)))
-        await server.probe()
+        servers.append(server := Watcher(Address(engine.url, None, None, None, 3)))
+        await server.check()
         return engine, server
 
     yield start
@@ -48,7 +48,7 @@ async def test_nor_is_one_that_another_client_loads_later(watched, theirs):
     engine, server = await watched(dialect="ollama", context=1024)
     await server.engine.load("m:latest", 5)
     engine.foreign_context = theirs
-    await server.probe()
+    await server.check()
     assert [(facts.context, facts.loaded) for facts in server.models] == [(1024, False)]
 
 
@@ -115,7 +115,7 @@ async def test_what_may_be_a_llama_swap_alias_of_a_running_model_is_not_unloaded
     engine, server = await watched(dialect="openai", scripts={"/v1/models": cards("llama-swap", "real", "m")})
     for states in history:
         engine.scripts["/running"] = page({"running": [{"model": id, "state": state} for id, state in states.items()]})
-        await server.probe()
+        await server.check()
     assert [facts.loaded for facts in server.models] == loaded
 
 
@@ -147,7 +147,7 @@ async def test_vllms_slots_are_lowered_only_when_all_of_them_write_and_others_wa
     for reading in readings:
         text = "".join(f'vllm:{name}{{engine="0"}} {value}.0\n' for name, value in zip(names, reading, strict=True))
         engine.scripts["/metrics"] = Script([text.encode()], content_type="text/plain")
-        await server.probe()
+        await server.check()
     assert server.models[0].slots == slots
 
 

@@ -78,7 +78,7 @@ async def test_a_keys_priority_is_its_default_and_its_ceiling(engines, front):
     keys = OPS | {name: {"key": name, "priority": name} for name in ("low", "high")}
     gateway = await front(await engines(slots=1, fault=Fault("hang", after=1, times=1)), keys=keys)
     waiters = []
-    async with gateway.running("chat"):
+    async with gateway.running("chat", headers={"x-pacelane-pause": "never"}):
         for key, asked in [("low", "high"), ("high", None), ("high", "normal")]:
             headers = bearer(key) | ({"x-pacelane-priority": asked} if asked else {})
             waiters.append(asyncio.create_task(gateway.chat("chat", headers=headers)))

@@ -69,7 +69,7 @@ async def test_the_queue_serves_by_priority_and_then_arrival(engines, front):
     engine = await engines(slots=1, fault=Fault("hang", after=1, times=1))
     gateway = await front(engine)
     waiters = []
-    async with gateway.running("chat"):
+    async with gateway.running("chat", headers={"x-pacelane-pause": "never"}):
         for number, priority in enumerate(["low", "normal", "high", "normal"]):
             waiters.append(
                 asyncio.create_task(gateway.chat("chat", headers={"x-pacelane-priority": priority}, seed=number))
