@@ -90,8 +90,12 @@ class Client:
             self._beating.cancel()
 
     def _beat(self) -> None:
+        self._beating = asyncio.create_task(self._write_heartbeat())
+
+    async def _write_heartbeat(self) -> None:
+        """It is made as it is sent, since some APIs number their events."""
         if self.request and not self._connection.unsent_bytes:
-            self._beating = asyncio.create_task(self.write(self.request.writer.heartbeat()))
+            await self.write(self.request.writer.heartbeat())
 
 
 def id_headers(request_id: str, path: str) -> dict[str, str]:

@@ -36,6 +36,7 @@ class _Said:
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     only_text: bool = True
+    ending: bool = False  # the writer has been told to end it
     tokens: int = 0  # of the attempts before this one, as far as they are in the prefix
     counted: bool = True  # False while `tokens` rests on a count of events
     prompt_tokens: int | None = None  # if the first of those attempts told
@@ -50,6 +51,7 @@ class Answer:
         self._writer = request.writer
         self._said = _Said()
         self._stretch = _Stretch()
+        self._rest: bytes | None = None
 
     @property
     def committed(self) -> bool:
@@ -77,6 +79,8 @@ class Answer:
             return obstacle
         if not self._said.only_text:
             return "it is a tool call"
+        if self._said.ending:
+            return "its ending could not be read"
         return None if self._stretch.streamed else "its lane does not stream it"
 
     def next_request(self) -> Request:
@@ -122,7 +126,13 @@ class Answer:
         self.add(Delta(Part.ENDING, finish="length", usage=usage))
 
     def end(self) -> bytes:
-        """Returns the rest of an answer that has finished."""
+        """The rest of an answer that has finished. Only the first call reads the lane's ending, and can fail."""
+        if self._rest is None:
+            self._said.ending = True
+            self._rest = self._write_rest()
+        return self._rest
+
+    def _write_rest(self) -> bytes:
         stretch = self._stretch
         if stretch.whole:
             return stretch.whole.data

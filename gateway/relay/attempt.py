@@ -48,6 +48,8 @@ class Attempt:
         self._begin(asked)
         try:
             await self._exchange_in_time(asked, headers)
+            with reading_reply():
+                self._answer.end()  # while a malformed ending can still be this attempt's fault
         except (AttributeError, LookupError, TypeError, ValueError, Refusal) as error:
             if isinstance(error, Refusal) and error.code != "invalid_request":
                 raise

@@ -14,6 +14,7 @@ from gateway.protocols.stream import ERROR_TYPES, Writer
 
 TYPES = ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}
 BLOCKS = {"thinking": Block.REASONING, "text": Block.TEXT}
+CUT_SHORT = {"length": "max_tokens", "content_filter": "refusal"}  # by chat's finish reason
 DELTAS = {  # the type of a block's deltas, and the field that holds their text
     Block.REASONING: ("thinking_delta", "thinking"),
     Block.TEXT: ("text_delta", "text"),
@@ -26,12 +27,14 @@ class MessagesWriter(Writer):
         self._model = model
         self._blocks = 0  # how many the client has been told of
         self._open: dict[int, Block] = {}  # by index; llama.cpp closes none until the end
+        self._signed: set[int] = set()  # the blocks of reasoning that have a lane's signature
         self._splitter = Splitter()
         self._called = False
 
     def write(self, delta: Delta) -> bytes:
         if isinstance(delta, MessagesEvent):
-            return frame(delta.data, delta.name) if delta.token else self._pass_on(delta)
+            is_text = delta.token and (delta.text or delta.reasoning)
+            return frame(delta.data, delta.name) if is_text else self._pass_on(delta)
         return b"".join(map(self._write_piece, self._splitter.split(delta)))
 
     def end(self, ending: Sequence[Delta], total: Usage | None) -> bytes:
@@ -52,6 +55,8 @@ class MessagesWriter(Writer):
         if event.type == "content_block_start":
             self._open[self._blocks] = BLOCKS.get((field(fields, "content_block") or {}).get("type", ""), Block.CALL)
             self._blocks += 1
+        elif event.token and b"signature_delta" in event.data:
+            self._signed.add(field(fields, "index"))
         elif event.type == "content_block_stop":
             self._open.pop(field(fields, "index"), None)
         return frame(event.data, event.name)
@@ -77,14 +82,15 @@ class MessagesWriter(Writer):
     def _close_blocks(self) -> bytes:
         events = b""
         for index, block in self._open.items():
-            if block is Block.REASONING:  # clients send the block back, where it must have a signature
+            # Clients send the block back, where it must have a signature.
+            if block is Block.REASONING and index not in self._signed:
                 events += _event("content_block_delta", index=index, delta={"type": "signature_delta", "signature": ""})
             events += _event("content_block_stop", index=index)
         self._open.clear()
         return events
 
     def _stop(self, finish: str, usage: Usage) -> bytes:
-        reason = "max_tokens" if finish == "length" else "tool_use" if self._called else "end_turn"
+        reason = CUT_SHORT.get(finish) or ("tool_use" if self._called else "end_turn")
         counts = {"output_tokens": usage.completion or 0}
         if usage.prompt:
             cached = usage.cached or 0

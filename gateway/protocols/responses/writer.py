@@ -16,6 +16,8 @@ from gateway.protocols.stream import Writer, openai_error
 
 CREATED = "response.created"
 
+CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}  # by chat's finish reason
+
 
 class ResponsesWriter(Writer):
     def __init__(self, model: str) -> None:
@@ -78,12 +80,12 @@ class ResponsesWriter(Writer):
         return events
 
     def _finish(self, finish: str, usage: Usage) -> list[Fields]:
-        status = "incomplete" if finish == "length" else "completed"
+        status = "incomplete" if finish in CUT_SHORT else "completed"
         events = self._close_items(status)
         prompt, completion = usage.prompt or 0, usage.completion or 0
         response = self._response(status) | {
             "output": [item.fields for item in self._items],
-            "incomplete_details": {"reason": "max_output_tokens"} if finish == "length" else None,
+            "incomplete_details": {"reason": CUT_SHORT[finish]} if finish in CUT_SHORT else None,
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached or 0},
