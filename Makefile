@@ -10,7 +10,7 @@ help:
 	@echo "make simulate     check invariants on 2,000 random fleets in virtual time; SEEDS=100 plays fewer, SEED=7 replays one"
 	@echo "make test-clients try the Node SDK and AIPerf against real llama.cpp; a large download"
 	@echo "make bench        measure overhead beside vllm-router, LiteLLM and nginx; ARGS=--quick shortens a benchmark"
-	@echo "make bench-floor  measure floors kept beside HAProxy, on simulated engines"
+	@echo "make bench-floor  measure good requests and work done beside HAProxy, on simulated engines; TRACE=FILE replays a trace"
 	@echo "make bench-real   measure floors kept on real llama.cpp"
 	@echo "make bench-growth measure cost at ten times the lanes, waiters and request size"
 	@echo "make bench-soak   watch memory, tasks and sockets through 20 minutes of faults"
@@ -51,7 +51,10 @@ test-clients: $(INSTALLED)
 bench: $(INSTALLED)
 	@exec $(BIN)/python -m bench.overhead $(ARGS)
 
-bench-floor bench-growth bench-soak bench-real: bench-%: $(INSTALLED)
+bench-floor: $(INSTALLED)
+	@exec $(BIN)/python -m bench.floor $(if $(TRACE),--trace "$(TRACE)") $(if $(DOCUMENTS),--documents "$(DOCUMENTS)") $(ARGS)
+
+bench-growth bench-soak bench-real: bench-%: $(INSTALLED)
 	@exec $(BIN)/python -m bench.$* $(ARGS)
 
 lint: $(INSTALLED)

@@ -1,8 +1,10 @@
-"""The floor benchmark's bar chart, as SVG."""
+"""The floor benchmarks' bar chart, as SVG."""
 
 from html import escape
 
-WIDTH, MARGIN, LABELS, COLUMN, BAR = 880, 24, 210, 214, 138  # pixels; BAR is the longest bar
+from bench import report
+
+WIDTH, MARGIN, LETTER, FIGURE = 880, 24, 7, 76  # pixels; FIGURE is the room after the longest bar
 HEAD, HEADING, ROW, GAP = 104, 24, 24, 16
 
 # It paints its own background, so it stays readable on a page whose theme differs from the system's.
@@ -20,24 +22,20 @@ text { font: 13px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-s
 .theirs { fill: var(--theirs); }
 line { stroke: var(--rule); }
 """
-TITLE = "Speed floors under load (simulated)"
-NOTE = (
-    "Simulated engines, not real GPUs. Pacelane is told no speeds; HAProxy's caps on streams are the best of a search."
-)
-COLUMNS = (
-    ("Floors kept", lambda result: result.kept, "{:.1%}"),
-    ("Total tokens/s", lambda result: result.throughput, "{:.0f}"),
-    ("Wait for first token, p99", lambda result: result.wait_p99, "{:.1f} s"),
-)
 
 
-def draw(groups):
-    """`groups` maps a heading to its results, Pacelane's first. Each column has one scale, from zero."""
+def draw(title, note, columns, groups):
+    """`groups` maps a heading to its results, Pacelane's first.
+
+    A column is a name, a function that gives a result's value, and that value's format. It has one scale, from zero.
+    """
     results = [result for group in groups.values() for result in group]
-    longest = [max(filter(float("inf").__gt__, map(value, results)), default=0) or 1 for _, value, _ in COLUMNS]
-    lefts = [MARGIN + LABELS + COLUMN * number for number in range(len(COLUMNS))]
-    parts = [_text(MARGIN, 36, TITLE, "title"), _text(MARGIN, 57, NOTE, "soft")]
-    parts += [_text(left, HEAD - 12, name, "soft") for left, (name, _, _) in zip(lefts, COLUMNS, strict=True)]
+    longest = [max(filter(float("inf").__gt__, map(value, results)), default=0) or 1 for _, value, _ in columns]
+    first_left = 2 * MARGIN + LETTER * max(len(result.name) for result in results)
+    column_width = (WIDTH - MARGIN - first_left) // len(columns)
+    lefts = [first_left + column_width * number for number in range(len(columns))]
+    parts = [_text(MARGIN, 36, title, "title"), _text(MARGIN, 57, note, "soft")]
+    parts += [_text(left, HEAD - 12, name, "soft") for left, (name, _, _) in zip(lefts, columns, strict=True)]
     y = HEAD
     for heading, group in groups.items():
         parts.append(f'<line x1="{MARGIN}" x2="{WIDTH - MARGIN}" y1="{y}" y2="{y}"/>')
@@ -47,8 +45,8 @@ def draw(groups):
             y += ROW
             whose = "ours" if result is group[0] else "theirs"
             parts.append(_text(MARGIN, y, result.name))
-            for left, most, (_, value, form) in zip(lefts, longest, COLUMNS, strict=True):
-                length = BAR * min(value(result) / most, 1)
+            for left, most, (_, value, form) in zip(lefts, longest, columns, strict=True):
+                length = (column_width - FIGURE) * min(value(result) / most, 1)
                 parts.append(f'<rect class="{whose}" x="{left}" y="{y - 12}" width="{length:.1f}" height="15" rx="2"/>')
                 parts.append(_text(round(left + length) + 6, y, form.format(value(result))))
         y += GAP
@@ -56,12 +54,18 @@ def draw(groups):
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" role="img">',
-            f"<title>{TITLE}</title><desc>{NOTE}</desc><style>{STYLE}</style>",
+            f"<title>{escape(title)}</title><desc>{escape(note)}</desc><style>{STYLE}</style>",
             f'<rect class="paper" x="0.5" y="0.5" width="{WIDTH - 1}" height="{height - 1}" rx="6"/>',
             *parts,
             "</svg>\n",
         ]
     )
+
+
+def save(path, svg):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(svg, encoding="utf-8")
+    report.progress(f"Wrote {path}")
 
 
 def _text(x, y, words, style=None):

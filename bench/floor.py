@@ -1,170 +1,185 @@
-"""Floors kept, throughput and waits on simulated engines: Pacelane beside HAProxy, uncapped and with its best caps."""
+"""Good requests and work done on simulated engines: Pacelane beside HAProxy's best settings, on a request trace."""
 
-import asyncio
-import itertools
+import multiprocessing
 import random
-import time
-from contextlib import AsyncExitStack
+import signal
+import sys
+import textwrap
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from bench import chart, load, proxies, report
-from bench.report import percentile
+from bench import balancer, chart, overload, proxies, replay, report, traces
 from bench.scenarios import SCENARIOS
-from gateway.simulator import Device, Engine
 
-CHART = Path(__file__).parents[1] / "docs/images/floor.svg"
-GOAL = 0.99  # the share of floors that caps must keep to be ranked by throughput
-JITTER = 0.03
-TICK = 0.02  # seconds between readings of this process's own lateness
-TOO_LATE = 0.025  # seconds at p99; a step of the simulator is about this long
+ROOT = Path(__file__).parents[1]
+CHART, README, MANUAL = ROOT / "docs/images/floor.svg", ROOT / "README.md", ROOT / "docs/performance.md"
+BEGIN, END = "<!-- Written by make bench-floor -->", "<!-- End of what make bench-floor writes -->"
 
+SECONDS, QUICK_SECONDS = 270, 20
+WARM_UP = 1 / 9  # of the counted time
+PER_MINUTE = 18  # people's requests; served one at a time, typical chats would fill one lane of the three
+TOO_LATE = 0.05  # seconds at p99; a simulated device makes up this much lateness, and beyond it runs slow
 
-class Result(NamedTuple):
-    name: str
-    requests: int
-    kept: float  # a share; a request that failed did not keep its floor
-    throughput: float
-    wait_p50: float
-    wait_p99: float
-
-
-async def start_engines(stack, scenario):
-    """A fleet for one proxy alone: (lane, engine) pairs."""
-    devices, fleet = {lane.gpu: Device() for lane in scenario.lanes}, []
-    for seed, lane in enumerate(scenario.lanes):
-        engine = Engine(model=lane.route, curve=lane.kind.curve, device=devices[lane.gpu], jitter=JITTER, seed=seed)
-        fleet.append((lane, await stack.enter_async_context(engine)))
-    return fleet
+TITLE = "Good requests and work done (simulated GPUs)"
+COLUMNS = (
+    ("People's requests that were good", lambda result: result.good, "{:.0%}"),
+    ("Batch tokens/s", lambda result: result.work, "{:,.0f}"),
+)
 
 
-def routes_file(scenario, fleet):
-    """What an admin knows without measuring: where each lane is, and its model's experts."""
-    lanes, routes = {}, {route: {"lanes": [], "floor": scenario.floor} for route in scenario.routes}
-    for number, (lane, engine) in enumerate(fleet):
-        name = f"{lane.kind.name}-{number}"
-        lanes[name] = {"url": engine.url, "gpus": [lane.gpu]}
-        if lane.kind.experts:
-            lanes[name]["experts"] = dict(zip(("total", "active"), lane.kind.experts, strict=True))
-        routes[lane.route]["lanes"].append(name)
-    return {"lanes": lanes, "routes": routes}
+def make_workload(options):
+    seconds = options.seconds or (QUICK_SECONDS if options.quick else SECONDS)
+    warm_up = seconds * WARM_UP
+    chats = traces.read(options.trace) if options.trace else traces.synthetic_chats(options.seed)
+    documents = traces.read(options.documents) if options.documents else traces.synthetic_documents(options.seed)
+
+    dice = random.Random(options.seed)
+    people = traces.thin(chats, warm_up + seconds, options.per_minute, dice)
+    if not any(request.at >= warm_up for request in people):
+        raise traces.BadTrace(
+            f"No request falls in the {seconds:g} s that are counted, after {warm_up:.3g} s of warm-up. "
+            "Give a longer trace, a higher --per-minute or another --seed."
+        )
+    dice.shuffle(documents)
+    return replay.Workload(people, documents[:1000], warm_up, seconds)
 
 
-async def start_contenders(stack, scenario):
-    """Name -> URL: Pacelane, HAProxy uncapped, and then HAProxy with each combination of caps."""
-    config = routes_file(scenario, await start_engines(stack, scenario))
-    urls = {"Pacelane": (await stack.enter_async_context(proxies.running(proxies.pacelane, config))).url}
-    grid = [dict(zip(scenario.caps, caps, strict=True)) for caps in itertools.product(*scenario.caps.values())]
-    for caps in [{}, *grid]:
-        backends = {route: [] for route in scenario.routes}
-        for lane, engine in await start_engines(stack, scenario):
-            backends[lane.route].append((engine, caps.get(lane.kind.name)))
-        name = "HAProxy, " + (", ".join(f"{kind} ≤ {cap}" for kind, cap in caps.items()) or "uncapped")
-        urls[name] = (await stack.enter_async_context(proxies.running(proxies.haproxy, backends))).url
-    return urls
+def measure(workload):
+    """Pacelane's result, and HAProxy's for each setting. Each has a process, so that none delays another's timers."""
+    sessions = {request.session for request in workload.people}
+    contenders = [None, *balancer.settings(sessions_return=len(sessions) < len(workload.people))]
+    report.progress(f"{len(contenders)} contenders side by side, for {workload.warm_up + workload.seconds:.0f} s")
+    with multiprocessing.Pool(len(contenders), initializer=_obey_only_the_pool) as pool:
+        results = {result.name: result for result in pool.imap_unordered(partial(replay.run, workload), contenders)}
+    return results["Pacelane"], [results[setting.name] for setting in contenders[1:]]
 
 
-async def drive(url, scenario, seconds, seed):
-    """Every proxy is offered the same requests in the same order, and takes as many as it has time for."""
-
-    async def route_clients(route):
-        dice = random.Random(f"{seed} {route}")
-
-        def request():
-            prompt, tokens = scenario.request(dice)
-            return load.ask(session, load.chat_body(route, prompt), tokens, {"x-route": route})
-
-        return await load.repeat(request, scenario.clients, seconds)
-
-    async with load.client(url) as session:
-        return list(itertools.chain(*await asyncio.gather(*map(route_clients, scenario.routes))))
+def _obey_only_the_pool():
+    """Ctrl-C reaches workers too. They wait for the pool's SIGTERM, so that they stop their proxies just once."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def summarise(name, streams, floor, seconds):
-    whole = [stream for stream in streams if stream.whole]
-    # Only tokens written while every client was active count, so the thinning end of a run does not.
-    end = min(stream.sent for stream in streams) + seconds
-    tokens = sum(min(1 + (end - stream.first) * stream.speed, stream.tokens) for stream in whole if stream.first < end)
-    kept = sum(stream.speed >= floor for stream in whole) / len(streams)
-    waits = [stream.wait for stream in streams]
-    return Result(name, len(streams), kept, tokens / seconds, percentile(waits, 0.5), percentile(waits, 0.99))
+def unbeaten(results):
+    """Those that no other beats on both counts, from the best for good requests to the best for work."""
+    best = []
+    for result in sorted(results, key=lambda result: (result.good, result.work), reverse=True):
+        if not best or result.work > best[-1].work:
+            best.append(result)
+    return best
 
 
-def best_caps(results):
-    """The most throughput among those that reach the goal; failing that, the most floors kept."""
-    return max(results, key=lambda result: (min(result.kept, GOAL), result.throughput))
+def sources(options):
+    people = options.trace.name if options.trace else "a synthetic trace"
+    documents = options.documents.name if options.documents else "a synthetic trace"
+    return f"People's requests are from {people}, and documents from {documents}."
 
 
-async def watch_lateness(readings):
-    while True:
-        due = time.monotonic() + TICK
-        await asyncio.sleep(TICK)
-        readings.append(time.monotonic() - due)
+def headline(options, ours, theirs):
+    best = unbeaten(theirs)
+    return (
+        f"On three **simulated** V100s kept full of batch work, **{ours.good:.0%} of {ours.requests} people's requests "
+        f"were good**: whole, started within {replay.START_WITHIN} s, and written at {replay.FLOOR} tokens/s or more. "
+        f"Batch work ran at {ours.work:,.0f} tokens/s meanwhile. Of {len(theirs)} settings of HAProxy, the best for "
+        f"people made {best[0].good:.0%} good at {best[0].work:,.0f} tokens/s, and the best for work "
+        f"{best[-1].good:.0%} at {best[-1].work:,.0f}. {sources(options)}"
+    )
 
 
-async def measure(scenario, seconds, seed, lateness):
-    async with AsyncExitStack() as stack:
-        urls = await start_contenders(stack, scenario)
-        stack.callback(asyncio.create_task(watch_lateness(lateness)).cancel)
-        runs = await asyncio.gather(*(drive(url, scenario, seconds, seed) for url in urls.values()))
-    return [summarise(name, streams, scenario.floor, seconds) for name, streams in zip(urls, runs, strict=True)]
-
-
-def print_table(groups):
-    """The first result of each group is Pacelane's."""
+def full_table(results):
+    head = ["Proxy", "Good", "Batch tokens/s", "Started in time", "Floors kept", "First token, p50", "p99", "Failed"]
     rows = [
         [
-            title if result is results[0] else "",
             result.name,
-            result.requests,
+            f"{result.good:.1%}",
+            f"{result.work:,.0f}",
+            f"{result.started:.1%}",
             f"{result.kept:.1%}",
-            f"{result.throughput:.0f}",
-            report.ratio(result.throughput, results[0].throughput),
-            f"{result.wait_p50:.1f}",
-            f"{result.wait_p99:.1f}",
+            f"{result.wait_p50:.1f} s",
+            f"{result.wait_p99:.1f} s",
+            result.failed,
         ]
-        for title, results in groups.items()
         for result in results
     ]
-    head = ["Scenario", "Proxy", "Requests", "Floors kept", "Tokens/s", "÷ Pacelane", "Wait p50, s", "Wait p99, s"]
-    report.table(head, rows, labels=2)
+    return report.markdown(head, rows)
 
 
-async def main(options):
-    seconds = options.seconds or (10 if options.quick else 80)
-    chosen, everything, lateness = {}, {}, []
-    for name in options.scenario or SCENARIOS:
-        scenario = SCENARIOS[name]._replace(clients=options.clients or SCENARIOS[name].clients)
-        report.progress(f"{name}: {seconds:g} s")
-        ours, uncapped, *capped = results = await measure(scenario, seconds, options.seed, lateness)
-        title = f"{scenario.title}, floor {scenario.floor:g}, {scenario.clients * len(scenario.routes)} clients"
-        chosen[title], everything[title] = [ours, best_caps(capped), uncapped], results
-    late = percentile(lateness, 0.99)
-    print_table(everything if options.all_caps else chosen)
-    report.method(
-        f"Simulated engines. Clients ask again as soon as they are answered, for {seconds:g} s, with seed "
-        f"{options.seed}. Pacelane starts cold, told where lanes are and their experts, but no speeds. HAProxy "
-        f"{proxies.system_version('haproxy')} balances by least connections. Every cap on streams per lane that could "
-        f"keep the floor is tried; the best has the most throughput with {GOAL:.0%} of floors kept. All proxies run at "
-        "once, each on its own copy of the fleet. A wait is the time to the first token, prefill included. The "
-        f"simulator's clock ran {late * 1000:.0f} ms late at p99.",
-        options.quick,
+def method(options, workload, ours, lag):
+    text = (
+        f"Simulated engines. {sources(options)} {ours.requests} requests of people were counted in "
+        f"{workload.seconds:g} s, after {workload.warm_up:.3g} s of warm-up, with seed {options.seed}. HAProxy is "
+        f"{proxies.system_version('haproxy')}. Timers ran {lag * 1000:.0f} ms late at p99 in the worst process; up to "
+        f"{TOO_LATE * 1000:.0f} ms is sound."
     )
-    if late > TOO_LATE:
-        print("The machine was too busy for the simulator to keep its speeds. Do not rely on these figures.")
-    for_docs = late <= TOO_LATE and not (options.quick or options.scenario or options.seconds or options.clients)
-    if path := options.chart or (for_docs and CHART):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(chart.draw(chosen), encoding="utf-8")
-        report.progress(f"Wrote {path}")
+    return report.method_text(text, options.quick)
+
+
+def draw(options, ours, theirs):
+    heading = f"Pacelane, and those of {len(theirs)} HAProxy settings that no other beats on both counts"
+    return chart.draw(TITLE, sources(options), COLUMNS, {heading: [ours, *unbeaten(theirs)]})
+
+
+def rewrite(page, text):
+    """Replace what stands between the page's two markers."""
+    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        sys.exit(f"{page} has no place for the figures. It needs a line {BEGIN} and then a line {END}")
+    page.write_text(f"{before}{BEGIN}\n\n{text.strip()}\n\n{END}{after}", encoding="utf-8")
+    report.progress(f"Wrote {page}")
+
+
+def paragraph(text):
+    return textwrap.fill(text, width=120, break_on_hyphens=False)
+
+
+def main(options):
+    workload = make_workload(options)
+    ours, theirs = measure(workload)
+    theirs.sort(key=lambda result: (result.good, result.work), reverse=True)
+    lag = max(result.lag for result in [ours, *theirs])
+
+    summary = paragraph(headline(options, ours, theirs))
+    details = f"{full_table([ours, *theirs])}\n{paragraph(method(options, workload, ours, lag))}"
+    print(f"{details}\n\n{summary}\n", flush=True)
+    if options.chart:
+        chart.save(options.chart, draw(options, ours, theirs))
+    if lag > TOO_LATE:
+        print(report.TOO_BUSY)
+        if options.publish:
+            sys.exit("Nothing was published.")
+    elif options.publish:
+        chart.save(CHART, draw(options, ours, theirs))
+        rewrite(README, summary)
+        rewrite(MANUAL, details)
+
+
+def parse_options():
+    parser = report.options(__doc__)
+    parser.add_argument("--trace", type=Path, help=f"people's requests: {traces.FORMATS}; default: synthetic")
+    parser.add_argument("--documents", type=Path, help="a trace with the sizes of batch work; default: synthetic")
+    parser.add_argument("--per-minute", type=report.positive, default=PER_MINUTE, help="people's requests")
+    parser.add_argument("--seconds", type=report.positive, help="that are counted")
+    parser.add_argument("--seed", type=int, default=1, help="picks the stretch of the trace, and its sessions")
+    parser.add_argument("--chart", type=Path, help="an SVG to write")
+    parser.add_argument("--publish", action="store_true", help="rewrite the figures and chart of the README and docs")
+    group = parser.add_argument_group("floors under overload", "any of these runs that benchmark instead")
+    group.add_argument("--overload", action="store_true", help="every scenario")
+    group.add_argument("--scenario", action="append", choices=SCENARIOS, help="repeatable")
+    group.add_argument("--clients", type=int, help="for each route, in place of the scenario's own number")
+    group.add_argument("--all-caps", action="store_true", help="show every cap that was tried")
+
+    options = parser.parse_args()
+    options.overload = any((options.overload, options.scenario, options.clients, options.all_caps))
+    if options.overload and (options.trace or options.documents or options.publish):
+        parser.error("the overload scenarios take no trace, and are not published")
+    return options
 
 
 if __name__ == "__main__":
-    parser = report.options(__doc__)
-    parser.add_argument("--scenario", action="append", choices=SCENARIOS, help="repeatable; default: all")
-    parser.add_argument("--seconds", type=float, help="of load in each scenario")
-    parser.add_argument("--clients", type=int, help="for each route, in place of the scenario's own number")
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--all-caps", action="store_true", help="show every cap that was tried")
-    parser.add_argument("--chart", type=Path, help="the SVG to write; a full, quiet run writes docs/images/floor.svg")
-    report.run(main(parser.parse_args()))
+    options = parse_options()
+    if options.overload:
+        report.run(overload.main(options))
+    else:
+        with report.tidy_exit(traces.BadTrace):
+            main(options)

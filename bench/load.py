@@ -14,6 +14,7 @@ from gateway.simulator import Engine, Script, words
 from tests.harness import CHAT, user
 
 KEY = f"sk-{secrets.token_hex(32)}"  # sent with every request, for the proxies that check one
+TICK = 0.05  # seconds between readings of a process's own lateness
 _PROSE = "the parties agree that notice under this clause must be given in writing within thirty days of any breach"
 
 
@@ -92,6 +93,14 @@ async def repeat(request, clients, seconds):
 
     await asyncio.gather(*(one_client() for _ in range(clients)))
     return results
+
+
+async def watch_lateness(readings):
+    """Until cancelled, note by how many seconds this event loop's timers are late."""
+    while True:
+        due = time.monotonic() + TICK
+        await asyncio.sleep(TICK)
+        readings.append(time.monotonic() - due)
 
 
 def expect_whole(streams, where):

@@ -80,6 +80,16 @@ def pacelane(directory, port, config):
 
 def haproxy(directory, port, backends):
     """`backends` maps each value of the header x-route to (engine, cap) pairs. A cap of None is no cap."""
+    text = ""
+    for route, servers in backends.items():
+        text += f"backend {route}\n"
+        for engine, cap in servers:
+            text += f"    server s{engine.port} {LOOPBACK}:{engine.port}{f' maxconn {cap}' if cap else ''}\n"
+    return haproxy_with(directory, port, ["use_backend %[req.hdr(x-route)]"], text)
+
+
+def haproxy_with(directory, port, rules, backends):
+    """`rules` are lines for the frontend, and `backends` is the text of the sections that they name."""
     text = f"""
 global
     nbthread 1
@@ -89,18 +99,14 @@ defaults
     option http-no-delay
     balance leastconn
     timeout connect 3s
-    timeout queue 240s
-    timeout client 240s
-    timeout server 240s
+    timeout queue 900s
+    timeout client 900s
+    timeout server 900s
 frontend clients
     bind {LOOPBACK}:{port}
     monitor-uri /readyz
-    use_backend %[req.hdr(x-route)]
 """
-    for route, servers in backends.items():
-        text += f"backend {route}\n"
-        for engine, cap in servers:
-            text += f"    server s{engine.port} {LOOPBACK}:{engine.port}{f' maxconn {cap}' if cap else ''}\n"
+    text += "".join(f"    {rule}\n" for rule in rules) + backends
     return Launch([programs.find("haproxy"), "-db", "-f", _write(directory / "haproxy.cfg", text)], "/readyz")
 
 

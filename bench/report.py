@@ -8,6 +8,7 @@ import platform
 import re
 import signal
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from scripts.cache import Unavailable
 from scripts.engines import StartFailed
 
 MB = 1e6
+TOO_BUSY = "The machine was too busy for the simulator to keep its speeds. Do not rely on these figures."
 
 
 def options(description):
@@ -24,12 +26,26 @@ def options(description):
     return parser
 
 
+def positive(text):
+    """The type of an option."""
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
+
+
 def run(benchmark):
-    """Run a coroutine. SIGTERM acts as Ctrl-C does, so that the servers that it started are stopped."""
+    """Run a coroutine."""
+    with tidy_exit():
+        asyncio.run(benchmark)
+
+
+@contextmanager
+def tidy_exit(*expected):
+    """SIGTERM acts as Ctrl-C does, so that servers are stopped. An `expected` error ends in its message alone."""
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        asyncio.run(benchmark)
-    except (Unavailable, StartFailed) as error:
+        yield
+    except (Unavailable, StartFailed, *expected) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
@@ -40,20 +56,28 @@ def progress(text):
 
 
 def table(head, rows, labels=1):
-    """Print a table. Columns after the first `labels` hold figures."""
+    print(markdown(head, rows, labels), flush=True)
+
+
+def markdown(head, rows, labels=1):
+    """A table. Columns after the first `labels` hold figures."""
     rule = ["---" if column < labels else "---:" for column in range(len(head))]
-    print("".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, rule, *rows)), flush=True)
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, rule, *rows))
 
 
 def method(text, quick):
     """Print how the table above was measured, and on what."""
+    print(f"{method_text(text, quick)}\n", flush=True)
+
+
+def method_text(text, quick):
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     machine = (
         f"{os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, Python {platform.python_version()}, "
         f"load average {os.getloadavg()[0]:.1f}"
     )
-    print(f"{'A quick run: figures are rough. ' if quick else ''}{text} Machine: {machine}.\n", flush=True)
+    return f"{'A quick run: figures are rough. ' if quick else ''}{text} Machine: {machine}."
 
 
 def percentile(values, share):

@@ -12,6 +12,7 @@ from bench.load import prose
 from gateway.simulator import Curve
 
 CONTEXT_COST = 1e-7  # seconds a step, for each token of context in the batch
+JITTER = 0.03  # the share by which a step's time varies
 SHORT, LONG = (50, 400), (2000, 5000)  # prompt tokens
 ANSWER = (24, 300)  # tokens
 

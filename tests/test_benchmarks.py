@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from bench.floor import Result, best_caps, summarise
 from bench.load import Stream
+from bench.overload import Result, best_caps, summarise
 from scripts.testing import require
 from tests.harness import chunk, sse
 
