@@ -52,6 +52,7 @@ def settings(sessions_return):
 def launch(directory, port, setting, engines):
     """A launcher for `proxies.running`. Requests carry the headers x-route (chat or batch) and x-session."""
     rules = [
+        "stats uri /stats",  # shows its queues
         "acl person req.hdr(x-route) -m str chat",
         "http-request set-priority-class int(-1) if person",
     ]

@@ -77,12 +77,14 @@ def sources(options):
 
 def headline(options, ours, theirs):
     best = unbeaten(theirs)
+    rivals = sum(result.good >= ours.good and result.work >= ours.work for result in theirs)
     return (
         f"On three **simulated** V100s kept full of batch work, **{ours.good:.0%} of {ours.requests} people's requests "
         f"were good**: whole, started within {replay.START_WITHIN} s, and written at {replay.FLOOR} tokens/s or more. "
         f"Batch work ran at {ours.work:,.0f} tokens/s meanwhile. Of {len(theirs)} settings of HAProxy, the best for "
         f"people made {best[0].good:.0%} good at {best[0].work:,.0f} tokens/s, and the best for work "
-        f"{best[-1].good:.0%} at {best[-1].work:,.0f}. {sources(options)}"
+        f"{best[-1].good:.0%} at {best[-1].work:,.0f}. {rivals or 'None'} of them matched or beat Pacelane on both "
+        f"counts. {sources(options)}"
     )
 
 
@@ -154,7 +156,7 @@ def main(options):
         rewrite(MANUAL, details)
 
 
-def parse_options():
+def parse_options(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--trace", type=Path, help=f"people's requests: {traces.FORMATS}; default: synthetic")
     parser.add_argument("--documents", type=Path, help="a trace with the sizes of batch work; default: synthetic")
@@ -169,7 +171,7 @@ def parse_options():
     group.add_argument("--clients", type=int, help="for each route, in place of the scenario's own number")
     group.add_argument("--all-caps", action="store_true", help="show every cap that was tried")
 
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     options.overload = any((options.overload, options.scenario, options.clients, options.all_caps))
     if options.overload and (options.trace or options.documents or options.publish):
         parser.error("the overload scenarios take no trace, and are not published")
@@ -177,7 +179,7 @@ def parse_options():
 
 
 if __name__ == "__main__":
-    options = parse_options()
+    options = parse_options(sys.argv[1:])
     if options.overload:
         report.run(overload.main(options))
     else:
