@@ -99,8 +99,10 @@ async def test_a_key_at_its_stream_limit_waits_and_holds_nobody_up(engines, fron
     assert (await waiter).whole
 
 
+@pytest.mark.virtual_clock
 async def test_a_flood_from_one_key_does_not_bury_another(engines, front):
-    engine = await engines(slots=1, fault=Fault("hang", after=1, times=1))
+    """Keys share lane time, so each request takes a second or two."""
+    engine = await engines(slots=1, slowdown=1100, fault=Fault("hang", after=1, times=1))
     gateway = await front(engine, keys=OPS | {name: {"key": name} for name in ("flood", "calm")})
 
     def ask(key, count):

@@ -53,13 +53,14 @@ async def test_a_client_that_leaves_is_not_resumed(engine, front):
 
 @STREAMED
 async def test_if_its_lane_dies_it_goes_on_elsewhere(engine, engines, front, stream):
-    other = await one_slot(engines)
-    gateway = await front(lane_of(engine), lane_of(other))
-    await gateway.post("/admin/lanes/b/drain")
-    async with paused_work(gateway, engine, stream=stream) as work:
-        await gateway.post("/admin/lanes/b/resume")
-        await engine.kill()
-        await assert_whole(work)
+    second = await one_slot(engines)
+    gateway = await front(lane_of(engine), lane_of(second))
+    async with gateway.running("chat", "[[tokens=5000]]", headers=HIGH) as blocker:
+        other, home = (engine, second) if blocker.lane == "a" else (second, engine)
+        async with paused_work(gateway, home, stream=stream) as work:
+            await home.kill()
+            await asyncio.sleep(5)
+    await assert_whole(work)
     assert attempts(other)[0].body["messages"][-1]["role"] == "assistant"
 
 
@@ -156,7 +157,7 @@ async def test_a_full_queue_does_not_push_it_out(engine, front):
 async def test_a_lane_with_no_room_for_it_yet_does_not_lose_the_answer(engine, front, stream, fault):
     gateway = await front(lane_of(engine), max_wait=1)
     async with paused_work(gateway, engine, stream=stream) as work:
-        await asyncio.sleep(100)
+        await asyncio.sleep(65)
         engine.fault = Fault("status", marker=WORK, **fault)
     await assert_whole(work)
     assert len(attempts(engine)) == 2 + fault["times"]
