@@ -9,6 +9,7 @@ from gateway.domain import Code, Hold, Reason
 
 # Only these are cured by keeping the neighbours clear. A waiter for a slot has no claim on other lanes.
 WIDE = frozenset({Code.EXCLUSIVE, Code.UNMEASURED, Code.SPEED, Code.STALL, Code.PAUSING})
+LONGER_THAN_ANY_WAIT = 1e6  # seconds
 
 
 class Holds:
@@ -77,4 +78,5 @@ def _is_earlier(hold: Hold, waiter: Waiter) -> bool:
 
 def _place(waiter: Waiter) -> tuple[int, float]:
     """Its order as replicas compare it: a priority, and the arrival that a request with no target would need."""
-    return int(waiter.rank), waiter.due - ASSUMED_START
+    priority, above = divmod(waiter.rank, 1)  # a rank between two priorities counts as a long wait in the lower
+    return int(priority), waiter.due - ASSUMED_START - above * LONGER_THAN_ANY_WAIT

@@ -191,7 +191,7 @@ def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease
         priority=demand.priority,
         stoppable=not demand.synthetic,
         pausable=demand.pausable and lane.may_continue,
-        protected_for=FOR_GOOD if prefill.is_left_alone(demand, now) else waiter.group.turn(demand.priority),
+        protected_for=FOR_GOOD if prefill.is_left_alone(demand, now) else waiter.turn,
         start_by=waiter.start_by - now if waiter.start_by < math.inf else None,
         carried=carried_reserve(demand, now),
         read_from=offer.ahead,

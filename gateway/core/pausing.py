@@ -140,16 +140,12 @@ def _read_gives_way(read: Lease, waiter: Waiter, own_read: float, now: float) ->
 
 
 def _can_sit_out(stream: Lease, lane: Lane, demand: Demand, own_read: float, now: float) -> bool:
-    """Whether a stream's reserve outlasts the waiter's whole answer, or else the waiter can be paused in its turn."""
+    """Whether a stream's reserve outlasts the longest answer that the waiter could get."""
     alone = lane.profile.curve.predict(1, lane.prompt_tokens(demand))
-    if alone is None:
+    most_tokens = lane.context if demand.max_tokens is None else demand.max_tokens
+    if alone is None or most_tokens is None:
         return False
-    if not demand.floor and demand.pausable and lane.may_continue and lane.cache.loss < prefill.CHEAP_LOSS:
-        writing = SPARE
-    elif demand.max_tokens is None:
-        return False
-    else:
-        writing = demand.max_tokens * max(alone[1], 1 / demand.floor if demand.floor else 0)
+    writing = most_tokens * max(alone.planned, 1 / demand.floor if demand.floor else 0)
     return reserve(stream, stream.step, now) > own_read + writing + price(stream, now) + SPARE + DEFENCE_MARGIN
 
 

@@ -51,7 +51,9 @@ class Queue:
 
     def waiter_for(self, demand: Demand, now: float) -> Waiter:
         route = self._fleet.route(demand.route)
-        waiter = Waiter(demand, self._book.group(route.group if route else "", now))
+        lanes = route.lane_ids if route else frozenset()
+        waiter = Waiter(demand, self._book.group(route.group if route else "", now), lanes)
+        waiter.look_at_reserve(now)
         waiter.group.level(demand.priority, demand.key)
         return waiter
 
@@ -68,7 +70,8 @@ class Queue:
         if decision.verdict is None:
             self.waiters[demand] = waiter
             self._lines.add(waiter, route)
-            waiter.group.begin_waiting(demand.priority, demand.key, len(route.lanes))
+            waiter.group.begin_waiting(demand.priority, demand.key)
+            waiter.earn(not self._key_limit(waiter), now)
         return decision
 
     def remove(self, waiter: Waiter, now: float) -> None:
@@ -77,13 +80,14 @@ class Queue:
         if self.waiters.pop(waiter.demand, None):
             self._lines.remove(waiter)
             waiter.group.count(now)
+            waiter.earn(False, now)
             waiter.group.end_waiting(waiter.demand.priority, waiter.demand.key)
 
     def predicted_start(self, waiter: Waiter, offer: Offer | None, now: float) -> float | None:
         """Seconds from now to its first token, counting the queue ahead. None while no lane is able."""
         if offer:
             return offer.first_token_in
-        route, lanes = self._route_of(waiter.demand), self._able_lanes(waiter.demand, now)
+        route, lanes = self._route_of(waiter.demand), self.able_lanes(waiter.demand, now)
         if not (route and lanes):
             return None
         ahead = self._lines.ahead_of(waiter, route)
@@ -164,7 +168,7 @@ class Queue:
             return route
         return Route(str(demand.route), DEFAULT_SETTINGS, (home,))
 
-    def _able_lanes(self, demand: Demand, now: float) -> list[Lane]:
+    def able_lanes(self, demand: Demand, now: float) -> list[Lane]:
         route = self._route_of(demand)
         tier = ranking.choose_tier(route, demand, now) if route else None
         if not isinstance(tier, Tier):
@@ -186,7 +190,7 @@ class Queue:
     def _note_if_late(self, waiter: Waiter, now: float) -> None:
         if waiter.late or waiter.start_by == math.inf:
             return
-        if now + forecast.earliest_start(self._able_lanes(waiter.demand, now), waiter.demand) > waiter.start_by:
+        if now + forecast.earliest_start(self.able_lanes(waiter.demand, now), waiter.demand) > waiter.start_by:
             route = self._route_of(waiter.demand) if waiter.demand in self.waiters else None
             if route:
                 self._lines.remove(waiter)
@@ -247,7 +251,9 @@ class Queue:
 
     def _decide_and_hold(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
         self._note_if_late(waiter, now)
+        waiter.look_at_reserve(now)
         decision, demand = self.decide(waiter, now, scope), waiter.demand
+        waiter.earn(demand in self.waiters and not waiter.key_limit, now)
         offer = decision.verdict if isinstance(decision.verdict, Offer) else decision.after_pauses
         if not isinstance(decision.verdict, Refusal) and (refusal := self._too_late(waiter, offer, now)):
             return decision._replace(verdict=refusal, after_pauses=None)

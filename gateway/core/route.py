@@ -45,6 +45,10 @@ class Route:
         return self.lanes + self.fallback
 
     @cached_property
+    def lane_ids(self) -> frozenset[str]:
+        return frozenset(lane.id for lane in self.lanes)
+
+    @cached_property
     def rivals(self) -> tuple[str, ...]:
         """The routes that want the same hardware, in order of name."""
         near = {other for lane in self.all_lanes for other in (lane, *lane.neighbours, *lane.partners)}

@@ -43,6 +43,7 @@ from gateway.domain import Code, Demand, Hold, Kind, Lease, PauseCause, Purpose,
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
 PROBE_GRACE = 3  # seconds that the gateway's own probe may add to a short `max_wait`
 ASKS_AGAIN_WITHIN = 10  # seconds after a pause; a request that has not is gone
+STRANDED_FOR = 120  # seconds past its deadline that a paused request waits for a lane to come back
 CAUSES = {cause.value: cause for cause in PauseCause}
 REBUILD_DELAY = 0.0005  # seconds for each server: a large fleet reports all at once, and one rebuild will do
 
@@ -366,8 +367,10 @@ class Scheduler:
 
     def _expire(self, waiter: Waiter, now: float) -> None:
         with_grace = waiter.demand.deadline + PROBE_GRACE
-        if waiter.demand.resume:  # a pause never fails a request
+        stranded = waiter.out_of_time and not self.queue.able_lanes(waiter.demand, now)
+        if waiter.demand.resume and not stranded:  # a pause never fails a request, but the loss of its lanes does
             waiter.out_of_time = True
+            self._agenda.add(waiter, now + STRANDED_FOR)
             self._agenda.add(Look(), now)
         elif waiter.cause is Code.UNMEASURED and waiter.demand.max_wait < PROBE_GRACE and now < with_grace:
             self._agenda.add(waiter, with_grace)

@@ -12,7 +12,19 @@ KEY_QUANTUM = 1.0  # slot-seconds by which a key must be ahead to go after the o
 LONGEST_LEAD = 30  # slot-seconds that a key can be ahead by when it starts to wait
 LEAST_SHARE = 0.11  # of a contended lane's time, for a lower priority: a tenth, and some for turns that come late
 TURN = 1.0  # seconds that a priority must be owed before it goes first
+LONGEST_TURN = 10  # seconds; no more is ever owed, since more urgent work waits while it is paid
 DEEPEST_DEBT = 30  # seconds
+
+Lanes = frozenset[str]  # the ids of those that a route has
+
+
+@dataclass(slots=True)
+class _Credit:
+    """The time that a priority is owed on one route's lanes."""
+
+    busy: int  # how many of them have work of this priority, from any route
+    earners: int = 0  # its waiters that only other work keeps from starting
+    owed: float = 0  # seconds
 
 
 @dataclass(slots=True)
@@ -23,8 +35,16 @@ class _Class:
     waiting: Counter[str] = field(default_factory=Counter)  # requests, by key
     running: Counter[str] = field(default_factory=Counter)  # slots, by key
     lanes: Counter[str] = field(default_factory=Counter)  # leases, by lane id
-    width: int = 1  # the lanes that its last waiter could use
-    owed: float = 0  # seconds
+    credits: dict[Lanes, _Credit] = field(default_factory=dict)
+
+    def credit(self, lanes: Lanes) -> _Credit:
+        if lanes not in self.credits:
+            self.credits[lanes] = _Credit(busy=len(lanes.intersection(self.lanes)))
+        return self.credits[lanes]
+
+    def note_busy(self, lane_id: str, change: int) -> None:
+        for lanes, credit in self.credits.items():
+            credit.busy += change * (lane_id in lanes)
 
 
 class Group:
@@ -37,23 +57,23 @@ class Group:
         seconds, self._counted_at = now - self._counted_at, now
         higher_waits = higher_runs = False
         for each in self._classes.values() if seconds > 0 else ():
-            if not (each.waiting or each.lanes or each.owed > 0):
-                continue
             for key, slots in each.running.items():
                 each.served[key] += slots * seconds
-            earned = LEAST_SHARE * each.width if each.waiting and (higher_waits or higher_runs) else 0
-            # Time that nobody more urgent was waiting for is free, and leaves no debt.
-            least = -DEEPEST_DEBT if higher_waits else min(each.owed, 0)
-            each.owed = max(each.owed + (earned - len(each.lanes)) * seconds, least)
-            if not (each.waiting or each.lanes):
-                each.owed = min(each.owed, 0)
+            for lanes, credit in each.credits.items():
+                earned = LEAST_SHARE * len(lanes) if credit.earners and (higher_waits or higher_runs) else 0
+                # Time that nobody more urgent was waiting for is free, and leaves no debt.
+                least = -DEEPEST_DEBT if higher_waits else min(credit.owed, 0)
+                most = LONGEST_TURN if credit.earners or credit.busy else 0
+                credit.owed = min(max(credit.owed + (earned - credit.busy) * seconds, least), most)
             higher_waits, higher_runs = higher_waits or bool(each.waiting), higher_runs or bool(each.lanes)
 
-    def begin_waiting(self, priority: Priority, key: str, lanes: int) -> None:
+    def begin_waiting(self, priority: Priority, key: str) -> None:
         self.level(priority, key)
-        each = self._classes[priority]
-        each.waiting[key] += 1
-        each.width = lanes
+        self._classes[priority].waiting[key] += 1
+
+    def note_earner(self, priority: Priority, lanes: Lanes, change: int) -> None:
+        """A waiter has begun (1) or ceased (-1) to earn time for its priority."""
+        self._classes[priority].credit(lanes).earners += change
 
     def level(self, priority: Priority, key: str) -> None:
         """A key that was not waiting has saved up nothing, and is not made to pay for a long past."""
@@ -68,22 +88,26 @@ class Group:
     def begin_running(self, priority: Priority, key: str, lane_id: str, slots: int) -> None:
         each = self._classes[priority]
         each.running[key] += slots
+        if lane_id not in each.lanes:
+            each.note_busy(lane_id, 1)
         each.lanes[lane_id] += 1
 
     def end_running(self, priority: Priority, key: str, lane_id: str, slots: int) -> None:
         each = self._classes[priority]
         _take(each.running, key, slots)
         _take(each.lanes, lane_id, 1)
+        if lane_id not in each.lanes:
+            each.note_busy(lane_id, -1)
 
     def standing(self, priority: Priority, key: str) -> int:
         """Lower goes first. The deposit keeps one key from taking every slot that comes free at once."""
         each = self._classes[priority]
         return int(each.served[key] / KEY_QUANTUM) + each.running[key]
 
-    def turn(self, priority: Priority) -> float:
+    def turn(self, priority: Priority, lanes: Lanes) -> float:
         """The seconds for which a request of this priority now goes first, and is not paused. Usually none."""
-        each = self._classes[priority]
-        return each.owed if each.owed >= TURN and not each.lanes else 0
+        credit = self._classes[priority].credits.get(lanes)
+        return credit.owed if credit and credit.owed >= TURN and not credit.busy else 0
 
 
 def _take(counter: Counter[str], name: str, count: int) -> None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from gateway.core.commands import Wait
 from gateway.core.lane import Lane
-from gateway.core.shares import Group
+from gateway.core.reserves import carried_reserve
+from gateway.core.shares import Group, Lanes
 from gateway.domain import Code, Demand, Lease, Priority, Reason
 
 ASSUMED_START = 10  # seconds; the start target by which a request that has none is ordered
@@ -14,12 +15,16 @@ LATE_PATIENCE = 60  # seconds for which a request that will be late anyway lets 
 FIRST = Priority.HIGH + 1  # the rank of a waiter that has been kept back for as long as any may be
 FLOOR_RUNNING = Priority.HIGH + 0.5  # that of a paused answer whose reserve is being spent
 JUST_ABOVE = 0.25
+AMPLE_RESERVE = 120  # seconds; a paused answer that has more waits like any request of its priority
 
 
 @dataclass(slots=True, eq=False)
 class Waiter:
     demand: Demand
     group: Group
+    lanes: Lanes
+    earns: bool = False  # time for its priority; see `shares`
+    floor_presses: bool = False  # it is a paused answer whose reserve is within sight of its end
     line: Hashable = None
     late: bool = False  # it can no longer meet its start target
     out_of_time: bool = False  # it has been paused for all of its `max_wait`
@@ -41,17 +46,30 @@ class Waiter:
     @property
     def due(self) -> float:
         """What orders it among its key's waiters."""
-        return self.demand.arrived + (self.demand.start_within or ASSUMED_START) + LATE_PATIENCE * self.late
+        demand = self.demand
+        patience = min(LATE_PATIENCE, demand.max_wait / 4) if self.late else 0
+        return demand.arrived + (demand.start_within or ASSUMED_START) + patience
+
+    @property
+    def turn(self) -> float:
+        return self.group.turn(self.demand.priority, self.lanes)
 
     @property
     def rank(self) -> float:
         """Its priority, or a place above or between the priorities."""
-        demand, resume = self.demand, self.demand.resume
-        if self.out_of_time or self.group.turn(demand.priority):
+        if self.out_of_time or self.turn:
             return FIRST
-        if resume and demand.floor and resume.first_at is not None:
-            return FLOOR_RUNNING
-        return max(demand.priority, self.claim)
+        return FLOOR_RUNNING if self.floor_presses else max(self.demand.priority, self.claim)
+
+    def look_at_reserve(self, now: float) -> None:
+        carried = carried_reserve(self.demand, now)
+        self.floor_presses = carried is not None and carried < AMPLE_RESERVE
+
+    def earn(self, earns: bool, now: float) -> None:
+        if earns != self.earns:
+            self.earns = earns
+            self.group.count(now)
+            self.group.note_earner(self.demand.priority, self.lanes, 1 if earns else -1)
 
     def claim_place_of(self, victims: Iterable[Lease]) -> None:
         """It goes before those that it pauses, or they would take their places back."""

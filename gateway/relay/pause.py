@@ -78,7 +78,7 @@ class Pauser:
 
     async def _is_resumable(self) -> bool:
         held, answer = self._held, self._answer
-        if not held.demand.pausable or answer.why_not_continued():
+        if not held.lease.pausable or answer.why_not_continued():
             return False
         size = sum(map(len, answer.request.text.pieces))
         continuation, request, text = await off_loop_if_large(size, answer.rest_from_here)

@@ -1,5 +1,7 @@
 """Who is paused, for whom, and when it goes on."""
 
+from dataclasses import replace
+
 import pytest
 
 from gateway.core.reserves import reserve
@@ -137,18 +139,57 @@ def test_a_stream_that_has_a_floor_is_paused_only_within_its_reserve(written, pa
     assert bool(stream.asked_to_pause) is paused
 
 
-def test_and_it_gets_its_place_back_before_the_reserve_is_spent():
+def test_and_it_gets_its_place_back_before_those_of_higher_priority():
     world = World(engine())
     stream = world.write(world.ask(floor=20, **BATCH), 201, seconds=2)  # about 8 s ahead
-    person = world.ask(pausable=True)
+    person = world.ask(max_tokens=300)
     world.pause(stream)
-    for _ in range(5):
-        world.write(person, 50)
-        world.wait(1)
-    assert not person.asked_to_pause
-    world.wait(2)
-    world.pause(person)
+    world.write(person, 300, seconds=3)
+    world.ask()
+    world.finish(person)
     assert stream.lease.carried > 0
+
+
+def test_it_is_not_paused_for_an_answer_that_could_outlast_its_reserve():
+    world = World(engine())
+    stream = world.write(world.ask(floor=20, **BATCH), 201, seconds=2)
+    world.ask(pausable=True)  # it may turn out to be a tool call, which cannot be paused in its turn
+    assert not stream.asked_to_pause
+
+
+def test_a_tiny_floor_buys_neither_a_place_nor_safety_from_pauses():
+    world = World(engine(context=8192))
+    stream = world.write(world.ask(floor=0.01, max_wait=3600, **BATCH), 60)
+    person = world.ask(floor=20)
+    world.pause(stream)
+    world.write(person, 5)
+    another = world.ask()
+    world.finish(person)
+    assert (another.lane, stream.lane) == ("a", None)
+
+
+def test_a_waiter_on_another_replica_keeps_the_place_that_it_has_had_cleared():
+    here, there = World(engine(read_step=128)), World(engine(read_step=128))
+    reading = here.ask(prompt=30_000, max_wait=600)
+    for world in (here, there):
+        world.wait(9)
+    there.hear(leases={"r": replace(reading.lease)})
+    there.ask(start_within=3)
+    here.hear(holds=there.queue.holds.listed() + there.scheduler.book.leaving.as_holds())
+    here.pause(reading)
+    assert (reading.lane, reading.cause) == (None, Code.HELD)
+
+
+def test_a_paused_request_does_not_wait_for_ever_for_a_lane_that_never_comes_back():
+    world = World(a := engine())
+    batch = world.write(world.ask(max_wait=5, **BATCH), 5)
+    person = world.ask()
+    world.pause(batch)
+    world.turn(a, State.LOADING)
+    world.finish(person)
+    for _ in range(30):
+        world.wait(10)
+    assert batch.refusal.code == "queue_timeout"
 
 
 @pytest.mark.parametrize(("target", "gives_way"), [(5, True), (60, False), (0.2, False)])

@@ -94,3 +94,35 @@ def test_one_that_is_late_anyway_lets_others_be_on_time_but_not_for_ever(busy):
     busy.wait(20)
     much_later = busy.ask("a", start_within=50)
     assert busy.serve_all()[1:] == [on_time, late, much_later]
+
+
+def test_nor_until_its_wait_is_over(busy):
+    late = busy.ask("a", start_within=1, max_wait=20)
+    busy.wait(2)
+    for _ in range(30):
+        busy.ask("a", start_within=3)
+        serve(busy, 1, lambda _: 0.5)
+    assert late.grant and not late.refusal
+
+
+def test_its_tenth_is_not_used_up_by_work_on_lanes_that_it_cannot_use(busy):
+    busy.write(busy.ask("all", priority=LOW), 5)
+    for _ in range(30):
+        busy.ask("a")
+    assert busy.ask("a", priority=LOW) in serve(busy, 20)
+
+
+def test_a_long_wait_earns_no_long_turn(busy):
+    batch = busy.ask("a", priority=LOW, max_wait=3600)
+    busy.ask("a", max_wait=3600)
+    serve(busy, 1, lambda _: 600)
+    assert 1 <= batch.lease.protected_for <= 10
+
+
+def test_waiting_for_its_own_key_earns_none():
+    world = World(lane("a", slots=2))
+    running = world.write(world.ask(key="k", max_streams=1), 5)
+    batch = world.ask(key="k", max_streams=1, priority=LOW)
+    world.wait(100)
+    world.finish(running)
+    assert not batch.lease.protected_for
