@@ -42,6 +42,7 @@ def run(benchmark):
 @contextmanager
 def tidy_exit(*expected):
     """SIGTERM acts as Ctrl-C does, so that servers are stopped. An `expected` error ends in its message alone."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script starts its background jobs with it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         yield
