@@ -69,7 +69,7 @@ class Batch:
 
     @contextmanager
     def hold(self, job: Job, answer: str) -> Iterator[None]:
-        """Run `job` for as long as the block lasts. Its prompt and `answer` then stay in the cache."""
+        """Run `job` for as long as the block lasts. What it has read and written then stays in the cache."""
         self.waiting.append(job)
         self.peak = max(self.peak, sum(each.choices for each in self.running + self.waiting))
         self._fill_slots()
@@ -80,9 +80,14 @@ class Batch:
                 self.waiting.remove(job)
             else:
                 self.running.remove(job)
-                if not job.unread:
-                    self._cache = [*self._cache, job.prompt + answer][-self._settings.slots :]
+                self._keep(job, answer)
             self._fill_slots()
+
+    def _keep(self, job: Job, answer: str) -> None:
+        """As on the real engines, half a prompt stays too, and a text takes the place of those that it extends."""
+        read = len(job.prompt) * (job.prompt_tokens - job.unread) // max(job.prompt_tokens, 1)
+        if text := job.prompt[:read] if job.unread else job.prompt + answer:
+            self._cache = [*(old for old in self._cache if not text.startswith(old)), text][-self._settings.slots :]
 
     async def stop(self) -> None:
         self._cache.clear()

@@ -134,6 +134,8 @@ async def test_a_hold_keeps_later_requests_off_the_lane_until_its_waiter_has_gon
 async def test_a_high_priority_goes_first_wherever_it_arrives(fleet):
     one, two, _ = await fleet(a={"slots": 1})
     stream = await one.ask()
+    one.write(stream)  # so that it can no longer be paused
+    await until(lambda: two.leases() and two.lane().leases[0].first_at, every=0.005)
     low = await one.waits(Code.SLOTS, priority=Priority.LOW)
     high = await two.waits(Code.SLOTS, priority=Priority.HIGH)
     await until_held(two, one)

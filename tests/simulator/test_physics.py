@@ -6,6 +6,9 @@ from itertools import pairwise
 import pytest
 
 from gateway.simulator import Curve, Device
+from gateway.simulator.batch import Batch, Job
+from gateway.simulator.settings import Settings
+from gateway.simulator.text import count_tokens
 from tests.harness import Client
 
 
@@ -52,3 +55,20 @@ async def test_an_exhausted_pool_fails_every_running_request(engines):
     async with Client(engine.url) as client:
         replies = await asyncio.gather(*(client.chat("m", "stone " * 400, max_tokens=500, stream=True) for _ in "ab"))
     assert [reply.error["message"] for reply in replies] == ["Context size has been exceeded."] * 2
+
+
+@pytest.mark.virtual_clock
+async def test_what_was_read_of_a_prompt_stays_cached_and_takes_one_place():
+    batch = Batch(Settings(curve=Curve({1: 100}, prefill=1000), prefill_chunk=100, slots=2))
+    other, prompt = "other " * 50, "word " * 1000
+
+    async def send(text, seconds):
+        with batch.hold(job := Job(text, count_tokens(text), length=0), ""):
+            await asyncio.sleep(seconds)
+        await asyncio.sleep(1)  # for the step that it left in
+        return job
+
+    await send(other, 1)
+    left = [await send(prompt, 0.25) for _ in range(3)]
+    assert [job.cached for job in left] == pytest.approx([0, 200, 400], abs=5)
+    assert (await send(other, 1)).cached > 0
