@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Tests mostly wait, so there are more of these than cores. With 0, they run in one process.
+WORKERS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -38,7 +40,7 @@ ifdef COVERAGE
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 else
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 endif
 
 simulate: $(INSTALLED)

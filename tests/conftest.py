@@ -30,6 +30,14 @@ def on_virtual_clock(test):
     return test.get_closest_marker("virtual_clock") is not None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, so one worker runs them all. Real engines would starve each other of CPU."""
+    for item in items:
+        has_real_engines = item.path.parent.name in ("real", "scripts")
+        item.add_marker(pytest.mark.xdist_group("real" if has_real_engines else item.nodeid.partition("::")[0]))
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"virtual": VirtualLoop} if on_virtual_clock(item) else {"real": asyncio.new_event_loop}
 

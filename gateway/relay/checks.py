@@ -27,7 +27,7 @@ async def _context_once_loaded(held: HeldLease) -> int:
     for pause in (0, 0.05, 0.2, 1):  # Ollama may list a model only a moment after saying that it has loaded it
         await asyncio.sleep(pause)
         await held.watcher.check()
-        if lane.loaded:
+        if lane.loaded and lane.context:  # a check that timed out has left what was known before the load
             break
     held.disturbed()
     if not lane.context:

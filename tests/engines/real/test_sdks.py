@@ -101,13 +101,13 @@ def test_responses_streamed(gateway, route, story):
     events = list(openai_at(gateway).responses.create(model=route, stream=True, **RESPONSE))
 
     assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == story
-    assert (events[0].type, events[-1].type) == ("response.created", "response.completed")
+    assert (events[0].type, events[-1].type) == ("response.created", "response.incomplete")  # at its limit
     assert (events[-1].response.model, events[-1].response.output_text) == (route, story)
 
 
 def test_responses_stream_helper(gateway, route, story):
     with openai_at(gateway).responses.stream(model=route, **RESPONSE) as stream:
-        reply = stream.get_final_response()
+        reply = list(stream)[-1].response  # as with OpenAI, `get_final_response` refuses one that a limit has cut
 
     assert (reply.model, reply.output_text) == (route, story)
 
