@@ -159,6 +159,7 @@ class Resume(NamedTuple):
     paused_at: float
     read: int = 0  # tokens that were in that cache then, by estimate
     first_at: float | None = None  # when the answer's first token came, if it has
+    slice_tokens: int = 0  # the size that its slices had come to
     written: int = 0  # tokens, over all attempts
     checked: str = ""  # the id of the lane that wrote the last of them, which is known to go on from there
     waited: float = 0  # seconds in the queue, before and between them
@@ -258,6 +259,7 @@ class Lease:
     whole_stall: float = 0  # `stall` if nothing is cached
     read_step: float = 0  # seconds of its read that cannot be stopped once begun
     sliced: bool = False
+    slice_tokens: int = 0  # the size of its next slice
     loss: float = 1  # the share of its work so far that a pause is expected to lose
 
     @property
@@ -274,6 +276,8 @@ class Lease:
         elapsed = 0 if self.read_from is None else now - self.admitted_at - self.read_from
         if elapsed > OVERDUE * self.stall + OVERDUE_GRACE:
             return max(self.whole_stall - elapsed, min(2 * self.read_step, self.whole_stall))
+        if self.sliced:  # the end of each slice is reported
+            elapsed = min(elapsed, self.read_step)
         return max(self.stall - max(elapsed, 0), min(self.stall, OVERDUE_GRACE))
 
     @property

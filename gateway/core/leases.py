@@ -99,8 +99,11 @@ class LeaseBook:
         lane, lease = grant.lane, grant.lease
         self.sampler.disturb(lane, now, prefill=True)
         others = (each for near in (lane, *lane.neighbours) for each in near.leases if each is not lease)
-        if not any(each.reading(now) for each in others) and lane.paused_read[1] < now - seconds:
-            lane.profile.add_prefill(read, seconds)
+        alone = not any(each.reading(now) for each in others) and lane.paused_read[1] < now - seconds
+        if alone and read >= prefill.TILE and seconds > 0:
+            lease.slice_tokens = prefill.slice_at(read / seconds)
+            if done < 2 * read:  # a deeper slice says nothing of a prompt of its size
+                lane.profile.add_prefill(read, seconds)
         per_token = (lane.profile.prefill_seconds(total) or 0) / total * lane.profile.stall_factor
         lease.prompt_tokens, lease.uncached = total, max(total - done, 1)
         lease.stall, lease.whole_stall = lease.uncached * per_token, total * per_token
@@ -198,6 +201,7 @@ def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease
         whole_stall=read.whole_stall,
         read_step=read.step,
         sliced=read.sliced,
+        slice_tokens=prefill.first_slice(lane, demand, read.tokens) if read.sliced else 0,
         loss=lane.cache.loss if demand.writes else 1,
     )
 

@@ -150,8 +150,12 @@ def _can_sit_out(stream: Lease, lane: Lane, demand: Demand, own_read: float, now
 
 
 def share_read(lease: Lease, now: float) -> float:
-    """How much of its prompt the lane has, by the time that it has had."""
-    return max(1 - lease.stall_left(now) / lease.whole_stall, 0) if lease.whole_stall else 0
+    """How much of its prompt the lane has: by its last slice, or else by the time that it has had."""
+    known = 1 - lease.uncached / max(lease.prompt_tokens, 1)
+    if lease.sliced or not lease.whole_stall:
+        return known
+    # An overdue read may only be slow. Were it taken to have lost its cache, a slice would then cut that short.
+    return max(1 - lease.stall_left(now) / lease.whole_stall, known)
 
 
 def resume_after(grant: Grant, now: float) -> Resume:
@@ -159,12 +163,13 @@ def resume_after(grant: Grant, now: float) -> Resume:
     lease, progress = grant.lease, grant.progress
     before = grant.demand.resume or Resume(lease.lane, now)
     written = round(progress.tokens)
-    read = lease.prompt_tokens + written if progress.events else int(lease.prompt_tokens * share_read(lease, now))
+    read = lease.prompt_tokens + written if progress.events else round(lease.prompt_tokens * share_read(lease, now))
     waited = lease.admitted_at - (before.paused_at if grant.demand.resume else grant.demand.arrived)
     return Resume(
         lane=lease.lane,
         paused_at=now,
         read=read,
+        slice_tokens=lease.slice_tokens,
         first_at=progress.first_at if before.first_at is None and progress.events else before.first_at,
         written=before.written + written,
         checked=lease.lane if progress.events else before.checked,

@@ -8,7 +8,9 @@ from gateway.domain import Api, Demand, Feature, Priority
 
 SLICE_SECONDS = 1.0
 LONG_STEP = 1.5  # seconds; an engine that stops sooner than this needs no slices
-SHORTEST_SLICE, FIRST_SLICE = 32, 128  # tokens; the second while the lane's speed is unknown
+# Slices end on multiples of this. Attention works in tiles, and on a CPU llama.cpp read a part of one ten times slower.
+TILE = 64  # tokens
+FIRST_SLICE = 128  # tokens, while the lane's speed is unknown
 CHEAP_LOSS = 0.3  # a read is stopped and taken up at will only where a pause loses less than this share of it
 MOST_WASTE = 2  # prompts' worth of reading that a request may lose to pauses, so that it is never paused in circles
 MEDIA = frozenset({Feature.IMAGES, Feature.AUDIO})
@@ -46,12 +48,17 @@ def cached_tokens(lane: Lane, demand: Demand, tokens: int) -> int:
     return math.ceil(known)
 
 
-def slice_tokens(lane: Lane, prompt_tokens: int) -> int:
-    """How many the lane reads in about a second."""
-    seconds = lane.profile.prefill_seconds(min(prompt_tokens, lane.server.engine.read_step))
-    if not seconds:
-        return FIRST_SLICE
-    return max(int(min(prompt_tokens, lane.server.engine.read_step) * SLICE_SECONDS / seconds), SHORTEST_SLICE)
+def first_slice(lane: Lane, demand: Demand, prompt_tokens: int) -> int:
+    """Tokens. Later ones go by the time that the one before took, as reading slows down deep in a prompt."""
+    if demand.resume and demand.resume.lane == lane.id and demand.resume.slice_tokens:
+        return demand.resume.slice_tokens
+    tokens = min(prompt_tokens, lane.server.engine.read_step)
+    seconds = lane.profile.prefill_seconds(tokens)
+    return slice_at(tokens / seconds) if seconds else FIRST_SLICE
+
+
+def slice_at(tokens_per_second: float) -> int:
+    return max(round(tokens_per_second * SLICE_SECONDS / TILE), 1) * TILE
 
 
 def is_left_alone(demand: Demand, now: float) -> bool:

@@ -1,6 +1,6 @@
 """The five rules. They filter and never weigh: each either passes or gives its reason."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from gateway.core import prefill
@@ -220,6 +220,9 @@ def _speed(offer: Offer, loads: dict[Lane, Load]) -> Reason | None:
 
 def _stall(offer: Offer, demand: Demand, scene: Scene, loads: dict[Lane, Load]) -> Reason | None:
     name, read = offer.lane.name, offer.read
+    if read.sliced and not (demand.floor or demand.start_within) and _is_slicing(scene, loads):
+        # The engine would read both slices in one step, and take twice as long to stop.
+        return Reason(Code.STALL, name, "another long prompt is being read in slices", LONGEST_RETRY)
     for lane, load in loads.items():
         if not load.floor or (step := offer.steps[lane]) is None:
             continue
@@ -238,6 +241,10 @@ def _stall(offer: Offer, demand: Demand, scene: Scene, loads: dict[Lane, Load]) 
     ):
         return Reason(Code.STALL, name, f"{in_progress:.2f} s of prefill is in progress", LONGEST_RETRY)
     return None
+
+
+def _is_slicing(scene: Scene, lanes: Iterable[Lane]) -> bool:
+    return any(lease.sliced and lease.reading(scene.now) for lane in lanes for lease in scene.leases(lane))
 
 
 def _freezes_a_stream(offer: Offer, demand: Demand, scene: Scene, lane: Lane, step: float) -> Reason | None:

@@ -3,8 +3,10 @@
 Each slice is a longer prefix of the prompt's exact tokens. The request itself then finds nearly all of it cached.
 """
 
+import math
 import time
 
+from gateway.core.prefill import TILE
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
 from gateway.relay import repeats
@@ -46,10 +48,15 @@ async def _read_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bo
     """False if a slice was not kept, since going on would read the prompt over and over."""
     engine, lane, lease = held.watcher.engine, held.lane, held.lease
     # A prefix shorter than what is cached would make the engine drop the rest.
-    done = len(tokens) * (lease.prompt_tokens - lease.uncached) // max(lease.prompt_tokens, 1)
+    done = lease.prompt_tokens - lease.uncached
+    if not held.demand.resume:  # that is an estimate, whereas a resume has the count of its last slice
+        done = done * len(tokens) // max(lease.prompt_tokens, 1)
     first = True
-    while (size := held.slice_tokens) and done + size < len(tokens):
-        before, done, began = done, done + size, time.monotonic()
+    while size := held.slice_tokens:
+        end = math.ceil((done + size) / TILE) * TILE
+        if end + TILE > len(tokens):  # the request itself is left at least a tile to read
+            break
+        before, done, began = done, end, time.monotonic()
         read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token) or size
         held.sliced(done, len(tokens), read, time.monotonic() - began)
         if first:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gateway.core import pausing, prefill
+from gateway.core import pausing
 from gateway.core.commands import Dropped, Grant, Outcome
 from gateway.domain import PauseCause, Resume
 
@@ -64,7 +64,7 @@ class HeldLease:
     @property
     def slice_tokens(self) -> int | None:
         """How much of the prompt to have read at a time, if it is to be read in slices."""
-        return prefill.slice_tokens(self.lane, self.lease.prompt_tokens) if self.lease.sliced else None
+        return self.lease.slice_tokens if self.lease.sliced else None
 
     def sliced(self, done: int, total: int, read: int, seconds: float) -> None:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""

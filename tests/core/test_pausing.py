@@ -297,3 +297,21 @@ def test_a_start_that_cannot_be_made_is_refused_at_once_if_asked(queued, prompt,
 def test_a_lane_that_is_known_to_be_slower_than_the_floor_spends_the_reserve():
     stream = Lease("0", "a", 0, floor=50, tokens=101, first_at=0.0)
     assert reserve(stream, step=1 / 30, now=3) == pytest.approx(-1)
+
+
+def test_a_sliced_read_has_got_as_far_as_its_last_slice_however_long_the_next_takes():
+    world = World(engine(prefill=200, slots=4, slices=True, read_step=2048))
+    batch = world.ask(prompt=2000, **BATCH)
+    world.scheduler.sliced(batch.grant, 400, 2000, 200, 1, world.now)
+    world.wait(6)
+    world.ask(floor=20, start_within=3)
+    world.pause(batch)
+    assert batch.demand.resume.read == 400
+
+
+def test_batch_prompts_are_sliced_one_at_a_time_so_that_a_step_stays_short():
+    world = World(engine(prefill=200, slots=4, slices=True, read_step=2048))
+    first, second = world.ask(prompt=2000, **BATCH), world.ask(prompt=2000, **BATCH)
+    assert second.cause is Code.STALL
+    world.write(first, 1)
+    assert second.lane == "a"
