@@ -1,6 +1,6 @@
 """Reads a request's fields. Error messages name the field and never repeat its value, which may be a prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -24,6 +24,11 @@ def field(body: Mapping[str, Any], name: str) -> Any:
         return msgspec.json.decode(value) if isinstance(value, Raw) else value
     except ValueError:
         raise invalid(f"`{name}` holds a number or a character that is out of range.", name) from None
+
+
+def any_set(body: Mapping[str, Any], names: Iterable[str]) -> bool:
+    """Whether one of these fields is there, and is not null, false or empty."""
+    return any(field(body, name) for name in body.keys() & names)
 
 
 def read(data: bytes, kind: type[T]) -> T:

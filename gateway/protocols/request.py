@@ -54,7 +54,7 @@ class Request:
         self.body: Body = read_body(data)
         self.text = Text()
         self._read(data)
-        for name in (*self.limit_fields, "n", "seed"):
+        for name in self.body.keys() & (*self.limit_fields, "n", "seed"):
             if isinstance(number := field(self.body, name), float) and number.is_integer():
                 self.body[name] = int(number)  # Ollama refuses 64.0
 

@@ -5,7 +5,7 @@ import time
 from gateway.core.prompts import measure
 from gateway.core.route import Route
 from gateway.domain import Demand, Feature, Prompt
-from gateway.protocols.fields import field
+from gateway.protocols.fields import any_set, field
 from gateway.protocols.request import Request
 from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
@@ -29,10 +29,12 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
     floor = next((floor for floor in floors if floor is not None), route.settings.floor)
     priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
     targets = (call.start_within, key.start_within if key else None) if final else ()
+    now = time.monotonic()
     return Demand(
         id=call.record.id,
         route=route.name,
-        arrived=time.monotonic(),
+        arrived=now,
+        deadline=now + route.settings.max_wait,
         max_wait=route.settings.max_wait,
         start_within=next(filter(None, targets), route.settings.start_within),
         refuse_late=route.settings.late == "refuse",
@@ -54,7 +56,7 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
 
 def _may_pause_answer(call: Call, request: Request, route: Route) -> bool:
     allowed = call.pausable and route.settings.pause == "auto" and route.settings.continuation != "never"
-    spoilt = field(request.body, "seed") is not None or any(field(request.body, name) for name in SPOILT_BY_A_PAUSE)
+    spoilt = field(request.body, "seed") is not None or any_set(request.body, SPOILT_BY_A_PAUSE)
     return allowed and not spoilt and request.may_be_continued
 
 

@@ -38,6 +38,8 @@ class Retries:
 
     def next_demand(self) -> Demand:
         """A paused request has one `max_wait` for all of its waits."""
+        if self.demand is self._first:
+            return self.demand
         resume = self.demand.resume
         seconds = self.demand.max_wait - resume.waited if resume else self._max_wait
         return replace(self.demand, deadline=time.monotonic() + seconds)

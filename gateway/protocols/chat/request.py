@@ -12,7 +12,7 @@ from gateway.protocols.chat.surround import Surround
 from gateway.protocols.chat.writer import ChatAssembler, ChatWriter
 from gateway.protocols.completions.reader import ChoiceReader
 from gateway.protocols.completions.request import Completions, Sampling
-from gateway.protocols.fields import encode, field, read
+from gateway.protocols.fields import any_set, encode, field, read
 from gateway.protocols.request import Prefix, Request, Source, WholeReply, usage_in
 from gateway.protocols.stream import Reader
 from gateway.protocols.text import Conversation
@@ -67,7 +67,7 @@ class Chat(Completions):
             return "it has several choices"
         if field(self.body, "tool_choice") not in (None, "auto", "none"):
             return "it is a tool call"
-        if response_format not in (None, "text") or any(field(self.body, name) for name in CONSTRAINTS):
+        if response_format not in (None, "text") or any_set(self.body, CONSTRAINTS):
             return "its format is constrained"
         return "the request ends with an assistant message" if self.prefilled else None
 
