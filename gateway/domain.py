@@ -74,6 +74,7 @@ class Code(StrEnum):
     HELD = "held"  # the queue
     KEY_LIMIT = "key_limit"
     CACHE = "cache"
+    RESIDENCY = "residency"  # another model has the server's room, or another lane has this one loaded
     PAUSING = "pausing"  # other work is making way for it
     NOT_CHOSEN = "not_chosen"
 
@@ -321,6 +322,7 @@ class Facts:
     experts: tuple[int, int] | None = None  # (total, active)
     lacks: frozenset[Api | Feature] = frozenset()
     loaded: bool = True  # False if a request might load or wake it
+    max_loaded: int | None = None  # how many models its server keeps loaded
     size: int | None = None  # bytes
     size_vram: int | None = None
     context_is_ours: bool = True  # False if another client may have loaded it, so that our requests get another

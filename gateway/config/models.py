@@ -151,6 +151,8 @@ class Lane(Section):
     """Tokens per request. Detected."""
     context_pool: Tokens | None = None
     """Tokens shared by all slots."""
+    max_loaded: Count | None = None
+    """Models that its server keeps loaded at once. Reported by the server, or learned from an eviction."""
     experts: Experts | None = None
     """The model's mixture of experts."""
     speed: Speed = Speed()

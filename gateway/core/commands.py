@@ -18,6 +18,7 @@ class Grant:
     progress: StreamProgress
     predicted_speed: float | None
     predicted_first_at: float  # when its first token is due
+    predicted_load: float | None = None  # seconds of that, if it has its model loaded
 
 
 class Wait(NamedTuple):

@@ -59,7 +59,7 @@ def _outcome(outcome: Offer | Refusal | None, route: Route, waiter: Waiter) -> t
 
 
 def _victim(lease: Lease, wanted: Lane, demand: Demand, now: float) -> dict[str, Any]:
-    nearby = (wanted, *wanted.neighbours, *wanted.partners)
+    nearby = wanted.around
     return {
         "id": lease.request,
         "route": lease.route,
@@ -72,11 +72,11 @@ def _victim(lease: Lease, wanted: Lane, demand: Demand, now: float) -> dict[str,
 
 
 def _verdict(lane: Lane, route: Route, waiter: Waiter, chosen: Offer | None, now: float) -> dict[str, Any]:
-    demand = waiter.demand
+    demand, loaded = waiter.demand, {"loaded": lane.loaded}
     result: Offer | Reason | None = chosen if chosen and chosen.lane is lane else waiter.reasons.get(lane.name)
     result = result or unable(lane, demand, demand.floor, now) or consider(lane, demand, demand.floor, now)
     if isinstance(result, Reason):
-        return {"lane": lane.name, "code": result.code, "message": result.message, "predicted_speed": None}
+        return {"lane": lane.name, "code": result.code, "message": result.message, "predicted_speed": None} | loaded
     speed = result.speed
     message = (
         f"{speed:.1f} tok/s, done in about {finish(result, demand):.1f} s" if speed else "its speed is not known yet"
@@ -84,5 +84,8 @@ def _verdict(lane: Lane, route: Route, waiter: Waiter, chosen: Offer | None, now
     if result is not chosen:
         spare = lane not in route.members and not (chosen and chosen.lane not in route.members)
         message = f"{'a fallback, which is not needed' if spare else 'able, but not the first to finish'}: {message}"
+    if result.loading.seconds:
+        evicts = ", which evicts another" if result.loading.eviction is not None else ""
+        message += f", after about {result.loading.seconds:.0f} s to load its model{evicts}"
     code = CHOSEN if result is chosen else Code.NOT_CHOSEN
-    return {"lane": lane.name, "code": code, "message": message, "predicted_speed": speed}
+    return {"lane": lane.name, "code": code, "message": message, "predicted_speed": speed} | loaded

@@ -72,6 +72,8 @@ class Fleet:
         listed, restarted = server.model_names, server.report.starts != report.starts
         server.report = report
         lanes = [lane for lane in self._served.get(server, ()) if not lane.removed]
+        if report.models:
+            server.residency.take_report(report.models, {lane.model for lane in lanes if lane.leases})
         for lane in lanes if restarted else ():
             lane.cache.clear()
         if listed != server.model_names or not all(lane.facts for lane in lanes):
@@ -175,6 +177,8 @@ class Fleet:
             near = dict.fromkeys(lane_id for device in devices[lane] for lane_id in device.lane_ids)
             lane.neighbours = tuple(self.by_id[lane_id] for lane_id in near if lane_id != lane.id)
             lane.partners = tuple(other for other in groups[lane.settings.exclusive] if other is not lane)
+            lane.siblings = tuple(other for other in self._served[lane.server] if other.model != lane.model)
+            lane.around = tuple(dict.fromkeys((lane, *lane.neighbours, *lane.partners, *lane.siblings)))
             lane.gpu_fault = hosts[lane.placement.host].fault_under(lane.placement)
 
     def _build_routes(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from gateway.core import prefill, ranking
+from gateway.core import loading, prefill, ranking
 from gateway.core.lane import Lane
 from gateway.core.route import Route
 from gateway.core.waiter import Waiter
@@ -16,15 +16,15 @@ def read_seconds(lane: Lane, demand: Demand) -> float:
     return lane.profile.prefill_seconds(tokens - prefill.cached_tokens(lane, demand, tokens)) or 0
 
 
-def earliest_start(lanes: Iterable[Lane], demand: Demand) -> float:
+def earliest_start(lanes: Iterable[Lane], demand: Demand, now: float) -> float:
     """Seconds from now, if it had the best of these lanes to itself."""
-    return min((read_seconds(lane, demand) for lane in lanes), default=0)
+    return min((_load_seconds(lane, now) + read_seconds(lane, demand) for lane in lanes), default=0)
 
 
 def likely_start(route: Route, lanes: Sequence[Lane], demand: Demand, ahead: Iterable[Waiter], now: float) -> float:
     """Seconds from now: until the first place comes free, the work of the waiters `ahead`, and its own prefill."""
     first = min(lanes, key=lambda lane: _until_room(route, lane, now) + read_seconds(lane, demand))
-    streams, step = max(len(first.leases), 1), _step(first, now)
+    streams, step = max(len(first.leases), 1), ranking.likely_step(first, now)
     work = sum(
         read_seconds(first, each.demand) + _reply(route, each.demand.max_tokens) * step / streams for each in ahead
     )
@@ -32,15 +32,14 @@ def likely_start(route: Route, lanes: Sequence[Lane], demand: Demand, ahead: Ite
 
 
 def _until_room(route: Route, lane: Lane, now: float) -> float:
-    leases = [lease for each in (lane, *lane.neighbours, *lane.partners) for lease in each.leases]
+    leases = [lease for each in lane.around for lease in each.leases]
     left = (max(_reply(route, lease.max_tokens) - lease.tokens_at(now), LEAST_LEFT) for lease in leases)
-    return sum(lease.stall_left(now) for lease in leases) + min(left, default=0) * _step(lane, now)
+    writing = min(left, default=0) * ranking.likely_step(lane, now)
+    return sum(lease.stall_left(now) for lease in leases) + writing + _load_seconds(lane, now)
 
 
-def _step(lane: Lane, now: float) -> float:
-    load = lane.load(now)
-    predicted = lane.profile.curve.predict(max(load.batch, 1), load.context)
-    return predicted[0] if predicted else ranking.UNKNOWN_STEP
+def _load_seconds(lane: Lane, now: float) -> float:
+    return 0 if not lane.facts or loading.is_resident(lane, now) else lane.server.residency.load_seconds(lane.facts)
 
 
 def _reply(route: Route, max_tokens: int | None) -> float:

@@ -1,14 +1,12 @@
 """A waiter that does not fit holds one lane, and so keeps later requests off it."""
 
-from collections.abc import Iterator
-
 from gateway.core.lane import Lane
 from gateway.core.leases import LeaseBook
 from gateway.core.waiter import ASSUMED_START, Waiter
 from gateway.domain import Code, Hold, Reason
 
 # Only these are cured by keeping the neighbours clear. A waiter for a slot has no claim on other lanes.
-WIDE = frozenset({Code.EXCLUSIVE, Code.UNMEASURED, Code.SPEED, Code.STALL, Code.PAUSING})
+WIDE = frozenset({Code.EXCLUSIVE, Code.UNMEASURED, Code.SPEED, Code.STALL, Code.PAUSING, Code.RESIDENCY})
 LONGER_THAN_ANY_WAIT = 1e6  # seconds
 
 
@@ -49,7 +47,7 @@ class Holds:
 
     def held_here(self, lane: Lane, waiter: Waiter) -> bool:
         """Whether an earlier waiter of this replica's keeps this one off the lane."""
-        for each in _around(lane) if self._of_lanes else ():
+        for each in lane.around if self._of_lanes else ():
             holder = self._of_lanes.get(each)
             covers = holder and holder is not waiter and (holder.wide or each is lane)
             if covers and holder and holder.order < waiter.order:
@@ -59,16 +57,12 @@ class Holds:
     def held_elsewhere(self, lane: Lane, waiter: Waiter) -> bool:
         if not self._book.holds:
             return False
-        covering = (hold for each in _around(lane) for hold in each.holds if hold.wide or each is lane)
+        covering = (hold for each in lane.around for hold in each.holds if hold.wide or each is lane)
         return any(_is_earlier(hold, waiter) for hold in covering)
 
     def streams_promised_elsewhere(self, waiter: Waiter) -> int:
         """Of its key's."""
         return sum(_is_earlier(hold, waiter) for hold in self._book.holds.get(Hold.KEY + waiter.demand.key, ()))
-
-
-def _around(lane: Lane) -> Iterator[Lane]:
-    return iter((lane, *lane.neighbours, *lane.partners))
 
 
 def _is_earlier(hold: Hold, waiter: Waiter) -> bool:

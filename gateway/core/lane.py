@@ -90,6 +90,8 @@ class Lane:
     gpu_fault: str = ""
     neighbours: tuple["Lane", ...] = ()
     partners: tuple["Lane", ...] = ()  # those with the same `exclusive` name
+    siblings: tuple["Lane", ...] = ()  # the other models of its server
+    around: tuple["Lane", ...] = ()  # itself and all of those: the lanes that a change on it can matter to
     routes: tuple[str, ...] = ()
     urgent: bool = False  # one of its routes has a floor or a start target
     removed: bool = False  # from the config; it stays until its streams have ended

@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from gateway.core import pausing, prefill, rules
-from gateway.core.commands import Dropped, Grant, Outcome, Paused
+from gateway.core.commands import Dropped, Finished, Grant, Outcome, Paused
 from gateway.core.fleet import Fleet
 from gateway.core.lane import Lane
 from gateway.core.pauses import Leaving
@@ -71,7 +71,10 @@ class LeaseBook:
         if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
             self.sampler.disturb(lane, now, prefill=True)
         first_at = now + offer.first_token_in
-        self.own[lease] = grant = Grant(demand, lane, lease, progress, offer.speed, first_at)
+        load = offer.loading.seconds if offer.loading.begins else None
+        if offer.loading.begins:
+            lane.server.residency.swapped_at = now
+        self.own[lease] = grant = Grant(demand, lane, lease, progress, offer.speed, first_at, load)
         return grant, change
 
     def release(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange | None:
@@ -89,10 +92,21 @@ class LeaseBook:
         if isinstance(outcome, Paused) and lease.reading(now):
             lane.paused_read = now, now + min(lease.read_step, lease.stall_left(now))
             rules.refund_stall(lane, lease, now)
+        if isinstance(outcome, Finished) and not lease.writes:
+            self.note_answer(grant, now)
+        elif isinstance(outcome, Finished):
+            lane.server.residency.note_answer(lane.model, now)
         _learn_about_cache(grant, usage.cached)
         if change := _left_in_cache(grant, outcome, now):
             lane.cache.apply(change, lane.cache_capacity)
         return change
+
+    def note_answer(self, grant: Grant, now: float) -> None:
+        """Its first token has come, or all of a reply that has none. A load took what the rest does not explain."""
+        lane = grant.lane
+        lane.server.residency.note_answer(lane.model, now)
+        if grant.predicted_load is not None:
+            lane.server.residency.note_load(lane.model, grant.predicted_load + now - grant.predicted_first_at)
 
     def note_slice(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> None:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
@@ -176,6 +190,7 @@ class LeaseBook:
 
 def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease:
     demand, lane, read, step = waiter.demand, offer.lane, offer.read, offer.steps[offer.lane]
+    turn = waiter.turn and waiter.turn + offer.loading.seconds
     return Lease(
         id=lease_id,
         lane=lane.id,
@@ -194,7 +209,7 @@ def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease
         priority=demand.priority,
         stoppable=not demand.synthetic,
         pausable=demand.pausable and lane.may_continue,
-        protected_for=FOR_GOOD if prefill.is_left_alone(demand, now) else waiter.turn,
+        protected_for=FOR_GOOD if prefill.is_left_alone(demand, now) else turn,
         start_by=waiter.start_by - now if waiter.start_by < math.inf else None,
         carried=carried_reserve(demand, now),
         read_from=offer.ahead,

@@ -26,6 +26,11 @@ class Lines:
     def routes_with_key(self, key: str) -> list[RouteId]:
         return [name for name, lines in self._by_route.items() if any(n[0].demand.key == key for n in lines.values())]
 
+    def has_waiter(self, routes: Iterable[RouteId], least_priority: int) -> bool:
+        """Leaves out those that wait for their own key."""
+        fronts = (line[0] for name in routes for line in self._by_route.get(name, {}).values())
+        return any(waiter.demand.priority >= least_priority and not waiter.key_limit for waiter in fronts)
+
     def would_be_at_front(self, waiter: Waiter, route: Route) -> bool:
         if not (lines := self._by_route.get(waiter.demand.route)) or waiter.demand.retry:
             return True

@@ -38,7 +38,7 @@ def consider(lane: Lane, waiter: Waiter, floor: float, now: float, leaving: Cont
     """Like `rules.consider`, but the offer may have victims. Those that are `leaving` have been asked already."""
     demand = waiter.demand
     plain = rules.consider(lane, demand, floor, now)
-    nearby = [lease for each in (lane, *lane.neighbours, *lane.partners) for lease in each.leases]
+    nearby = [lease for each in lane.around for lease in each.leases]
     if demand.synthetic or (isinstance(plain, Offer) and not _could_start_sooner(plain, nearby)):
         return plain
     may_go = _who_gives_way(lane, waiter, floor, plain, now)
@@ -58,7 +58,7 @@ def consider(lane: Lane, waiter: Waiter, floor: float, now: float, leaving: Cont
         return plain
     stopping = max((min(lease.read_step, lease.stall_left(now)) for lease in victims), default=0)
     cost = sum(price(lease, now) for lease in victims if lease not in leaving)
-    return offer._replace(victims=tuple(victims), price=cost, ahead=offer.ahead + stopping)
+    return offer._replace(victims=tuple(victims), price=offer.price + cost, ahead=offer.ahead + stopping)
 
 
 def _could_start_sooner(offer: Offer, nearby: list[Lease]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from gateway.core import forecast, pausing, ranking
+from gateway.core import forecast, grouping, pausing, ranking
 from gateway.core.fleet import Fleet
 from gateway.core.holds import Holds
 from gateway.core.lane import Lane
@@ -42,7 +42,7 @@ class Queue:
     def touch(self, lane: Lane) -> None:
         """Something has changed on this lane, which its neighbours and partners feel too."""
         if self.waiters:
-            self._changed |= dict.fromkeys((lane, *lane.neighbours, *lane.partners))
+            self._changed |= dict.fromkeys(lane.around)
 
     def touch_key(self, key: str) -> None:
         for name in self._lines.routes_with_key(key):
@@ -181,6 +181,8 @@ class Queue:
         demand = waiter.demand
         if not demand.refuse_late or demand.retry or demand.start_within is None:
             return None
+        if offer and offer.loading.begins:  # refused for the load's time, no request would ever load it
+            return None
         if (start := now + (self.predicted_start(waiter, offer, now) or 0)) <= waiter.start_by:
             return None
         message = f"Its first token is predicted after {start - demand.arrived:.1f} s, over {demand.start_within:g} s."
@@ -190,7 +192,7 @@ class Queue:
     def _note_if_late(self, waiter: Waiter, now: float) -> None:
         if waiter.late or waiter.start_by == math.inf:
             return
-        if now + forecast.earliest_start(self.able_lanes(waiter.demand, now), waiter.demand) > waiter.start_by:
+        if now + forecast.earliest_start(self.able_lanes(waiter.demand, now), waiter.demand, now) > waiter.start_by:
             route = self._route_of(waiter.demand) if waiter.demand in self.waiters else None
             if route:
                 self._lines.remove(waiter)
@@ -224,13 +226,17 @@ class Queue:
                 obstacles[lane] = reason
             elif self.holds.held_here(lane, waiter):
                 obstacles[lane] = held[lane] = Reason(Code.HELD, lane.name, "held for an earlier request")
-            elif isinstance(verdict := self._consider(lane, waiter, tier.floor, now), Reason):
-                obstacles[lane] = awaited[lane] = verdict
             else:
-                obstacles.pop(lane, None)
-                offers.append(verdict)
-                if len(offers) >= ranking.ENOUGH_OFFERS and len(tier.lanes) > ranking.LARGE_ROUTE:
-                    break
+                verdict = self._consider(lane, waiter, tier.floor, now)
+                if lane.siblings and (reason := grouping.defer(lane, verdict, waiter, self._lines, now)):
+                    obstacles[lane] = reason
+                elif isinstance(verdict, Reason):
+                    obstacles[lane] = awaited[lane] = verdict
+                else:
+                    obstacles.pop(lane, None)
+                    offers.append(verdict)
+            if len(offers) >= ranking.ENOUGH_OFFERS and len(tier.lanes) > ranking.LARGE_ROUTE:
+                break
         if not offers:
             return Decision(None, obstacles, offers, awaited)
         best = ranking.best(offers, demand, waiter.start_by - now)
@@ -271,8 +277,8 @@ class Queue:
             self._hold_one(waiter, decision.awaited, now)
         else:
             self._let_lane_go(waiter)
-            held = not waiter.reasons or any(reason.code is Code.HELD for reason in waiter.reasons.values())
-            waiter.cause = Code.HELD if held else Code.LOADING
+            codes = {reason.code for reason in waiter.reasons.values()} or {Code.HELD}
+            waiter.cause = next((code for code in (Code.HELD, Code.RESIDENCY) if code in codes), Code.LOADING)
         return decision
 
     def _hold_one(self, waiter: Waiter, awaited: Mapping[Lane, Reason], now: float) -> None:
@@ -282,6 +288,8 @@ class Queue:
             self._let_lane_go(waiter)
             lane = min(awaited, key=lambda each: ranking.finish_after_waiting(each, awaited[each], waiter.demand, now))
         self.holds.take(waiter, lane, awaited[lane])
+        if awaited[lane].code is Code.RESIDENCY and waiter.start_by < math.inf and not waiter.late:
+            waiter.claim_place_of(())  # it has deferred to the loaded model for all the time that its target allows
 
     def _let_lane_go(self, waiter: Waiter) -> None:
         if lane := self.holds.let_go(waiter):

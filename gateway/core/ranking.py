@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gateway.core.lane import Lane
+from gateway.core.loading import is_resident
 from gateway.core.prefill import cached_tokens
 from gateway.core.route import Route
 from gateway.core.rules import Offer, unable
@@ -141,6 +142,8 @@ def best(offers: list[Offer], demand: Demand, time_to_start: float) -> Offer:
         lane = offer.lane
         unproven = lane.placement.spans_boards and not all(each.lane.profile.count for each in offers)
         seconds = (finish(offer, demand) + offer.price) * (UNPROVEN_PENALTY if unproven else 1)
+        if offer.loading.begins and not offer.steps[lane]:  # no model is loaded just to be measured
+            seconds += max(finish(each, demand) - each.ahead for each in offers)
         return offer.first_token_in > time_to_start, seconds, unproven, len(lane.leases)
 
     return min(offers, key=rank) if len(offers) > 1 else offers[0]
@@ -148,13 +151,21 @@ def best(offers: list[Offer], demand: Demand, time_to_start: float) -> Offer:
 
 def finish_after_waiting(lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
     """A rough time to finish on a lane that is busy now."""
-    prompt, load = lane.prompt_tokens(demand), lane.load(now)
-    predicted = lane.profile.curve.predict(max(load.batch, 1), load.context)
-    step = predicted[0] if predicted else UNKNOWN_STEP * max(load.batch, 1)
-    left = min((reply_length(lease.max_tokens) - lease.tokens_at(now) for lease in lane.leases), default=0)
-    wait = reason.retry_in or max(left, 16) * step
+    prompt = lane.prompt_tokens(demand)
     reading = lane.profile.prefill_seconds(prompt - cached_tokens(lane, demand, prompt)) or 0
-    return load.stall + wait + reading + reply_length(demand.max_tokens) * step
+    return _time_to_room(lane, reason, now) + reading + reply_length(demand.max_tokens) * likely_step(lane, now)
+
+
+def likely_step(lane: Lane, now: float) -> float:
+    """Seconds per token, under its present load."""
+    load = lane.load(now)
+    predicted = lane.profile.curve.predict(max(load.batch, 1), load.context)
+    return predicted.likely if predicted else UNKNOWN_STEP * max(load.batch, 1)
+
+
+def _time_to_room(lane: Lane, reason: Reason, now: float) -> float:
+    left = min((reply_length(lease.max_tokens) - lease.tokens_at(now) for lease in lane.leases), default=0)
+    return lane.load(now).stall + (reason.retry_in or max(left, 16) * likely_step(lane, now))
 
 
 def is_long_read(offer: Offer) -> bool:
@@ -173,12 +184,27 @@ def worth_waiting_for(
         if left > 0:
             message = f"free, but {lane.name} has this prompt cached and is waited for, {left:.1f} s at most"
             return lane, Reason(Code.CACHE, offer.lane.name, message, left)
+    for lane, reason in awaited.items() if offer.loading.begins else ():
+        left = _load_patience(offer, lane, reason, demand, now) - (now - waiting_since)
+        if (spare := start_by - now - offer.first_token_in) >= 0:
+            left = min(left, spare - START_MARGIN)
+        if left > 0:
+            message = f"free, but {lane.name} has the model loaded and is waited for, {left:.1f} s at most"
+            return lane, Reason(Code.RESIDENCY, offer.lane.name, message, left)
     for lane, reason in awaited.items():
         # An idle neighbour gets its first probe now. Under steady load it would never be idle again.
         never_measured = reason.code is Code.UNMEASURED and not lane.profile.count
         if never_measured and lane.probeable and lane.idle and lane in offer.lane.neighbours:
             return lane, None
     return None
+
+
+def _load_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
+    """How long a busy lane that has the model is worth waiting for instead of loading it: what the load would cost."""
+    if not is_resident(lane, now):
+        return 0
+    cost = offer.loading.seconds + offer.price
+    return cost if _time_to_room(lane, reason, now) < cost else 0
 
 
 def _cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:

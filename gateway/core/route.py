@@ -51,5 +51,5 @@ class Route:
     @cached_property
     def rivals(self) -> tuple[str, ...]:
         """The routes that want the same hardware, in order of name."""
-        near = {other for lane in self.all_lanes for other in (lane, *lane.neighbours, *lane.partners)}
+        near = {other for lane in self.all_lanes for other in lane.around}
         return tuple(sorted({name for lane in near for name in lane.routes}))

@@ -3,8 +3,9 @@
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from gateway.core import prefill
+from gateway.core import loading, prefill
 from gateway.core.lane import Lane, Load, pool_need
+from gateway.core.loading import READY, Loading
 from gateway.core.prefill import Read
 from gateway.core.reserves import DEFENCE_MARGIN, SPARE, first_reserve, reserve
 from gateway.core.speed.curve import Step
@@ -20,10 +21,11 @@ class Offer(NamedTuple):
     lane: Lane
     floor: float  # the one that it will protect: 0 when served below the floor
     read: Read
-    ahead: float  # seconds of prefill that the hardware has to finish first
+    ahead: float  # seconds of prefill and loading that the hardware has to finish first
     steps: dict[Lane, Step | None]  # with the request added: for this lane and each busy neighbour
     victims: tuple[Lease, ...] = ()  # it holds only once these have been paused
-    price: float = 0  # of that, in seconds
+    price: float = 0  # of that and of any eviction, in seconds
+    loading: Loading = READY
 
     @property
     def speed(self) -> float | None:
@@ -136,6 +138,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float, without: Cont
     load, prompt = scene.load(lane), lane.prompt_tokens(demand)
     if reason := _room(lane, scene, demand, prompt) or _sparsity(lane, load.batch, demand.choices):
         return reason
+    if isinstance(loads_first := loading.plan(lane, scene.leases, now), Reason):
+        return loads_first
     # Hardware that pausing would empty can be probed then.
     if not (without and scene.idle) and (reason := _doubt(lane, demand, prompt, floor, now)):
         return reason
@@ -148,7 +152,8 @@ def consider(lane: Lane, demand: Demand, floor: float, now: float, without: Cont
     loads = {lane: joined} | {other: scene.load(other) for other in scene.busy_neighbours}
     steps = {each: scene.step(each, loads) for each in loads}
     ahead = sum(each.stall for each in loads.values()) + lane.settling(now)
-    offer = Offer(lane, floor, prefill.plan_read(lane, demand, prompt, now), ahead, steps)
+    read, price = prefill.plan_read(lane, demand, prompt, now), loads_first.eviction or 0
+    offer = Offer(lane, floor, read, ahead + loads_first.seconds, steps, price=price, loading=loads_first)
     if scene.idle:
         return offer  # it is judged without margin, by rule 1
     return _speed(offer, loads) or _stall(offer, demand, scene, loads) or offer

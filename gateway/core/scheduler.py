@@ -117,7 +117,8 @@ class Scheduler:
 
     def progressed(self, grant: Grant, events: int, count: int | None, now: float) -> Sequence[Command] | None:
         """Token events have come, with the engine's running count if any. Usually there is no news, and then None."""
-        first = not grant.progress.events
+        if first := not grant.progress.events:
+            self.book.note_answer(grant, now)
         if not self.book.sampler.advance(grant.progress, events, count, now):
             return None
         if first and grant.lane.breaker.on_trial and not grant.demand.synthetic:

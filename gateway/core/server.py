@@ -1,9 +1,10 @@
 """A server: one engine address, as its watcher last reported it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gateway.core.residency import Residency
 from gateway.domain import Facts, State, same_model
 
 
@@ -27,6 +28,7 @@ class Traits(NamedTuple):
     keeps_prompts: bool = False  # a prompt stays cached after its slot has gone to another
     read_step: int = 2048  # prompt tokens that it reads before it notices that a client has left
     slices: bool = False  # it can be sent a prefix of a prompt's exact tokens
+    evicts_idle_first: bool = False  # to load a model, it never evicts one that is answering while another is idle
     may_continue: bool = False  # it can carry on from half an answer, if the model's template allows
 
 
@@ -43,6 +45,11 @@ class ServerReport(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Server:
     report: ServerReport
+    residency: Residency = field(default_factory=Residency)
+
+    def __post_init__(self) -> None:
+        if self.report.models:
+            self.residency.take_report(self.report.models, in_use=set())
 
     @property
     def id(self) -> int:

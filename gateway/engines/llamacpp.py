@@ -5,6 +5,7 @@ Only /props and /v1/models are probed: /slots waits for the running batch, and i
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from urllib.parse import quote
@@ -56,7 +57,8 @@ class LlamaCpp(Engine):
             except Fault as fault:
                 loaded = fault.kind in (Kind.TIMEOUT, Kind.BUSY, Kind.LOCAL)
         props = self._last_loaded.get(model) or _from_arguments(status.get("args") or [], router)
-        return self._facts(card, props, loaded and not props.get("is_sleeping"))
+        facts = self._facts(card, props, loaded and not props.get("is_sleeping"))
+        return replace(facts, max_loaded=positive(router.get("max_instances")))
 
     def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
         model, path, meta = card["id"], str(props.get("model_path") or ""), card.get("meta") or {}

@@ -33,6 +33,7 @@ class Ollama(Engine):
     truncates = True
     read_step = 512
     buffers_tools = True
+    evicts_idle_first = True
     unique_ids = False
     may_continue = True
 

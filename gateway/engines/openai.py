@@ -29,6 +29,7 @@ class Engine:
     keeps_prompts = False  # a prompt stays cached after its slot has gone to another
     read_step = 2048  # prompt tokens that it reads before it notices that a client has left
     slices = False  # it can be sent a prefix of a prompt's exact tokens
+    evicts_idle_first = False  # to load a model, it never evicts one that is answering while another is idle
     unique_ids = True
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true

@@ -200,6 +200,8 @@ class Driver:
     def ended(self, grant: Grant, outcome: Outcome) -> None:
         if isinstance(outcome, Failed) and grant.demand.purpose is not Purpose.CANARY:
             self.discovery.watcher_of(grant.lane).note_failure(outcome.kind, outcome.summary)
+        if not grant.lane.loaded:
+            self.discovery.watcher_of(grant.lane).check_soon()
         del self._held[grant]
         self.ledger.release(grant.lease)
         self._carry_out(self.scheduler.ended(grant, outcome, self._now()))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.core.lane import Lane
+from gateway.core.loading import room_of
 from gateway.core.reserves import reserve
 from gateway.core.route import Route
 from gateway.core.waiter import Waiter
@@ -69,6 +70,9 @@ def describe_lane(lane: Lane, routes: Mapping[str, Route], now: float) -> dict[s
         "context": lane.listed_context,
         "context_pool": lane.limits.context_pool,
         "loaded": lane.loaded,
+        "loads": lane.server.residency.loads[lane.model],
+        "load_seconds": lane.server.residency.measured_load(lane.model),
+        "max_loaded": room_of(lane),
         "writes": Api.CHAT not in lane.limits.lacks,
         "neighbours": [other.name for other in lane.neighbours],
         "routes": list(lane.routes),

@@ -1,0 +1,54 @@
+"""What has been learned about one server's loaded models: how many fit, and how long each takes to load."""
+
+from collections import Counter
+from collections.abc import Iterable, Set
+
+from gateway.domain import Facts
+
+ASSUMED_LOAD = 10  # seconds, for a model that has not been timed and does not tell its size
+ASSUMED_BYTES_PER_SECOND, SHORTEST_ASSUMED_LOAD = 500e6, 2
+LOAD_MEMORY = 3  # loads
+UNREPORTED_FOR = 6  # seconds, a little over those between health checks
+
+
+class Residency:
+    def __init__(self) -> None:
+        self.loaded: frozenset[str] = frozenset()  # as last reported
+        self.room_seen: int | None = None  # models; None until one load has been seen to evict another
+        self.loads: Counter[str] = Counter()  # by model, whoever caused them
+        self.swapped_at = 0.0  # when a request last began a load
+        self._reported = False
+        self._seconds: dict[str, float] = {}
+        self._unreported: dict[str, float] = {}  # models that have answered since, and when
+
+    def take_report(self, models: Iterable[Facts], in_use: Set[str]) -> None:
+        """`in_use` are the models that have leases."""
+        before, now = self.loaded, frozenset(facts.model for facts in models if facts.loaded)
+        gained, still_loading = now - before, (in_use | self._unreported.keys()) - before - now
+        if before - now and (gained or still_loading):
+            self.room_seen = len(now) + (not gained)
+        elif self.room_seen:
+            self.room_seen = max(self.room_seen, len(now))  # what seemed an eviction may have been an idle time-out
+        self.loads.update(gained if self._reported else ())
+        self.loaded, self._reported = now, True
+        self._unreported = {model: at for model, at in self._unreported.items() if model not in now}
+
+    def note_answer(self, model: str, now: float) -> None:
+        """It must be loaded now, though a short answer can end before the next report says so."""
+        if model not in self.loaded:
+            self._unreported = {model: now}
+
+    def has_just_answered(self, model: str, now: float) -> bool:
+        return model in self._unreported and now < self._unreported[model] + UNREPORTED_FOR
+
+    def note_load(self, model: str, seconds: float) -> None:
+        known = self._seconds.get(model, seconds)
+        self._seconds[model] = max(known + (seconds - known) / LOAD_MEMORY, 0)
+
+    def measured_load(self, model: str) -> float | None:
+        return self._seconds.get(model)
+
+    def load_seconds(self, facts: Facts) -> float:
+        if facts.model in self._seconds:
+            return self._seconds[facts.model]
+        return max(facts.size / ASSUMED_BYTES_PER_SECOND, SHORTEST_ASSUMED_LOAD) if facts.size else ASSUMED_LOAD
