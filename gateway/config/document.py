@@ -19,6 +19,7 @@ from gateway.config.mistakes import Mistake, Path
 MAX_DEPTH = 20
 MAX_NODES = 500_000  # anchors can multiply a small file without limit
 VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 NAMED_SECTIONS = ("hosts", "lanes", "routes", "keys")
 VERBATIM_KEYS = ("prompt", "require", "reply")  # templates and patterns, in which $ and braces mean something else
 TEXT_KEYS = ("key", "api_key", "agent_token", "model", "exclusive")
@@ -88,7 +89,9 @@ class Document:
             self.mistakes.append(Mistake(path, f"YAML tags such as !ENV and !secret are not supported; {fix}"))
         else:
             self._check_for_slips(text, path)
-        return self._expand(text, path)
+        expanded = self._expand(text, path)
+        is_plain = isinstance(node, ScalarNode) and not node.style
+        return _typed(expanded) if expanded and is_plain and _is_request_field(path) else expanded
 
     def _without_curly_quotes(self, node: Node, path: Path) -> str:
         """Reports them, and reads on without them so that one mistake does not look like several."""
@@ -198,6 +201,22 @@ class Document:
         # No variable can hold a list or a mapping, so offline these must fail as they would when served.
         is_structure = not path or path[-1] in ("routes", "keys") or path[:-1] == ("keys",)
         return f"${{{unset[0]}}}" if is_structure or path[-1] in TEXT_KEYS or is_name else None
+
+
+def _is_request_field(path: Path) -> bool:
+    match path:
+        case ("routes", _, "defaults" | "overrides", _, *_) | ("other_models", "defaults" | "overrides", _, *_):
+            return True
+    return False
+
+
+def _typed(text: str) -> Any:
+    """A request's fields have no model to convert them, so there an unquoted number or boolean is taken as one."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if not NUMBER.fullmatch(text):
+        return text
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
 def _lifts_restriction(name: str, null: Node) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from gateway.config import slips
 from gateway.config.fields import (
@@ -34,6 +34,9 @@ FORMAT_VERSION = 1
 HASH_PREFIX = slips.HASH_PREFIX
 # What `echo -n "$UNSET" | sha256sum` prints, and the same without -n.
 HASHES_OF_NOTHING = [HASH_PREFIX + hashlib.sha256(nothing).hexdigest() for nothing in (b"", b"\n")]
+
+LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+CLIENTS_OWN_FIELDS = ("model", "messages", "input", "prompt", "n", "stream", "stream_options", "timings_per_token")
 
 PauseName = Literal["auto", "never"]
 
@@ -191,13 +194,9 @@ class Step(Section):
     """The longest answer."""
 
 
-class Route(Section):
-    lanes: list[Name] = []
-    """Lanes that may serve it, as equals."""
-    fallback: list[Name] = []
-    """Used only when none of `lanes` is able; never because they are busy."""
-    aliases: list[Name] = []
-    """Other model names for this route."""
+class Terms(Section):
+    """What a route's lanes serve its requests on."""
+
     floor: Floor = 0
     """The least decode speed, in tokens/s."""
     below_floor: Literal["serve", "refuse"] = "serve"
@@ -214,6 +213,31 @@ class Route(Section):
     """With `never`, an answer is not paused once it has begun."""
     continuation: Literal["same-model", "any", "never"] = "same-model"
     """Which of `lanes` may finish a broken stream."""
+    defaults: dict[str, JsonValue] = {}
+    """Request fields, where the client gave none."""
+    overrides: dict[str, JsonValue] = {}
+    """Request fields, whatever the client gave."""
+    max_tokens: Tokens | None = None
+    """A ceiling on the tokens written, on every API."""
+
+    @field_validator("defaults", "overrides")
+    @classmethod
+    def _settable(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if name := next((name for name in CLIENTS_OWN_FIELDS if name in fields), None):
+            raise ValueError(f"`{name}` is the client's to choose, as it reads the reply by it; remove it")
+        for name in LIMIT_FIELDS:
+            if type(limit := fields.get(name, 1)) is not int or limit < 1:
+                raise ValueError(f"`{name}` must be a whole number of tokens, 1 or more")
+        return fields
+
+
+class Route(Terms):
+    lanes: list[Name] = []
+    """Lanes that may serve it, as equals."""
+    fallback: list[Name] = []
+    """Used only when none of `lanes` is able; never because they are busy."""
+    aliases: list[Name] = []
+    """Other model names for this route."""
     dispatch: Dispatch | None = None
     """Instead of `lanes`: a small model picks another route."""
     steps: list[Step] = []
@@ -309,6 +333,8 @@ class Config(Section):
     """Each is one model on one engine process."""
     routes: dict[Name, Route] = {}
     """Model names that clients ask for. Absent: every model under its own name."""
+    other_models: Terms | None = None
+    """Also offer, on these terms, every model that no route names."""
     timeouts: Timeouts = Timeouts()
     """In seconds, or with a unit, such as 2m."""
     limits: Limits = Limits()

@@ -13,12 +13,12 @@ from pydantic import ValidationError
 from gateway.config.document import VARIABLE
 from gateway.config.fields import gpu_indices, host_of
 from gateway.config.mistakes import Mistake, Path, suggest
-from gateway.config.models import Key
+from gateway.config.models import Key, Terms
 from gateway.config.templates import placeholders
 
 Entries = dict[str, dict[str, Any]]
 
-NEED_LANES = {"fallback", "floor", "below_floor", "max_wait", "continuation", "start_within", "late", "pause"}
+NEED_LANES = {"fallback", *Terms.model_fields} - {"priority"}
 
 
 def check_references(data: dict[str, Any]) -> Iterator[Mistake]:
@@ -35,7 +35,7 @@ def check_references(data: dict[str, Any]) -> Iterator[Mistake]:
         yield from _check_placeholders(name, route)
     yield from _check_cycles(routes)
     yield from _check_aliases(routes)
-    yield from _check_keys(keys, routes)
+    yield from _check_keys(keys, {} if "other_models" in data else routes)  # a key may name a discovered model
 
 
 def _entries(section: Any) -> Entries:

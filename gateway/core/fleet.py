@@ -1,7 +1,7 @@
 """The servers, lanes and routes, built from the config and from what the servers list."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 from gateway.config import models
 from gateway.core.device import GpuFaults, hosts_of
@@ -53,7 +53,12 @@ class Fleet:
 
     def undiscovered(self) -> list[Lane]:
         """Lanes whose server may yet list models that become routes."""
-        return [] if self.config.routes else [lane for lane in self.lanes.values() if not lane.model]
+        return [lane for lane in self.lanes.values() if not (lane.model or lane.routes)] if self._offers_models else []
+
+    @property
+    def _offers_models(self) -> bool:
+        """Under their own names."""
+        return self.config.other_models is not None or not self.config.routes
 
     @property
     def has_finished_lanes(self) -> bool:
@@ -194,7 +199,11 @@ class Fleet:
             return tuple(dict.fromkeys(lane for lanes in found for lane in lanes))
 
         routes = [Route(name, r, lanes_of(r.lanes), lanes_of(r.fallback)) for name, r in self.config.routes.items()]
-        routes = routes or list(_routes_by_model(self.lanes.values()))
+        if self._offers_models:
+            named = {lane for route in routes for lane in route.all_lanes}
+            taken = {name for route in routes for name in (route.name, *route.settings.aliases)}
+            others = (lane for lane in self.lanes.values() if lane not in named)
+            routes += _routes_by_model(others, self.config.other_models or models.Terms(), taken)
         self.routes = {route.name: route for route in routes}
         self.names = {alias: route.name for route in routes for alias in route.settings.aliases}
         self.names |= {name: name for name in self.routes}
@@ -219,13 +228,14 @@ def _name_groups(routes: dict[str, Route]) -> None:
             found += [routes[name] for name in route.rivals if not routes[name].group and routes[name] not in found]
 
 
-def _routes_by_model(lanes: Iterable[Lane]) -> Iterator[Route]:
-    """With no `routes`, the lanes of one model are one route, under every spelling that the servers use."""
+def _routes_by_model(lanes: Iterable[Lane], terms: models.Terms, taken: Container[str]) -> Iterator[Route]:
+    """The lanes of one model are one route, under every spelling that the servers use and no route has `taken`."""
     groups: defaultdict[str, list[Lane]] = defaultdict(list)
     for lane in lanes:
         if lane.model:
             groups[lane.model_name].append(lane)
     for group in groups.values():
         names = [name for lane in group for name in (lane.settings.model or lane.model, lane.model)]
-        aliases = dict.fromkeys([*names, *(name.removesuffix(":latest") for name in names)])
-        yield Route(names[0], DEFAULT_SETTINGS.model_copy(update={"aliases": list(aliases)[1:]}), tuple(group))
+        spellings = dict.fromkeys([*names, *(name.removesuffix(":latest") for name in names)])
+        if free := [name for name in spellings if name not in taken]:
+            yield Route(free[0], DEFAULT_SETTINGS.model_copy(update=dict(terms) | {"aliases": free[1:]}), tuple(group))

@@ -36,7 +36,7 @@ async def models(request: AnyRequest) -> dict[str, Any]:
     gateway = gateway_of(request)
     fleet, names = gateway.driver.fleet, _allowed_names(request)
     # The other spellings of a discovered model would only be clutter.
-    listed = [name for name in names if fleet.config.routes or fleet.names[name] == name]
+    listed = [name for name in names if fleet.names[name] in fleet.config.routes or fleet.names[name] == name]
     return {"object": "list", "data": [_card(gateway, name, fleet.names[name]) for name in sorted(listed)]}
 
 

@@ -1,6 +1,7 @@
 """What the relay needs to know of a client's request, whatever its API."""
 
-from typing import Any, ClassVar, NamedTuple
+from copy import copy
+from typing import Any, ClassVar, NamedTuple, Self
 
 from gateway.domain import NO_USAGE, Api, Refusal, Usage
 from gateway.protocols.chunks import Fields, read_object, read_usage
@@ -61,6 +62,15 @@ class Request:
     def _read(self, data: bytes) -> None:
         """Sets the attributes above, and adds the prompt to `text`."""
         raise NotImplementedError
+
+    def with_fields(self, fields: Body) -> Self:
+        """The same client's request, with other settings. It keeps the `writer`, which may have begun the reply."""
+        changed = copy(self)
+        data = encode(self.body | fields)
+        changed.body, changed.text = read_body(data), Text()
+        changed._read(data)
+        changed.writer = self.writer
+        return changed
 
     def for_lane(self, model: str, stream: bool) -> Body:
         """A new body. `stream` may differ from the client's wish only for a `plain_stream`."""

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import time
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from gateway.core.route import DEFAULT_SETTINGS, Route
@@ -15,6 +16,8 @@ from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
 from gateway.relay.lanes import serve_on_lanes
+from gateway.relay.offload import off_loop_if_large
+from gateway.relay.settings import apply, changes_requests
 from gateway.relay.steps import Steps
 from gateway.runtime.driver import Driver
 
@@ -58,6 +61,9 @@ class Relay:
             raise Refusal(404, "model_not_found", f"The route `{name}` has been removed.", param="model")
         if route.settings.dispatch or route.settings.steps:
             return await self._serve_on_routes(call, request, route, sink, part)
+        if changes_requests(route.settings):
+            size = sum(map(len, request.text.pieces))
+            request = await off_loop_if_large(size, partial(apply, route.settings, request))
         if request.api is Api.COUNT_TOKENS:
             await count_tokens(self._driver, call, request, name, sink)
             return ""

@@ -41,6 +41,7 @@ GAUGES: dict[str, tuple[str, Reading]] = {
     "streams": ("Leases on the lane, of all replicas", _lanes(lambda lane: len(lane["streams"]))),
     "lane.slots": ("Requests that the lane takes at once", _lanes(lambda lane: lane["slots"])),
     "lane.state": ("1 for the state that the lane is in", _states),
+    "lane.loaded": ("Whether its model is loaded", _lanes(lambda lane: lane["loaded"])),
     "lane.speed": ("Tokens a second for one stream alone", _lanes(lambda lane: lane["speed"]["decode"])),
     "lane.pause_price": ("The share of its work that a paused request loses", _lanes(lambda lane: lane["pause_price"])),
     "lane.joules_per_token": ("GPU energy for each token written", _lanes(lambda lane: lane["joules_per_token"])),

@@ -70,6 +70,8 @@ class Metrics:
         meter.create_observable_counter("pacelane.config.reloads", [reloads], "", "Changes of config that were applied")
         dropped = partial(self._read, lambda status: [(status["process"]["records_dropped"], {})])
         meter.create_observable_counter("pacelane.records.dropped", [dropped], "", "Records that the output lost")
+        loads = partial(self._read, lambda status: [(n["loads"], {"lane": n["name"]}) for n in status["lanes"]])
+        meter.create_observable_counter("pacelane.model.loads", [loads], "", "Times that the lane's model was loaded")
         for name, (description, read) in GAUGES.items():
             meter.create_observable_gauge(f"pacelane.{name}", [partial(self._read, read)], "", description)
 

@@ -1,0 +1,45 @@
+"""Applies a route's `defaults`, `overrides` and `max_tokens` to a request."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from gateway.config.models import LIMIT_FIELDS, Route
+from gateway.protocols.fields import Body, field
+from gateway.protocols.request import Request
+
+
+def changes_requests(route: Route) -> bool:
+    return bool(route.defaults or route.overrides or route.max_tokens)
+
+
+def apply(route: Route, request: Request) -> Request:
+    """Raises a Refusal if the result is not a valid request."""
+    names = [name for name in {**route.defaults, **route.overrides} if name not in LIMIT_FIELDS]
+    given = {name: field(request.body, name) for name in names}
+    merged = _merge(_merge(route.defaults, given), route.overrides)
+    changed: Body = {name: merged[name] for name in names}
+    if request.limit_fields and (limit := _limit(route, request.max_tokens)):
+        # An engine may go by any of the names that it is sent.
+        usual, *others = request.limit_fields
+        changed |= dict.fromkeys([usual, *(name for name in others if name in request.body)], limit)
+    return request.with_fields(changed)
+
+
+def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged field by field. A null counts as not given."""
+    merged = dict(lower)
+    for name, value in upper.items():
+        if isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = _merge(merged[name], value)
+        elif value is not None:
+            merged[name] = value
+    return merged
+
+
+def _limit(route: Route, asked: int | None) -> int | None:
+    """A token limit means the same under any API's name for it."""
+    default, override = (
+        next((cast(int, fields[name]) for name in LIMIT_FIELDS if name in fields), None)
+        for fields in (route.defaults, route.overrides)
+    )
+    return min(filter(None, (override or asked or default, route.max_tokens)), default=None)
