@@ -22,8 +22,9 @@ from gateway.engines.vllm import Vllm
 log = logging.getLogger("pacelane")
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (LlamaCpp, Ollama, Vllm, Engine)}
-# By `owned_by`. koboldcpp and TabbyAPI imitate the pages by which Ollama and llama.cpp are otherwise known.
-OWNERS = {"llamacpp": LlamaCpp, "vllm": Vllm, "llama-swap": Engine, "koboldcpp": Engine, "tabbyAPI": Engine}
+# By `owned_by`. koboldcpp, TabbyAPI and Pacelane have pages by which Ollama and llama.cpp are otherwise known.
+OWNERS: dict[str, type[Engine]] = {"llamacpp": LlamaCpp, "vllm": Vllm}
+OWNERS |= dict.fromkeys(("llama-swap", "koboldcpp", "tabbyAPI", "pacelane"), Engine)
 FAILING_TO_BE_DOWN = 1.5  # seconds for which checks must get errors, since going down refuses the whole queue
 INTERVAL, INTERVAL_WHEN_OUT = 5, 0.5  # seconds between health checks
 

@@ -8,7 +8,7 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, ValidationException
 
 from gateway.domain import Refusal, invalid
-from gateway.http import admin, dashboard, inference, pages
+from gateway.http import admin, dashboard, inference, ollama_pages, pages
 from gateway.http.asgi import App, Receive, Send, path_as_sent
 from gateway.http.client import id_headers, retry_headers
 from gateway.http.connection import ClientConnection, connection_of
@@ -16,6 +16,7 @@ from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest
 from gateway.http.upload import Upload
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.ollama.replies import error_of
 from gateway.protocols.stream import openai_error
 from gateway.relay.errors import without_frames
 
@@ -38,7 +39,7 @@ class ReloadableCors(CORSConfig):
 
 def create_app(gateway: Gateway) -> App:
     litestar = Litestar(
-        [*inference.routes(gateway), *pages.ROUTES, *dashboard.ROUTES, admin.router],
+        [*inference.routes(gateway), *pages.ROUTES, *dashboard.ROUTES, admin.router, ollama_pages.router],
         state=State({"gateway": gateway}),
         cors_config=ReloadableCors(gateway),
         exception_handlers={Refusal: _refused, ValidationException: _bad_parameter, HTTPException: _not_served},
@@ -79,7 +80,12 @@ def _with_own_headers(send: Send, connection: ClientConnection, method: str) -> 
 def _refused(request: AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
     without_frames(refusal)
     headers = id_headers(inference.new_request_id(), path_as_sent(request.scope)) | retry_headers(refusal)
-    return Response(openai_error(refusal), status_code=refusal.status, headers=headers)
+    body = openai_error(refusal)
+    return Response(
+        error_of(body) if path_as_sent(request.scope).startswith("/api/") else body,
+        status_code=refusal.status,
+        headers=headers,
+    )
 
 
 def _bad_parameter(request: AnyRequest, error: ValidationException) -> Response[dict[str, Any]]:

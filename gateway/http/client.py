@@ -4,7 +4,7 @@ import asyncio
 import math
 import string
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 import msgspec
@@ -29,9 +29,12 @@ SAFE_IN_HEADERS = string.punctuation + " "
 class Client:
     """The relay's `Sink` for an HTTP client. `ClientConnection` sees to it that `send` never waits."""
 
+    stream_headers: Sequence[tuple[bytes, bytes]] = EVENTS
+
     def __init__(self, send: Send, connection: ClientConnection, ids: dict[str, str], max_buffer: int) -> None:
         self.headers = ids  # an empty value is left out
         self.request: Request | None = None  # once the request has been read
+        self.needs_lane = True  # False for a request that the gateway answers itself
         self._send = send
         self._connection = connection
         self._max_buffer = max_buffer
@@ -47,7 +50,8 @@ class Client:
     async def write(self, data: bytes) -> None:
         if not self._streaming:
             self._streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": EVENTS + _encoded(self.headers)})
+            headers = [*self.stream_headers, *_encoded(self.headers)]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         elif (unsent := self._connection.unsent_bytes) > self._max_buffer:
             message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
             raise Refusal(408, "client_too_slow", message)
@@ -67,7 +71,7 @@ class Client:
             await self._send({"type": "http.response.body", "body": last})
             return
         streams = status == 200 and self.request and self.request.stream
-        headers = EVENTS if streams else [*JSON, (b"content-length", b"%d" % len(last))]
+        headers = [*self.stream_headers] if streams else [*JSON, (b"content-length", b"%d" % len(last))]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
         await self._send({"type": "http.response.body", "body": last})
 

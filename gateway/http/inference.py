@@ -4,19 +4,23 @@ import asyncio
 import logging
 import secrets
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from litestar import asgi
 from litestar.exceptions import MethodNotAllowedException
 from litestar.handlers import ASGIRouteHandler
 
-from gateway.domain import Refusal
+from gateway.domain import Api, Refusal
 from gateway.http.asgi import Receive, Send
 from gateway.http.body import HeldBody
 from gateway.http.client import Client, id_headers
 from gateway.http.connection import connection_of
 from gateway.http.gateway import Gateway
+from gateway.http.ollama_client import OllamaClient
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.ollama.requests import TRANSLATORS
 from gateway.protocols.request import Request
 from gateway.relay.call import Call
 from gateway.relay.errors import without_frames
@@ -30,27 +34,34 @@ def new_request_id() -> str:
 
 
 def routes(gateway: Gateway) -> list[ASGIRouteHandler]:
-    return [_route(gateway, f"/v1/{name}", api) for name, api in PROTOCOLS.items()]
+    own = [_route(gateway, f"/v1/{name}", api) for name, api in PROTOCOLS.items()]
+    ollama = {name: PROTOCOLS[Api.EMBEDDINGS if name.startswith("embed") else Api.CHAT] for name in TRANSLATORS}
+    return own + [_route(gateway, f"/api/{name}", api, name) for name, api in ollama.items()]
 
 
-def _route(gateway: Gateway, path: str, api: type[Request]) -> ASGIRouteHandler:
+def _route(gateway: Gateway, path: str, api: type[Request], ollama: str = "") -> ASGIRouteHandler:
+    """`ollama` names an endpoint of Ollama's own API, whose requests are translated for `api`."""
+
     @asgi(path, copy_scope=False)
     async def handler(scope: Any, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
             raise MethodNotAllowedException
-        await _serve(gateway, api, scope, receive, send)
+        await _serve(gateway, api, ollama, scope, receive, send)
 
     return handler
 
 
-async def _serve(gateway: Gateway, api: type[Request], scope: Any, receive: Receive, send: Send) -> None:
+async def _serve(gateway: Gateway, api: type[Request], ollama: str, scope: Any, receive: Receive, send: Send) -> None:
     """The key is checked here and not by a guard, so that a refusal gets a record and its API's shape."""
     connection = connection_of(scope)
     headers = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
     record = Record(new_request_id(), api.api)
     call = Call(record, gateway.spans.begin(record, headers))
     ids = id_headers(record.id, f"/v1/{api.api}")
-    client = Client(send, connection, ids, gateway.config.limits.max_buffer_bytes)
+    client = (OllamaClient if ollama else Client)(send, connection, ids, gateway.config.limits.max_buffer_bytes)
+    parse: Callable[[bytes], Request] = api
+    if isinstance(client, OllamaClient):
+        parse = partial(client.read, ollama, gateway.driver.fleet.names)
     task, body, refusal = asyncio.current_task(), HeldBody(), None
     assert task
     connection.on_lost = cancel = task.cancel
@@ -60,11 +71,12 @@ async def _serve(gateway: Gateway, api: type[Request], scope: Any, receive: Rece
         if gateway.stopping or connection.transport.is_closing():
             raise _shutting_down()
         body = await gateway.bodies.read(receive, headers, gateway.config, connection.body_has_come)
-        client.request = request = await gateway.bodies.parse(body, api, gateway.config)
-        record.stream = request.stream
+        client.request = request = await gateway.bodies.parse(body, parse, gateway.config)
+        record.api, record.stream = request.api, request.stream
         route, suffix = await gateway.relay.resolve(call, request.model)
         call.read_terms(headers, request.body, suffix)
-        await gateway.relay.serve(call, request, route.name, client)
+        if client.needs_lane:
+            await gateway.relay.serve(call, request, route.name, client)
         await client.finish()
     except Refusal as error:
         refusal = without_frames(error)

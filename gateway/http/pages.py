@@ -34,39 +34,47 @@ async def metrics(request: AnyRequest) -> Response[bytes]:
 @get("/v1/models", guards=[any_key])
 async def models(request: AnyRequest) -> dict[str, Any]:
     gateway = gateway_of(request)
-    fleet, names = gateway.driver.fleet, _allowed_names(request)
-    # The other spellings of a discovered model would only be clutter.
-    listed = [name for name in names if fleet.names[name] in fleet.config.routes or fleet.names[name] == name]
-    return {"object": "list", "data": [_card(gateway, name, fleet.names[name]) for name in sorted(listed)]}
+    routes = gateway.driver.fleet.names
+    return {"object": "list", "data": [_card(gateway, name, routes[name]) for name in listed_names(request)]}
 
 
 @get("/v1/models/{name:path}", guards=[any_key])
 async def model(request: AnyRequest) -> dict[str, Any]:
-    gateway, names = gateway_of(request), _allowed_names(request)
+    gateway, names = gateway_of(request), allowed_names(request)
     asked = path_as_sent(request.scope).removeprefix("/v1/models/")
     name, _ = split_suffix(asked, names)
     if name not in names:
-        raise Refusal(404, "model_not_found", f"There is no model `{asked[:100]}`. See /v1/models.", param="model")
+        raise no_such_model(asked)
     return _card(gateway, asked, gateway.driver.fleet.names[name])
 
 
 ROUTES = (healthz, readyz, metrics, models, model)
 
 
-def _allowed_names(request: AnyRequest) -> set[str]:
+def no_such_model(name: str) -> Refusal:
+    return Refusal(404, "model_not_found", f"There is no model `{name[:100]}`. See /v1/models.", param="model")
+
+
+def listed_names(request: AnyRequest) -> list[str]:
+    """The other spellings of a discovered model would only be clutter."""
+    fleet = gateway_of(request).driver.fleet
+    return sorted(n for n in allowed_names(request) if fleet.names[n] in fleet.config.routes or fleet.names[n] == n)
+
+
+def allowed_names(request: AnyRequest) -> set[str]:
     names = gateway_of(request).driver.fleet.names
     return {name for name, route in names.items() if may_use(request.auth, route, names)}
 
 
 def _card(gateway: Gateway, name: str, route: str) -> dict[str, Any]:
-    context = _context(gateway.driver.fleet, route)
+    context = context_of(gateway.driver.fleet, route)
     card = {"id": name, "object": "model", "created": int(gateway.started_at), "owned_by": "pacelane"}
     return card | {"context_length": context, "max_model_len": context}  # clients look under one or the other
 
 
-def _context(fleet: Fleet, name: str) -> int | None:
+def context_of(fleet: Fleet, name: str) -> int | None:
     """The longest prompt that the route is sure to take."""
     route = fleet.routes[name]
     if parts := route.settings.parts(asked=False):
-        return min(filter(None, (_context(fleet, part) for part in parts)), default=None)
+        return min(filter(None, (context_of(fleet, part) for part in parts)), default=None)
     return max(filter(None, (lane.listed_context for lane in route.all_lanes)), default=None)
