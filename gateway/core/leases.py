@@ -118,7 +118,8 @@ class LeaseBook:
             lease.slice_tokens = prefill.slice_at(read / seconds)
             if done < 2 * read:  # a deeper slice says nothing of a prompt of its size
                 lane.profile.add_prefill(read, seconds)
-        per_token = (lane.profile.prefill_seconds(total) or 0) / total * lane.profile.stall_factor
+        per_token = max((lane.profile.prefill_seconds(total) or 0) / total, prefill.SLICE_SECONDS / lease.slice_tokens)
+        per_token *= lane.profile.stall_factor
         lease.prompt_tokens, lease.uncached = total, max(total - done, 1)
         lease.stall, lease.whole_stall = lease.uncached * per_token, total * per_token
         lease.read_from = now - lease.admitted_at

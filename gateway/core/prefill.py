@@ -30,7 +30,10 @@ class Read(NamedTuple):
 def plan_read(lane: Lane, demand: Demand, tokens: int, now: float) -> Read:
     uncached = max(tokens - cached_tokens(lane, demand, tokens), 1)
     seconds, factor = lane.profile.prefill_seconds(uncached), lane.profile.stall_factor
+    if seconds is not None and (resume := demand.resume) and resume.lane == lane.id and resume.slice_tokens:
+        seconds = max(seconds, uncached * SLICE_SECONDS / resume.slice_tokens)  # as slow as its last slices
     whole = (seconds if uncached == tokens else lane.profile.prefill_seconds(tokens)) or 0
+    whole = max(whole, seconds or 0)
     step = whole * min(lane.server.engine.read_step / max(tokens, 1), 1)
     too_long = uncached > 2 * FIRST_SLICE if seconds is None else min(step, seconds) > LONG_STEP
     sliced = too_long and _can_slice(lane, demand) and _others_may_be_urgent(lane, demand)

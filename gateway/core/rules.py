@@ -9,9 +9,10 @@ from gateway.core.loading import READY, Loading
 from gateway.core.prefill import Read
 from gateway.core.reserves import DEFENCE_MARGIN, SPARE, first_reserve, reserve
 from gateway.core.speed.curve import Step
-from gateway.domain import Code, Demand, Lease, Reason, State
+from gateway.domain import Code, Demand, Lease, Priority, Reason, State
 
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
+SLOW_STEP = 0.15  # seconds; a slice takes about two of the engine's steps
 LEAST_RETRY, LONGEST_RETRY = 0.005, 0.25  # seconds between looks at a growing reserve
 
 
@@ -228,6 +229,8 @@ def _stall(offer: Offer, demand: Demand, scene: Scene, loads: dict[Lane, Load]) 
     if read.sliced and not (demand.floor or demand.start_within) and _is_slicing(scene, loads):
         # The engine would read both slices in one step, and take twice as long to stop.
         return Reason(Code.STALL, name, "another long prompt is being read in slices", LONGEST_RETRY)
+    if read.sliced and demand.priority is Priority.LOW and _only_slow_streams(scene, offer.lane):
+        return Reason(Code.STALL, name, "each slice would also wait for the slow steps of a stream", LONGEST_RETRY)
     for lane, load in loads.items():
         if not load.floor or (step := offer.steps[lane]) is None:
             continue
@@ -250,6 +253,17 @@ def _stall(offer: Offer, demand: Demand, scene: Scene, loads: dict[Lane, Load]) 
 
 def _is_slicing(scene: Scene, lanes: Iterable[Lane]) -> bool:
     return any(lease.sliced and lease.reading(scene.now) for lane in lanes for lease in scene.leases(lane))
+
+
+def _only_slow_streams(scene: Scene, lane: Lane) -> bool:
+    """As on a CPU, deep in a long context. A stream counts as slow until it has shown otherwise."""
+
+    def is_slow(lease: Lease) -> bool:
+        if lease.floor or not lease.watched:
+            return False
+        return lease.first_at is None or (lease.tokens - 1) * SLOW_STEP <= scene.now - lease.first_at
+
+    return bool(leases := scene.leases(lane)) and all(map(is_slow, leases))
 
 
 def _freezes_a_stream(offer: Offer, demand: Demand, scene: Scene, lane: Lane, step: float) -> Reason | None:

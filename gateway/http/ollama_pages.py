@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from litestar import Router, get, post, route
+from litestar.params import JSONBody
 from msgspec import Struct
 
 from gateway.core.fleet import Fleet
@@ -53,7 +54,7 @@ async def running(request: AnyRequest) -> Json:
 
 
 @post("/show", status_code=200, request_max_body_size=2**16)
-async def show(request: AnyRequest, data: Show) -> Json:
+async def show(request: AnyRequest, data: JSONBody[Show]) -> Json:
     gateway, names = gateway_of(request), allowed_names(request)
     fleet, name = gateway.driver.fleet, route_name(data.model or data.name, names)
     if name not in names:

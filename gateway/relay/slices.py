@@ -53,8 +53,8 @@ async def _read_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bo
         done = done * len(tokens) // max(lease.prompt_tokens, 1)
     first = True
     while size := held.slice_tokens:
-        end = math.ceil((done + size) / TILE) * TILE
-        if end + TILE > len(tokens):  # the request itself is left at least a tile to read
+        end = min(math.ceil((done + size) / TILE), len(tokens) // TILE - 1) * TILE  # a tile is left for the request
+        if end < done + TILE:
             break
         before, done, began = done, end, time.monotonic()
         read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token) or size

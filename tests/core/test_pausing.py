@@ -313,5 +313,7 @@ def test_batch_prompts_are_sliced_one_at_a_time_so_that_a_step_stays_short():
     world = World(engine(prefill=200, slots=4, slices=True, read_step=2048))
     first, second = world.ask(prompt=2000, **BATCH), world.ask(prompt=2000, **BATCH)
     assert second.cause is Code.STALL
-    world.write(first, 1)
+    world.write(first, 4, seconds=1)
+    assert second.cause is Code.STALL  # nor beside a stream whose every step would hold a slice up
+    world.write(first, 40, seconds=1)
     assert second.lane == "a"
