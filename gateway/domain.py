@@ -160,6 +160,7 @@ class Resume(NamedTuple):
     paused_at: float
     read: int = 0  # tokens that were in that cache then, by estimate
     first_at: float | None = None  # when the answer's first token came, if it has
+    was_writing: bool = False  # when it was last paused
     slice_tokens: int = 0  # the size that its slices had come to
     written: int = 0  # tokens, over all attempts
     checked: str = ""  # the id of the lane that wrote the last of them, which is known to go on from there

@@ -230,7 +230,7 @@ def _left_in_cache(grant: Grant, outcome: Outcome, now: float) -> CacheChange | 
         return CacheChange(lease.lane, prompt.prefixes, prompt.length, tokens=tokens)
     if not isinstance(outcome, Paused):
         return None
-    share = pausing.share_read(lease, now)
+    share = pausing.share_read(grant, now)
     prefixes = tuple((end, digest) for end, digest in prompt.prefixes if end <= share * prompt.length)
     return CacheChange(lease.lane, prefixes, prompt.length, tokens=round(share * lease.prompt_tokens))
 

@@ -149,13 +149,16 @@ def _can_sit_out(stream: Lease, lane: Lane, demand: Demand, own_read: float, now
     return reserve(stream, stream.step, now) > own_read + writing + price(stream, now) + SPARE + DEFENCE_MARGIN
 
 
-def share_read(lease: Lease, now: float) -> float:
+def share_read(grant: Grant, now: float) -> float:
     """How much of its prompt the lane has: by its last slice, or else by the time that it has had."""
-    known = 1 - lease.uncached / max(lease.prompt_tokens, 1)
+    lease, resume = grant.lease, grant.demand.resume
+    planned = 1 - lease.uncached / max(lease.prompt_tokens, 1)
     if lease.sliced or not lease.whole_stall:
-        return known
-    # An overdue read may only be slow. Were it taken to have lost its cache, a slice would then cut that short.
-    return max(1 - lease.stall_left(now) / lease.whole_stall, known)
+        return planned
+    by_time = max(1 - lease.stall_left(now) / lease.whole_stall, 0)
+    # An overdue read has probably missed the cache. One that has only just written there is more likely slow, and a
+    # slice from further back would cut its cache short.
+    return max(by_time, planned) if resume and resume.was_writing else by_time
 
 
 def resume_after(grant: Grant, now: float) -> Resume:
@@ -163,12 +166,13 @@ def resume_after(grant: Grant, now: float) -> Resume:
     lease, progress = grant.lease, grant.progress
     before = grant.demand.resume or Resume(lease.lane, now)
     written = round(progress.tokens)
-    read = lease.prompt_tokens + written if progress.events else round(lease.prompt_tokens * share_read(lease, now))
+    read = lease.prompt_tokens + written if progress.events else round(lease.prompt_tokens * share_read(grant, now))
     waited = lease.admitted_at - (before.paused_at if grant.demand.resume else grant.demand.arrived)
     return Resume(
         lane=lease.lane,
         paused_at=now,
         read=read,
+        was_writing=bool(progress.events),
         slice_tokens=lease.slice_tokens,
         first_at=progress.first_at if before.first_at is None and progress.events else before.first_at,
         written=before.written + written,

@@ -317,3 +317,15 @@ def test_batch_prompts_are_sliced_one_at_a_time_so_that_a_step_stays_short():
     assert second.cause is Code.STALL  # nor beside a stream whose every step would hold a slice up
     world.write(first, 40, seconds=1)
     assert second.lane == "a"
+
+
+def test_an_overdue_resume_is_taken_to_be_slow_once_and_then_to_have_missed_the_cache():
+    world = World(engine(read_step=100))
+    batch, believed = world.write(world.ask(prompt=9000, **BATCH), 5), []
+    for _ in range(3):
+        person = world.ask()
+        world.pause(batch)
+        believed.append(batch.demand.resume.read)
+        world.finish(person)
+        world.wait(0.9)
+    assert believed == pytest.approx([9000, 9000, 900], abs=150)
