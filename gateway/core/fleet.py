@@ -200,9 +200,9 @@ class Fleet:
 
         routes = [Route(name, r, lanes_of(r.lanes), lanes_of(r.fallback)) for name, r in self.config.routes.items()]
         if self._offers_models:
-            named = {lane for route in routes for lane in route.all_lanes}
+            named = {lane.model_name for route in routes for lane in route.all_lanes}
             taken = {name for route in routes for name in (route.name, *route.settings.aliases)}
-            others = (lane for lane in self.lanes.values() if lane not in named)
+            others = (lane for lane in self.lanes.values() if lane.model_name not in named)
             routes += _routes_by_model(others, self.config.other_models or models.Terms(), taken)
         self.routes = {route.name: route for route in routes}
         self.names = {alias: route.name for route in routes for alias in route.settings.aliases}

@@ -5,7 +5,7 @@ from gateway.core.lane import Lane
 from gateway.core.lines import Lines
 from gateway.core.rules import Offer
 from gateway.core.waiter import Waiter
-from gateway.domain import Code, Reason
+from gateway.domain import Code, Reason, State
 
 LONGEST_PATIENCE = 30  # seconds, from a waiter's arrival or the server's last load, whichever is later
 START_MARGIN = 2  # seconds, for the running answers to end
@@ -34,7 +34,7 @@ def _could_be_evicted(lane: Lane, verdict: Offer | Reason, now: float) -> list[L
         siblings = ()
     else:
         siblings = tuple(each for each in lane.siblings if all(lease in verdict.victims for lease in each.leases))
-    return [each for each in siblings if loading.is_resident(each, now)]
+    return [each for each in siblings if each.state is State.UP and loading.is_resident(each, now)]
 
 
 def _patient_until(lane: Lane, waiter: Waiter, now: float) -> float:

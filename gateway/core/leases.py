@@ -73,7 +73,7 @@ class LeaseBook:
         first_at = now + offer.first_token_in
         load = offer.loading.seconds if offer.loading.begins else None
         if offer.loading.begins:
-            lane.server.residency.swapped_at = now
+            lane.server.residency.note_load_begun(now)
         self.own[lease] = grant = Grant(demand, lane, lease, progress, offer.speed, first_at, load)
         return grant, change
 

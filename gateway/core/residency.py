@@ -38,6 +38,9 @@ class Residency:
         if model not in self.loaded:
             self._unreported = {model: now}
 
+    def note_load_begun(self, now: float) -> None:
+        self.swapped_at, self._unreported = now, {}  # it may evict what has just answered
+
     def has_just_answered(self, model: str, now: float) -> bool:
         return model in self._unreported and now < self._unreported[model] + UNREPORTED_FOR
 

@@ -20,8 +20,8 @@ def apply(route: Route, request: Request) -> Request:
     changed: Body = {name: merged[name] for name in names}
     if request.limit_fields and (limit := _limit(route, request.max_tokens)):
         # An engine may go by any of the names that it is sent.
-        usual, *others = request.limit_fields
-        changed |= dict.fromkeys([usual, *(name for name in others if name in request.body)], limit)
+        sent = (name for name in LIMIT_FIELDS if name in request.body)
+        changed |= dict.fromkeys([request.limit_fields[0], *sent], limit)
     return request.with_fields(changed)
 
 

@@ -120,6 +120,12 @@ def test_a_steady_stream_for_the_loaded_model_keeps_another_out_for_a_bounded_ti
     assert longest - 4 <= seconds <= longest
 
 
+def test_a_model_that_has_just_answered_does_not_evict_the_one_that_took_its_place():
+    world = Boxes("c", room=1)
+    world.finish(world.ask("a"))
+    assert (world.ask("b").lane, world.ask("a").cause) == ("b0", Code.RESIDENCY)
+
+
 def test_batch_work_is_paused_to_make_room_for_a_persons_model():
     world = Boxes("a", room=1)
     batch = world.write(world.ask("a", priority=Priority.LOW, pausable=True), 5)

@@ -32,10 +32,9 @@ async def test_a_chat_is_answered_with_its_counts(engines, front, dialect, strea
     assert ("ndjson" in reply.headers["content-type"]) is (stream is None)
 
 
-@pytest.mark.parametrize("raw", [False, True])
-async def test_generate(engines, front, raw):
+async def test_generate(engines, front):
     gateway = await front(await engines())
-    body = {"model": "chat", "prompt": "Hi", "raw": raw, "format": "", "options": {"num_predict": 5}}
+    body = {"model": "chat", "prompt": "Hi", "raw": False, "format": "", "options": {"num_predict": 5}}
     assert "".join(part["response"] for part in lines(await gateway.post("/api/generate", body))) == words(5)
 
 
@@ -59,10 +58,10 @@ async def test_options_formats_images_and_tool_turns_reach_the_lane(engines, fro
     assert json.loads(called["tool_calls"][1]["function"]["arguments"]) == {"city": "Oslo"}
 
 
-def calling(*arguments):
+def calling(*arguments, finish="tool_calls"):
     first = chunk(tool_calls=[{"index": 0, "id": "c", "function": {"name": "weather"}}])
     rest = [chunk(tool_calls=[{"index": 0, "function": {"arguments": piece}}]) for piece in arguments]
-    return {CHAT: Script([sse(chunk(reasoning_content="Hm"), first, *rest, chunk("tool_calls"), "[DONE]")])}
+    return {CHAT: Script([sse(chunk(reasoning_content="Hm"), first, *rest, chunk(finish), "[DONE]")])}
 
 
 async def test_thinking_and_a_tool_call_come_in_ollamas_form(engines, front):
@@ -81,6 +80,11 @@ async def test_what_is_not_whole_ends_in_an_error_line(engines, front, scripts):
     assert not any(part["done"] for part in earlier)
 
 
+async def test_a_call_that_the_limit_has_cut_is_left_out(engines, front):
+    parts = lines(await chat(await front(await engines(scripts=calling(finish="length"))), tools=TOOLS))
+    assert (parts[-1]["done_reason"], any(part["message"].get("tool_calls") for part in parts)) == ("length", False)
+
+
 async def test_embeddings(engines, front):
     gateway = await front(await engines())
     [new] = lines(await gateway.post("/api/embed", {"model": "chat", "input": ["a", "b"]}))
@@ -95,6 +99,7 @@ async def test_embeddings(engines, front):
         ("chat", {"model": "chat", "messages": "Hi"}, 400, "messages"),
         ("chat", {"model": "chat", "keep_alive": 0}, 400, "unload"),
         ("generate", {"model": "chat", "prompt": "a", "suffix": "b"}, 400, "suffix"),
+        ("generate", {"model": "chat", "prompt": "a", "raw": True}, 400, "raw"),
         ("show", {"model": "other"}, 404, "no model"),
         ("pull", {"model": "other"}, 403, "does not manage"),
     ],

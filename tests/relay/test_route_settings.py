@@ -56,6 +56,10 @@ def test_a_limit_is_one_setting_under_all_its_names(route, asked, sent):
     assert {body[name] for name in ("max_tokens", *asked)} == {sent}
 
 
+def test_also_under_a_name_from_another_api():
+    assert applied({"max_tokens": 7}, "responses", n_predict=1000)[1]["n_predict"] == 7
+
+
 async def test_the_lane_gets_them_with_their_types(engines, serve):
     engine = await engines()
     gateway = await serve(f"""
@@ -85,6 +89,7 @@ def test_fields_that_would_break_the_client_are_refused(fields):
 async def test_other_models_offers_what_no_route_names(engines, serve, more, listed):
     named, other, clashing = [await engines(models=[name]) for name in ("named", "other", "chat")]
     lanes = {"a": {"url": named.url}, "b": {"url": other.url}, "c": {"url": clashing.url}}
+    lanes["twin"] = {"url": (await engines(models=["named"])).url}
     gateway = await serve({"lanes": lanes, "routes": {"chat": {"lanes": ["a"]}}} | more)
     assert [card["id"] for card in (await gateway.get("/v1/models")).json["data"]] == listed
     assert (await gateway.chat("chat")).headers["x-pacelane-lane"] == "a"

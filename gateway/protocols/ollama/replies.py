@@ -39,7 +39,7 @@ class Reply:
             return encode({"model": self._model, "embeddings": vectors} | self._counts(now))
         choice = reply["choices"][0]
         self._finish = choice.get("finish_reason") or "stop"
-        return encode(self._says(choice.get("message") or {"content": choice.get("text")}, now) | self._done(now))
+        return encode(self._says(choice.get("message") or {}, now) | self._done(now))
 
     def loaded(self, now: float) -> bytes:
         return encode(self._says({}, now) | {"done": True, "done_reason": "load"})
@@ -58,7 +58,7 @@ class Reply:
         choice = event["choices"][0]
         self._finish = choice.get("finish_reason") or self._finish
         self._first_at = self._first_at or now
-        written = choice.get("delta") or {"content": choice.get("text")}
+        written = choice.get("delta") or {}
         if written.pop("tool_calls", None):
             self._calls.add(msgspec.json.decode(data, type=RAW_FIELDS))
         return [self._says(written, now)] if any(written.values()) else []
@@ -69,7 +69,8 @@ class Reply:
         if thinking := written.get("reasoning_content") or written.get("reasoning"):
             more["thinking"] = thinking
         if calls := written.get("tool_calls"):
-            more["tool_calls"] = [_call(call) for call in calls]
+            whole = calls[:-1] if self._finish == "length" else calls  # the limit may have cut the last
+            more["tool_calls"] = [_call(call) for call in whole]
         said = {"message": {"role": "assistant", "content": text} | more} if self._endpoint == "chat" else None
         head = {"model": self._model, "created_at": timestamp(now)}
         return head | (said or {"response": text} | more) | {"done": False}

@@ -8,7 +8,6 @@ from msgspec import Struct
 from gateway.domain import invalid
 from gateway.protocols.chat.form import content_of, image_part, text_part
 from gateway.protocols.chat.request import Chat
-from gateway.protocols.completions.request import Completions
 from gateway.protocols.fields import Body, encode, read
 from gateway.protocols.request import Request
 from gateway.protocols.scores import Embeddings
@@ -94,17 +93,13 @@ def _chat(data: bytes) -> Translated:
 
 def _generate(data: bytes) -> Translated:
     asked = read(data, _Generate)
-    for name in ("suffix", "template", "context", *(["images"] if asked.raw else [])):
+    for name in ("suffix", "template", "context", "raw"):
         if getattr(asked, name):
             raise invalid(
                 f"`{name}` cannot be honoured through Pacelane, and the answer would differ without it.", name
             )
     if not (asked.prompt or asked.images):
         return _load(asked)
-    if asked.raw:
-        if asked.format:
-            raise invalid("`format` cannot be honoured with `raw` through Pacelane.", "format")
-        return Translated(Completions, {"max_tokens": None} | _settings(asked) | {"prompt": asked.prompt})
     system = [_Message("system", asked.system)] if asked.system else []
     messages = _conversation([*system, _Message("user", asked.prompt, images=asked.images)])
     return Translated(Chat, _settings(asked) | {"messages": messages})
