@@ -3,7 +3,7 @@
 import hashlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from gateway.config import slips
 from gateway.config.fields import (
@@ -213,16 +213,16 @@ class Terms(Section):
     """With `never`, an answer is not paused once it has begun."""
     continuation: Literal["same-model", "any", "never"] = "same-model"
     """Which of `lanes` may finish a broken stream."""
-    defaults: dict[str, JsonValue] = {}
+    defaults: dict[str, Any] = {}
     """Request fields, where the client gave none."""
-    overrides: dict[str, JsonValue] = {}
+    overrides: dict[str, Any] = {}
     """Request fields, whatever the client gave."""
     max_tokens: Tokens | None = None
     """A ceiling on the tokens written, on every API."""
 
     @field_validator("defaults", "overrides")
     @classmethod
-    def _settable(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _settable(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if name := next((name for name in CLIENTS_OWN_FIELDS if name in fields), None):
             raise ValueError(f"`{name}` is the client's to choose, as it reads the reply by it; remove it")
         for name in LIMIT_FIELDS:

@@ -1,7 +1,7 @@
 """Applies a route's `defaults`, `overrides` and `max_tokens` to a request."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from gateway.config.models import LIMIT_FIELDS, Route
 from gateway.protocols.fields import Body, field
@@ -39,7 +39,7 @@ def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]
 def _limit(route: Route, asked: int | None) -> int | None:
     """A token limit means the same under any API's name for it."""
     default, override = (
-        next((cast(int, fields[name]) for name in LIMIT_FIELDS if name in fields), None)
+        next((fields[name] for name in LIMIT_FIELDS if name in fields), None)
         for fields in (route.defaults, route.overrides)
     )
     return min(filter(None, (override or asked or default, route.max_tokens)), default=None)
