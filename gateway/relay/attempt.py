@@ -24,6 +24,9 @@ from gateway.runtime.lease import HeldLease
 
 log = logging.getLogger("pacelane")
 
+# Seconds that a paused attempt keeps its lease. An engine that found the closed socket and the next request at once
+# could take them in either order, and so hold one request more than it has slots.
+AFTER_PAUSE = 0.025
 AFTER_CLOSE = 2  # seconds that a lane gets for its last byte, once it has said that nothing more will come
 
 
@@ -53,6 +56,7 @@ class Attempt:
         except TimeoutError:
             if not scope.expired():
                 raise
+            await asyncio.sleep(AFTER_PAUSE)
             return pauser.resume
         finally:
             del self._pauser  # it refers back to this attempt, and a cycle would keep the request's body in memory
