@@ -28,13 +28,13 @@ async def test_a_key_that_fills_the_queue_gives_up_its_last_place(engines):
     async with Replica.open(config) as replica, asyncio.timeout(30):
         running = await replica.ask(key="greedy")
         first, last = await replica.waits(Code.SLOTS, key="greedy"), await replica.waits(Code.HELD, key="greedy")
-        modest = await replica.waits(Code.SLOTS, key="modest")  # it has had no lane time, so it goes first
+        modest = await replica.waits(Code.SLOTS, key="modest")  # it is ahead while the other key is running
         for refused in (last, replica.ask(key="greedy")):
             with pytest.raises(Refusal, match="queue is full"):
                 await refused
         replica.release(running)
-        replica.release(await modest)
-        await first
+        replica.release(await first)
+        await modest
 
 
 async def test_a_request_that_may_not_wait_outlasts_the_probe_for_its_floor(engines):

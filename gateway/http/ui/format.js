@@ -23,6 +23,7 @@ const CAUSES = {
   held: "Behind an earlier request",
   key_limit: "Key at its limit",
   cache: "Waiting for a cached lane",
+  residency: "Another model is loaded",
   pausing: "Other work is being paused",
   not_chosen: "Another lane was better",
 };
