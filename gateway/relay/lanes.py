@@ -117,6 +117,7 @@ class _Job:
         else:
             entry.outcome = record.PAUSED if resume else record.OK
             if resume:
+                self.call.record.note_pause(resume.paused_at)
                 held.outcome = Paused(_prompt_only(attempt.usage))
                 self.retries.paused(resume, floor_lost=held.lease.floor < held.floor)
             elif attempt.sent:

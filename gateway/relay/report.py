@@ -57,7 +57,6 @@ class Report:
             entry.read_again = self._read_again(held, entry)
         if entry.outcome == record.PAUSED:
             entry.pause_cause = held.pause_cause and held.pause_cause.value
-            self._call.record.note_pause()
         self._call.trace.end_attempt(entry)
 
     def _read_again(self, held: HeldLease, entry: record.Attempt) -> int:

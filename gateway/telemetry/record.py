@@ -109,9 +109,9 @@ class Record(Struct, dict=True):
         if not attempt.aside:
             self._first_at, self._last_at = self._first_at if attempt.continues else first_at, last_at
 
-    def note_pause(self) -> None:
+    def note_pause(self, at: float) -> None:
         self.pauses += 1
-        self._paused_at = time.monotonic()
+        self._paused_at = at
 
     def end_pause(self) -> None:
         if self._paused_at:
