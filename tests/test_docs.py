@@ -73,6 +73,14 @@ def test_every_link_leads_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}, anchor
 
 
+def test_every_page_named_outside_the_manual_exists():
+    patterns = ["gateway/**/*.py", "charts/**/*.yaml", "deploy/**/*.*", "examples/*.yaml", "*.yml", "*.yaml"]
+    text = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    named = set(re.findall(r"\bdocs/[\w-]+\.md", text))
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in read("README.md")] == []
 
