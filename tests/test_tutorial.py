@@ -22,8 +22,13 @@ def blocks(step, language):
 
 
 @pytest.fixture
-async def ollamas(engines):
-    return [await engines(dialect="ollama", model=MODEL, slots=1, curve=Curve({1: 1000})) for _ in range(2)]
+def speed():
+    return 1000
+
+
+@pytest.fixture
+async def ollamas(engines, speed):
+    return [await engines(dialect="ollama", model=MODEL, slots=1, curve=Curve({1: speed})) for _ in range(2)]
 
 
 @pytest.fixture
@@ -54,6 +59,8 @@ async def play(step, gateway, directory):
         assert re.search(r"[\s\S]*".join(lines), output), output
 
 
+# At 1,000 tokens/s a probe is over too soon to be timed, and a lane of unknown speed is tried instead of refused.
+@pytest.mark.parametrize("speed", [150])
 async def test_one_ollama_answers_and_keeps_or_refuses_a_floor(start, tmp_path):
     gateway = await start(1)
 
