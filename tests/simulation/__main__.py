@@ -1,58 +1,117 @@
 """`make simulate`: plays many seeds, or replays one and prints what happened."""
 
 import argparse
+import math
 import sys
+import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 
 from tests.simulation.invariants import breaches
-from tests.simulation.scenario import draw
+from tests.simulation.scenario import SIZE, draw
 from tests.simulation.world import play
 
+REQUESTS = 100_000
 SHOWN_BREACHES = 3  # of each seed
+PROGRESS_EVERY = 100  # seeds
+COUNTED = ("pauses", "failovers", "continuations", "config_reloads")  # by the gateway's metrics
 
 
-def replay(seed):
-    scenario = draw(seed)
+@dataclass
+class Totals:
+    outcomes: Counter = field(default_factory=Counter)  # how requests ended
+    mishaps: Counter = field(default_factory=Counter)
+    counted: Counter = field(default_factory=Counter)
+    cpu_seconds: float = 0
+
+    def add(self, other):
+        self.outcomes += other.outcomes
+        self.mishaps += other.mishaps
+        self.counted.update(other.counted)
+        self.cpu_seconds += other.cpu_seconds
+
+
+def replay(seed, size):
+    scenario = draw(seed, size)
     history = play(scenario)
     found = breaches(history)
     print(*scenario.lanes, scenario.keys, scenario.layout, *history.decisions(), *found, sep="\n")
     return not found
 
 
-def judge(seed):
-    """The breaches, and how the requests ended."""
+def judge(seed, size):
+    """The breaches, and the seed's totals."""
+    began = time.process_time()
     try:
-        history = play(draw(seed))
-        return breaches(history), Counter(each.outcome for each in history.exchanges if each.ended)
+        history = play(draw(seed, size))
+        return breaches(history), Totals(
+            outcomes=Counter(each.outcome for each in history.exchanges if each.ended),
+            mishaps=Counter(each.kind for each in history.mishaps),
+            counted=Counter({name: history.counters[f"pacelane_{name}"] for name in COUNTED}),
+            cpu_seconds=time.process_time() - began,
+        )
     except Exception:
-        return [traceback.format_exc()], Counter()
+        return [traceback.format_exc()], Totals()
 
 
-def sweep(seeds, jobs):
-    outcomes, failed = Counter(), 0
-    with ProcessPoolExecutor(jobs) as pool:
-        for seed, (found, ended) in zip(seeds, pool.map(judge, seeds), strict=True):
-            outcomes += ended
+def sweep(seeds, size, workers):
+    """An interrupted sweep still prints its totals."""
+    totals, played, failed = Totals(), 0, []
+    pool = ProcessPoolExecutor(workers)
+    try:
+        for seed, (found, own) in zip(seeds, pool.map(partial(judge, size=size), seeds), strict=True):
+            totals.add(own)
+            played += 1
             if found:
-                failed += 1
-                print(f"Replay with `make simulate SEED={seed}`:", *found[:SHOWN_BREACHES], sep="\n  ", flush=True)
-    print(f"{len(seeds)} seeds, {failed} failed. {outcomes.total()} requests simulated:")
-    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+                failed.append(seed)
+                print(f"Replay with `{replay_command(seed, size)}`:", *found[:SHOWN_BREACHES], sep="\n  ", flush=True)
+            if played % PROGRESS_EVERY == 0:
+                print(f"{played:,} of {len(seeds):,} seeds, {len(failed)} failed", file=sys.stderr)
+    finally:
+        print(f"{played:,} seeds from {seeds.start}, {len(failed)} failed{f': {failed}' if failed else '.'}")
+        print_totals(totals)
+        pool.shutdown(cancel_futures=True)
     return not failed
+
+
+def replay_command(seed, size):
+    return f"make simulate SEED={seed}" + ("" if size == SIZE else f" ARGS=--size={size}")
+
+
+def print_totals(totals):
+    print(f"{totals.outcomes.total():,} requests simulated: {listed(totals.outcomes)}.")
+    print(f"{totals.mishaps.total():,} mishaps: {listed(totals.mishaps)}.")
+    print(f"The gateway counted: {listed(totals.counted).replace('_', ' ')}.")
+    print(f"It took {totals.cpu_seconds:,.0f} s of CPU.", flush=True)
+
+
+def listed(counts):
+    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common()) or "none"
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return int(text)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, help="replay this seed")
-    parser.add_argument("--seeds", type=int, default=2000, help="how many to play")
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument("--seed", type=int, help="replay this seed")
+    amount.add_argument("--seeds", type=positive, help="play this many seeds")
+    amount.add_argument("--requests", type=positive, default=REQUESTS, help="play this many in all (%(default)s)")
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
-    parser.add_argument("--jobs", type=int, help="processes; one for each core by default")
+    parser.add_argument("--size", type=positive, default=SIZE, help="requests in each seed (%(default)s)")
+    parser.add_argument("--workers", "--jobs", type=positive, help="processes; one for each core by default")
     given = parser.parse_args()
     if given.seed is not None:
-        return replay(given.seed)
-    return sweep(range(given.first, given.first + given.seeds), given.jobs)
+        return replay(given.seed, given.size)
+    count = given.seeds or math.ceil(given.requests / given.size)
+    return sweep(range(given.first, given.first + count), given.size, given.workers)
 
 
 if __name__ == "__main__":

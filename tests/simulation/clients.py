@@ -1,15 +1,17 @@
-"""Sends one request on its API, and reads the reply as that API's clients would."""
+"""Sends each request on its API, and reads the reply as that API's clients would."""
 
 import asyncio
 import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from tests.harness import Reply, user
+from tests.simulation.connection import Connection
 from tests.simulation.scenario import Request
 
 PATHS = {"chat": "/v1/chat/completions"}  # any other API's path is its name
+KEEP_ALIVE = 4  # seconds for which an idle connection is used again
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Exchange:
         last = "message_stop" if api == "messages" else "response.completed"
         return any(event.get("type") == last for event in reply.events)
 
-    @property
+    @cached_property
     def text(self):
         reply = self.reply
         if reply is None or reply.status != 200 or (self.left and not reply.streamed):
@@ -62,16 +64,46 @@ class Exchange:
         return reply.text
 
 
-async def send(gateway, exchange):
-    request = exchange.request
-    path = PATHS.get(request.api, f"/v1/{request.api}")
-    exchange.left = True
-    with suppress(TimeoutError):
-        async with asyncio.timeout(request.patience):
-            async with gateway.open("POST", path, _body(request), _headers(request)) as exchange.reply:
-                await exchange.reply.read()
-                exchange.left = False
-    exchange.ended = time.monotonic()
+class Clients:
+    """Like the SDKs, they keep a connection for another request, unless they have left in mid-reply."""
+
+    def __init__(self, port):
+        self.busy = 0
+        self._port = port
+        self._idle = []  # (since, connection), the newest last
+
+    async def send(self, exchange):
+        request, connection = exchange.request, await self._connect()
+        self.busy += 1
+        try:
+            async with asyncio.timeout(request.patience):
+                await connection.post(PATHS.get(request.api, f"/v1/{request.api}"), _headers(request), _body(request))
+        except TimeoutError:
+            exchange.left = True
+        finally:
+            self.busy -= 1
+            if connection.response.complete:
+                self._idle.append((time.monotonic(), connection))
+            else:
+                connection.close()
+        exchange.ended = time.monotonic()
+        if connection.response.status:
+            exchange.reply = await Reply(connection.response).read()
+            exchange.reply.cut = not (exchange.left or connection.response.complete)
+        assert exchange.reply or exchange.left, f"request {request.number} was hung up on"
+
+    def close(self):
+        for _, connection in self._idle:
+            connection.close()
+
+    async def _connect(self):
+        while self._idle:
+            since, connection = self._idle.pop()
+            if connection.is_open and time.monotonic() < since + KEEP_ALIVE:
+                return connection
+            connection.close()
+        _, connection = await asyncio.get_running_loop().create_connection(Connection, "127.0.0.1", self._port)
+        return connection
 
 
 def number_in(prompt):
@@ -82,6 +114,7 @@ def number_in(prompt):
 
 def _headers(request):
     headers = {"authorization": f"Bearer secret-of-{request.key}", "x-pacelane-pause": request.pause}
+    headers["x-request-id"] = str(request.number)
     if request.priority:
         headers["x-pacelane-priority"] = request.priority
     if request.start_within:

@@ -1,18 +1,18 @@
 """What must hold in every history. Each check yields a sentence for each breach."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from itertools import pairwise, permutations
 from math import inf
 
 from gateway.simulator import words
-from tests.simulation.scenario import JITTER, PRIORITIES, SPARSE_BATCH
+from tests.simulation.scenario import JITTER, PRIORITIES, RENAMED, SPARSE_BATCH
 
 FLOOR_TOKENS = 16  # a shorter reply has no floor
 IN_TRANSIT = 0.002  # seconds for which one side may not yet know what the other has done
 LONGEST_IDLE = 0.8  # seconds; more than the 0.5 for which a lane that answers 429 is passed over
 PATIENCE_OF_PROBES = 25  # seconds; they come every 5 to 20
 # What a lane may have against a waiter even when idle.
-EXCUSES = {"failed", "unsupported", "too_slow", "cache", "held"}
+EXCUSES = {"failed", "unsupported", "too_slow", "cache", "residency", "held"}
 CALM_ERRORS = {"queue_timeout", "floor_unreachable", "invalid_request"}
 ERRORS = CALM_ERRORS | {"lane_failed", "lane_timeout", "no_lane_available"}
 
@@ -98,7 +98,8 @@ def requests_run_only_where_they_may(history):
         if not any(stay.lane in route["lanes"] + route["fallback"] for route in routes):
             yield f"{where}, which is not on its route"
         for lane, since, until in history.drains:
-            if lane == stay.lane and since + IN_TRANSIT < stay.began < until and not _goes_on(history, stay, since):
+            drained = lane == stay.lane and since + IN_TRANSIT < stay.began < until
+            if drained and not _goes_on(history, exchange, stay, since):
                 yield f"{where}, which was drained"
         if exchange.ended and stay.ended > exchange.ended + IN_TRANSIT:
             yield f"{where}, and stayed after its client had gone"
@@ -106,7 +107,7 @@ def requests_run_only_where_they_may(history):
 
 def _times_of_answer(history, request):
     """A request that is paused as its first token is on the way starts afresh, and its client never gets that token."""
-    stays = [stay.job.token_times for stay in history.stays if stay.number == request.number]
+    stays = [stay.job.token_times for stay in history.stays_by_number[request.number]]
     while sum(map(len, stays[1:])) >= request.tokens:
         del stays[0]
     return sorted(at for times in stays for at in times)
@@ -133,12 +134,14 @@ def nobody_overtakes_a_like_request_of_higher_priority(history):
     if history.scenario.mishaps:
         return
     entered = {stay.number: stay.began for stay in reversed(history.stays)}
-    ranked = [each for each in history.exchanges if each.request.priority and each.request.key == "people"]
-    for waiter, other in permutations(ranked, 2):
+    kinds = defaultdict(list)
+    for each in history.exchanges:
+        if each.request.priority and each.request.key == "people":
+            kinds[each.request.route, each.request.api, each.request.floor, each.request.prompt_words].append(each)
+    for waiter, other in (pair for alike in kinds.values() for pair in permutations(alike, 2)):
         first, second = waiter.request, other.request
-        alike = all(getattr(first, name) == getattr(second, name) for name in ("route", "api", "floor", "prompt_words"))
         outranks = PRIORITIES.index(first.priority) < PRIORITIES.index(second.priority)
-        if alike and outranks and second.number in entered:
+        if outranks and second.number in entered:
             waited_until = entered.get(first.number, waiter.ended or inf)
             if waiter.began + IN_TRANSIT < entered[second.number] < waited_until - IN_TRANSIT:
                 yield f"request {second.number} overtook {first.number} {_at(history, entered[second.number])}"
@@ -149,12 +152,14 @@ def nobody_overtakes_a_like_request_of_higher_priority(history):
 
 def no_lease_is_lost(history):
     """Leases and waiters are those of clients that are still there, and all that an engine runs has a lease."""
-    for at, status in history.looks:
-        clients = sum(each.began <= at <= (each.ended or at) + IN_TRANSIT for each in history.exchanges)
+    moments = [at for at, _ in history.looks]
+    around = zip(history.looks, _near(history.exchanges, moments), _near(history.stays, moments), strict=True)
+    for (at, status), exchanges, stays in around:
+        clients = sum(each.began <= at <= (each.ended or at) + IN_TRANSIT for each in exchanges)
         known = status["queue"] + [stream for lane in status["lanes"] for stream in lane["streams"]]
         if (count := sum(each["route"] != "(probe)" for each in known)) > clients:
             yield f"{count} leases and waiters for {clients} clients {_at(history, at)}"
-        running = Counter(stay.lane for stay in history.stays if stay.began + IN_TRANSIT < at < stay.ended - IN_TRANSIT)
+        running = Counter(stay.lane for stay in stays if stay.began + IN_TRANSIT < at < stay.ended - IN_TRANSIT)
         for lane in status["lanes"]:
             running[history.lanes_by_url[lane["url"]]] -= len(lane["streams"])
         for name in +running:
@@ -162,12 +167,14 @@ def no_lease_is_lost(history):
 
 
 def no_lane_idles_beside_a_waiter_that_it_could_serve(history):
-    since = {}
+    since, coming, used_until = {}, deque(history.stays), defaultdict(float)
     for at, status in history.looks:
+        while coming and coming[0].began < at:
+            stay = coming.popleft()
+            used_until[stay.lane] = max(used_until[stay.lane], stay.ended)
         since = {pair: since.get(pair, at) for pair in _idle_beside_waiters(history, status)}
         for (waiter, lane, unmeasured), began in since.items():
-            used = any(stay.began < at and stay.ended > began and stay.lane == lane for stay in history.stays)
-            if used:
+            if used_until[lane] > began:
                 since[waiter, lane, unmeasured] = at
             elif at - began > (PATIENCE_OF_PROBES if unmeasured else LONGEST_IDLE):
                 shown = next(each for each in status["queue"] if each["id"] == waiter)
@@ -192,6 +199,13 @@ def _idle_beside_waiters(history, status):
             codes = {reason["code"] for reason in waiter["reasons"] if reason["lane"] == shown["name"]}
             if not codes & EXCUSES:
                 yield waiter["id"], lane.name, "unmeasured" in codes
+
+
+def every_reply_has_a_record(history):
+    for exchange in history.exchanges:
+        record = history.records.get(exchange.request.number, {})
+        if exchange.reply and record.get("id") != exchange.reply.headers["x-request-id"]:
+            yield f"request {exchange.request.number} has no record"
 
 
 def nothing_is_left_at_the_end(history):
@@ -223,6 +237,7 @@ CHECKS = (
     nobody_overtakes_a_like_request_of_higher_priority,
     no_lease_is_lost,
     no_lane_idles_beside_a_waiter_that_it_could_serve,
+    every_reply_has_a_record,
     nothing_is_left_at_the_end,
     nothing_crashes,
 )
@@ -234,9 +249,21 @@ def _arrivals(history):
     That leaves out one whose connection the gateway had just closed. Engines do not acknowledge a cancellation, so the
     next request, which comes on another connection, can reach an engine a moment before it notices.
     """
-    for index, stay in enumerate(history.stays):
-        earlier = history.stays[:index]
-        yield stay, [each for each in earlier if each.ended - IN_TRANSIT * each.abandoned > stay.began]
+    under_way = []
+    for stay in history.stays:
+        under_way = [each for each in under_way if each.ended - IN_TRANSIT * each.abandoned > stay.began]
+        yield stay, under_way
+        under_way = [*under_way, stay]
+
+
+def _near(spans, moments):
+    """For each moment, the spans that have begun and are not long over. Both are given in order of time."""
+    coming, near = deque(spans), []
+    for at in moments:
+        while coming and coming[0].began <= at:
+            near.append(coming.popleft())
+        near = [each for each in near if (each.ended or at) + IN_TRANSIT >= at]
+        yield near
 
 
 def _pauses(history, exchange):
@@ -244,10 +271,21 @@ def _pauses(history, exchange):
     return [each for each in attempts if each["outcome"] == "paused"]
 
 
-def _goes_on(history, stay, drained_at):
+def _goes_on(history, exchange, stay, drained_at):
     """A drained lane lets its requests finish, so it takes the rest of one that it has paused or read a slice of."""
-    earlier = (each for each in history.stays if each.lane == stay.lane and each.began <= drained_at + IN_TRANSIT)
-    return any(each.number == stay.number and (each.abandoned or not each.job.length) for each in earlier)
+    own = history.stays_by_number[stay.number]
+    earlier = (each for each in own if each.lane == stay.lane and each.began <= drained_at + IN_TRANSIT)
+    if any(each.abandoned or not each.job.length for each in earlier):
+        return True
+    # A request can be paused before its engine has seen it. Then only the record tells.
+    at = exchange.began
+    for attempt in history.records[stay.number]["attempts"]:
+        at += attempt["wait"]
+        paused_here = attempt["outcome"] == "paused" and attempt["lane"].removesuffix(RENAMED) == stay.lane
+        if paused_here and at <= drained_at + IN_TRANSIT:
+            return True
+        at += attempt["seconds"]
+    return False
 
 
 def _layouts(history, since, until):

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from tests.harness import DIALECTS
 
-SECONDS = 20  # over which requests arrive and mishaps begin
+SECONDS = 20  # of a round, over which its requests arrive and its mishaps begin
+SIZE = 500  # a scenario has rounds until it has this many requests
+PACES = (1, 3, 6)  # a fleet that is so many times as fast gets so many times the requests, with floors to match
+RENAMED = "2"  # ends the other name that a reload may give a lane
 ROUTES = ("one", "two")
 APIS = {"chat": 10, "messages": 2, "responses": 2, "completions": 2, "embeddings": 1}  # with their weights
 PRIORITIES = ("high", "normal", "low")
@@ -77,23 +80,33 @@ class Scenario:
     mishaps: list[Mishap]
 
 
-def draw(seed):
+def draw(seed, size=SIZE):
     dice = random.Random(seed)
-    lanes = [_lane(dice, name) for name in "abcd"[: dice.randint(1, 4)]]
+    pace = dice.choice(PACES)
+    lanes = [_lane(dice, name, pace) for name in "abcd"[: dice.randint(1, 4)]]
     keys = {
         "people": {},
         "limited": {"max_streams": dice.randint(1, 2)},
         "batch": {"priority": "low", "floor": 0},
     }
-    layout = _layout(dice, lanes)
-    bursts = [dice.uniform(0, SECONDS) for _ in range(dice.randint(2, 10))]
-    arrivals = sorted(dice.choice(bursts) + dice.choice([0, dice.expovariate(1)]) for _ in range(dice.randint(15, 45)))
-    requests = [_request(dice, number, at, list(keys)) for number, at in enumerate(arrivals)]
-    mishaps = [_mishap(dice, lanes) for _ in range(dice.choice([0, 3, 6, 12]))]
+    layout = _layout(dice, lanes, pace)
+    mishaps_in_a_round = dice.choice([0, 3, 6, 12])
+    arrivals, mishaps, began = [], [], 0
+    while len(arrivals) < size:
+        arrivals += _arrivals(dice, began, pace)
+        mishaps += [_mishap(dice, began, lanes, pace) for _ in range(mishaps_in_a_round)]
+        began += SECONDS
+    requests = [_request(dice, number, at, list(keys), pace) for number, at in enumerate(sorted(arrivals)[:size])]
     return Scenario(seed, lanes, keys, layout, requests, sorted(mishaps, key=lambda mishap: mishap.at))
 
 
-def _lane(dice, name):
+def _arrivals(dice, began, pace):
+    """Of one round."""
+    bursts = [began + dice.uniform(0, SECONDS) for _ in range(dice.randint(2, 10 * pace))]
+    return [dice.choice(bursts) + dice.choice([0, dice.expovariate(1)]) for _ in range(dice.randint(15, 45) * pace)]
+
+
+def _lane(dice, name, pace):
     return Lane(
         name,
         dialect=dice.choice(DIALECTS),
@@ -101,14 +114,14 @@ def _lane(dice, name):
         gpu=dice.randrange(3),
         exclusive=dice.random() < 0.3,
         sparse=dice.random() < 0.2,
-        decode=dice.uniform(12, 60),
-        prefill=dice.uniform(300, 3000),
+        decode=dice.uniform(12, 60) * pace,
+        prefill=dice.uniform(300, 3000) * pace,
     )
 
 
-def _layout(dice, lanes):
+def _layout(dice, lanes, pace):
     kept = [lane.name for lane in lanes if dice.random() < 0.9] or [lanes[0].name]
-    names = {name: dice.choice([name, name, f"{name}2"]) for name in kept}
+    names = {name: dice.choice([name, name, name + RENAMED]) for name in kept}
     routes = {}
     for route in ROUTES:
         members = dice.sample(kept, dice.randint(1, len(kept)))
@@ -116,7 +129,7 @@ def _layout(dice, lanes):
         routes[route] = {
             "lanes": members,
             "fallback": fallback,
-            "floor": dice.choice(FLOORS),
+            "floor": dice.choice(FLOORS) * pace,
             "below_floor": dice.choice(["serve", "serve", "refuse"]),
             "max_wait": dice.choice([3, 10, 30]),
         }
@@ -135,7 +148,7 @@ def _remarks(dice, lane):
     return {name: value for name, value in possible.items() if dice.random() < 0.4}
 
 
-def _request(dice, number, at, keys):
+def _request(dice, number, at, keys, pace):
     (api,) = dice.choices(list(APIS), list(APIS.values()))
     return Request(
         number,
@@ -145,22 +158,22 @@ def _request(dice, number, at, keys):
         stream=api != "embeddings" and dice.random() < 0.8,
         key=dice.choice(keys),
         priority=dice.choice([None, *PRIORITIES]),
-        floor=dice.choice(FLOORS) if dice.random() < 0.2 else None,
+        floor=dice.choice(FLOORS) * pace if dice.random() < 0.2 else None,
         prompt_words=dice.choice([5, 5, 50, 300, 1200]),
         tokens=dice.choice([1, 4, 8, 20, 32, 64]),
-        patience=dice.expovariate(1) if dice.random() < 0.15 else None,
+        patience=dice.expovariate(pace) if dice.random() < 0.15 else None,
         start_within=dice.choice([None, None, 1, 5]),
         pause=dice.choice(["auto", "auto", "auto", "never"]),
     )
 
 
-def _mishap(dice, lanes):
+def _mishap(dice, began, lanes, pace):
     kind = dice.choice(MISHAPS)
     return Mishap(
-        at=dice.uniform(0, SECONDS),
+        at=began + dice.uniform(0, SECONDS),
         kind=kind,
         lane=dice.choice(lanes).name,
         seconds=dice.uniform(0.1, 6),
         after=dice.randrange(8),
-        layout=_layout(dice, lanes) if kind == "reload" else None,
+        layout=_layout(dice, lanes, pace) if kind == "reload" else None,
     )

@@ -4,27 +4,44 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from tests.simulation import __main__ as simulate
 from tests.simulation.invariants import breaches
 from tests.simulation.scenario import draw
 from tests.simulation.world import play
 
+SIZE = 40  # requests in each seed, so that it is quick
+
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_invariants_hold(seed):
-    assert breaches(play(draw(seed))) == [], f"replay it with `make simulate SEED={seed}`"
+    assert breaches(play(draw(seed, SIZE))) == [], f"replay it with `{simulate.replay_command(seed, SIZE)}`"
 
 
-def replayed(seed, hash_seed):
-    command = [sys.executable, "-m", "tests.simulation", "--seed", str(seed)]
+def simulated(*flags, hash_seed=0):
+    command = [sys.executable, "-m", "tests.simulation", *map(str, flags)]
     environment = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True).splitlines()
 
 
 @pytest.mark.parametrize("seed", [0, 5])
 def test_a_seed_gives_the_same_decisions_in_another_process(seed):
-    first = replayed(seed, hash_seed=1)
+    first = simulated("--seed", seed, "--size", SIZE, hash_seed=1)
     assert sum("enters" in line for line in first) > 10
-    assert replayed(seed, hash_seed=2) == first
+    assert simulated("--seed", seed, "--size", SIZE, hash_seed=2) == first
+
+
+def test_a_sweep_goes_on_past_a_failing_seed_and_lists_it(monkeypatch, capsys):
+    monkeypatch.setattr(simulate, "ProcessPoolExecutor", lambda workers: SimpleNamespace(map=map, shutdown=Mock()))
+    monkeypatch.setattr(simulate, "breaches", lambda history: ["a breach"] * (history.scenario.seed == 3))
+    monkeypatch.setattr(sys, "argv", ["simulation", "--requests=9", "--size=5", "--first=3"])
+
+    assert not simulate.main()
+
+    printed = capsys.readouterr().out
+    assert "make simulate SEED=3 ARGS=--size=5" in printed
+    assert "2 seeds from 3, 1 failed: [3]\n10 requests simulated" in printed

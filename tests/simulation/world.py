@@ -1,21 +1,28 @@
 """Plays a scenario against the whole gateway, over HTTP and on virtual time, and keeps a history of what was seen."""
 
 import asyncio
+import json
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway.http.gateway import Gateway
+from gateway.runtime import status
 from gateway.simulator import Curve, Device, Fault, clock
 from gateway.simulator.batch import Batch, Job
 from tests.harness.inprocess import InProcessRig
-from tests.simulation.clients import Exchange, number_in, send
-from tests.simulation.scenario import EXPERTS, JITTER, Layout, Scenario
+from tests.simulation.clients import Clients, Exchange, number_in
+from tests.simulation.scenario import EXPERTS, JITTER, Layout, Mishap, Scenario
 
-LOOK_EVERY = 0.3  # seconds between looks at /admin/status
+LOOK_EVERY = 0.3  # seconds between looks at the lanes and the queue
 LONGEST_LIFE = 300  # seconds after the last arrival, which is more than all of a request's waits and tries
 QUIET = 20  # seconds after the last request, in which rests and the gateway's own requests end
 TIMEOUTS = {"first_token": 20, "idle": 8, "heartbeat": 2}
@@ -40,12 +47,21 @@ class History:
     start: float = 0
     exchanges: list[Exchange] = field(default_factory=list)
     stays: list[Stay] = field(default_factory=list)
-    looks: list[tuple[float, dict]] = field(default_factory=list)  # at /admin/status; the last is after the quiet
+    looks: list[tuple[float, dict]] = field(default_factory=list)  # the last is all of /admin/status, after the quiet
     layouts: list[tuple[float, Layout]] = field(default_factory=list)  # each from when it was written
+    mishaps: list[Mishap] = field(default_factory=list)  # those that have been played
     drains: list[tuple[str, float, float]] = field(default_factory=list)  # lane, from, until
     lanes_by_url: dict[str, str] = field(default_factory=dict)
-    records: dict[int, dict] = field(default_factory=dict)  # by number, of the requests whose client got headers
+    records: dict[int, dict] = field(default_factory=dict)  # by number
+    counters: Counter = field(default_factory=Counter)  # from /metrics at the end, each summed over its labels
     log: str = ""
+
+    @cached_property
+    def stays_by_number(self):
+        stays = defaultdict(list)
+        for stay in self.stays:
+            stays[stay.number].append(stay)
+        return stays
 
     def decisions(self):
         """Everything that the gateway decided, and when, as lines that two runs of a seed must share."""
@@ -79,6 +95,21 @@ class WatchedBatch(Batch):
             stay.ended = time.monotonic()
 
 
+class RecordKeeper:
+    """Stands in for the gateway's standard output. Clients give their request's number as its id."""
+
+    is_terminal, dropped = False, 0
+
+    def __init__(self, records):
+        self._records = records
+
+    def write(self, lines):
+        self._records |= {int(record["client_id"]): record for record in map(json.loads, lines)}
+
+    def drain(self):
+        pass
+
+
 def play(scenario):
     with TemporaryDirectory() as directory, ExitStack() as cleanup:
         return clock.run(World(scenario, cleanup).play(Path(directory)))
@@ -96,7 +127,9 @@ class World:
         scenario, history = self._scenario, self._history
         async with InProcessRig.open(directory, tracebacks_fail=False) as rig:
             await self._start_engines(rig)
-            self._gateway = await rig.serve(self._config(scenario.layout), headers=ADMIN)
+            with patch("gateway.http.server.Gateway", self._watched_gateway):
+                self._gateway = await rig.serve(self._config(scenario.layout), headers=ADMIN)
+            self._clients = Clients(self._gateway.port)
             history.start = time.monotonic()
             async with asyncio.TaskGroup() as group:
                 looking = group.create_task(self._keep_looking())
@@ -105,13 +138,23 @@ class World:
                 await asyncio.wait(actors, timeout=scenario.requests[-1].at + LONGEST_LIFE)
                 for task in (looking, *actors):
                     task.cancel()
+            self._clients.close()
             await asyncio.sleep(QUIET)
-            await self._look()
-            for each in history.exchanges:
-                if each.reply and each.ended:
-                    history.records[each.request.number] = await self._gateway.record(each.reply)
+            last = await self._gateway.status()
+            history.looks.append((time.monotonic(), last))
+            await self._read_counters()
         history.log = self._gateway.log
         return history
+
+    def _watched_gateway(self, source, driver, on_loopback, label, _records, history):
+        """Looks and records are taken from inside. Over HTTP they would cost more than the requests do."""
+        self._driver = driver
+        return Gateway(source, driver, on_loopback, label, RecordKeeper(self._history.records), history)
+
+    async def _read_counters(self):
+        for family in text_string_to_metric_families((await self._gateway.get("/metrics")).body.decode()):
+            if family.type == "counter":
+                self._history.counters[family.name] = round(sum(sample.value for sample in family.samples))
 
     async def _start_engines(self, rig):
         devices = defaultdict(Device)
@@ -157,17 +200,13 @@ class World:
     async def _keep_looking(self):
         while True:
             await asyncio.sleep(LOOK_EVERY)
-            if any(each.ended is None for each in self._history.exchanges):
-                await self._look()
-
-    async def _look(self):
-        status = await self._gateway.status()
-        self._history.looks.append((time.monotonic(), status))
+            if self._clients.busy:
+                self._history.looks.append((time.monotonic(), status.status(self._driver)))
 
     async def _client(self, request):
         await asyncio.sleep(request.at)
         self._history.exchanges.append(exchange := Exchange(request, time.monotonic()))
-        await send(self._gateway, exchange)
+        await self._clients.send(exchange)
 
     async def _mishap(self, mishap):
         await asyncio.sleep(mishap.at)
@@ -177,6 +216,7 @@ class World:
         else:
             async with self._engine_mishap[mishap.lane]:
                 await self._break_engine(self._engines[mishap.lane], mishap)
+        self._history.mishaps.append(mishap)
 
     async def _administer(self, mishap):
         _, layout = self._history.layouts[-1]
