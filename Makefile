@@ -11,7 +11,7 @@ INSTALLED := .venv/.installed
 help:
 	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
 	@echo "make test         run every test; ARGS='tests/config -x' passes arguments to pytest, COVERAGE=1 reports coverage"
-	@echo "make simulate     check invariants on 2,000 random fleets in virtual time; SEEDS=100 plays fewer, SEED=7 replays one"
+	@echo "make simulate     check invariants on random fleets in virtual time; REQUESTS=100000 is the default, SEED=7 replays a fleet"
 	@echo "make test-clients try Codex, Claude Code, Ollama's clients, the Node SDK and AIPerf; a large download"
 	@echo "make test-image   build the image with buildah and run it, as root; BASE=debootstrap needs no image registry"
 	@echo "make bench        measure overhead beside vllm-router, LiteLLM and nginx; ARGS=--quick shortens a benchmark"
@@ -19,7 +19,7 @@ help:
 	@echo "make bench-real   measure floors kept on real llama.cpp"
 	@echo "make bench-plan   compare what pacelane plan predicts with a run; ARGS=--real uses llama.cpp, ARGS=--day times a plan"
 	@echo "make bench-growth measure cost at ten times the lanes, waiters and request size"
-	@echo "make bench-soak   watch memory, tasks and sockets through 20 minutes of faults"
+	@echo "make bench-soak   check replies, memory, tasks and sockets through 100,000 requests, with pauses, faults and reloads"
 	@echo "make lint         check style, types and the direction of imports"
 	@echo "make format       fix style"
 	@echo "make install      install the development tools, as all of the above but make run do when they need them"
@@ -63,7 +63,7 @@ else
 endif
 
 simulate: $(INSTALLED)
-	@exec $(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED)) $(if $(SEEDS),--seeds $(SEEDS)) $(ARGS)
+	@exec $(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED)) $(if $(SEEDS),--seeds $(SEEDS)) $(if $(REQUESTS),--requests $(REQUESTS)) $(ARGS)
 
 # The time limit leaves room for a first run to install the clients.
 test-clients: $(INSTALLED)

@@ -8,12 +8,12 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from bench import pods
+from bench import pods, soak
 from bench.load import Stream
 from bench.overload import Result, best_caps, summarise
-from gateway.simulator import clock
+from gateway.simulator import Engine, Script, clock
 from scripts.testing import require
-from tests.harness import chunk, sse
+from tests.harness import CHAT, Client, chunk, sse
 
 
 def benchmark(name, *flags):
@@ -52,9 +52,25 @@ def test_history_times_both_commands_from_both_sources():
     assert all(int(lines) > 1 and float(gateway) > 0 and float(file) > 0 for _, lines, gateway, file in rows)
 
 
-def test_soak_ends_with_nothing_left_over():
-    *_, after = benchmark("soak", "--minutes", 0.02)
-    assert after[0] == "After" and int(after[1]) > 0
+def test_soak_sends_as_many_requests_as_it_is_told_and_leaves_nothing_over():
+    *_, after = benchmark("soak", "--requests", 80)
+    assert after[:2] == ["After", "80"]
+
+
+@pytest.mark.parametrize(
+    ("events", "outcome"),
+    [
+        ([chunk(content="w0"), chunk("stop", content=" w1"), "[DONE]"], "whole"),
+        ([chunk(content="w0"), {"error": {"code": "lane_failed"}}], "lane_failed"),
+        ([chunk(content="w1"), {"error": {"code": "lane_failed"}}], "broken"),
+        ([chunk(content="w0"), {"error": {"code": "internal_error"}}], "broken"),
+        ([chunk("stop", content="w0"), "[DONE]"], "broken"),
+        ([chunk(content="w0"), chunk(content=" w1")], "broken"),
+    ],
+)
+async def test_soak_takes_only_the_exact_answer_or_a_part_of_it_with_an_explicit_error(events, outcome):
+    async with Engine(scripts={CHAT: Script([sse(*events)])}) as engine, Client(engine.url) as client:
+        assert soak.outcome_of(await client.chat("chat", stream=True), tokens=2) == outcome
 
 
 def test_a_failed_request_keeps_no_floor_and_adds_no_throughput():
