@@ -56,6 +56,11 @@ class LeaseBook:
         for group in self._groups.values():
             group.count(now)
 
+    def forget_old_shares(self) -> None:
+        in_use = {route.lane_ids for route in self._fleet.routes.values()}
+        for group in self._groups.values():
+            group.keep_only(in_use)
+
     def grant(self, offer: Offer, waiter: Waiter, now: float) -> tuple[Grant, CacheChange]:
         lane, demand = offer.lane, waiter.demand
         lease = _lease_for(offer, waiter, str(next(self._numbers)), now)

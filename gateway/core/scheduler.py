@@ -440,3 +440,4 @@ class Scheduler:
             self._energy.forget(lane)
             self.book.sampler.forget(lane)
         self.book.attach()
+        self.book.forget_old_shares()

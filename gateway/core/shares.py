@@ -4,6 +4,7 @@ Routes that contend for the same hardware, directly or through others, form a gr
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from gateway.domain import Priority
@@ -74,6 +75,11 @@ class Group:
     def note_earner(self, priority: Priority, lanes: Lanes, change: int) -> None:
         """A waiter has begun (1) or ceased (-1) to earn time for its priority."""
         self._classes[priority].credit(lanes).earners += change
+
+    def keep_only(self, in_use: Container[Lanes]) -> None:
+        """Closes the accounts of lanes that are no longer a route's, unless a waiter still earns in them."""
+        for each in self._classes.values():
+            each.credits = {lanes: c for lanes, c in each.credits.items() if lanes in in_use or c.earners}
 
     def level(self, priority: Priority, key: str) -> None:
         """A key that was not waiting has saved up nothing, and is not made to pay for a long past."""

@@ -1,5 +1,7 @@
 """Keys share lane time, and no priority is starved."""
 
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -126,3 +128,14 @@ def test_waiting_for_its_own_key_earns_none():
     world.wait(100)
     world.finish(running)
     assert not batch.lease.protected_for
+
+
+def test_the_account_of_a_route_does_not_outlive_its_lanes(busy):
+    """Or each pod that is replaced would leave one, to be counted at every admission."""
+    waiting = busy.ask("a", priority=LOW)
+    lanes = weakref.ref(waiting.waiter.lanes)
+    serve(busy, 1)
+    busy.finish(waiting)
+    busy.remove("a")
+    gc.collect()
+    assert lanes() is None
