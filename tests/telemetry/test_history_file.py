@@ -149,3 +149,17 @@ async def test_a_stopped_gateways_history_is_read_where_no_file_can_be_made(tmp_
     (tmp_path / f"{FILE_NAME}-wal").symlink_to("no/such/folder")  # as on a read-only disk, even for root
     with closing(Database.read_only(tmp_path)) as database:
         assert len(database.search(Filter())) == 2
+
+
+def test_writes_of_every_size_share_a_few_statements(tmp_path):
+    """SQLite keeps each statement, with a copy of the records that it last wrote, so each one costs memory."""
+    Database.open(tmp_path).close()
+    record = Record("req_1", "chat/completions")
+    with closing(sqlite3.connect(tmp_path / FILE_NAME)) as connection:
+        connection.execute("PRAGMA synchronous = OFF")
+        prepared = []  # the authorizer is asked as a statement is prepared, and not when it is used again
+        connection.set_authorizer(lambda *action: prepared.append(action[:2]) or sqlite3.SQLITE_OK)
+        for size in range(101):
+            Database(connection).write([(record, b"{}")] * size)
+        assert connection.execute("SELECT count(*) FROM requests").fetchone() == (sum(range(101)),)
+    assert 0 < prepared.count((sqlite3.SQLITE_INSERT, "requests")) < 10

@@ -3,9 +3,9 @@
 import math
 import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,8 @@ from gateway.telemetry.history.usage import IDENTITY, TOTALS, UsageRow, hour_of
 from gateway.telemetry.record import Record
 
 FORMAT_VERSION = 1
+Row = tuple[object, ...]
+
 FILE_NAME = "history.sqlite3"
 LOCK_PATIENCE = 2  # seconds to wait for another process's write
 PRUNE_STEP = 2000  # records deleted at a time, so that no write waits long behind it
@@ -111,8 +113,7 @@ class Database:
     ) -> None:
         """All or nothing. Each record comes with its JSON."""
         with self._connection as connection:
-            rows = (_row(record, line) for record, line in records)
-            while some := list(islice(rows, ROWS_AT_ONCE)):
+            for some in _batches([_row(record, line) for record, line in records]):
                 values = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?,CAST(? AS TEXT))"] * len(some))
                 connection.execute(f"INSERT INTO requests VALUES {values}", list(chain.from_iterable(some)))
             connection.executemany(STORE_USAGE, map(astuple, usage))
@@ -197,7 +198,16 @@ def _version_of(connection: sqlite3.Connection) -> int:
     return version
 
 
-def _row(record: Record, line: bytes) -> tuple[object, ...]:
+def _batches(rows: list[Row]) -> Iterator[list[Row]]:
+    """Sizes are powers of two. Each size is a statement, which SQLite keeps with a copy of its last rows."""
+    done = 0
+    while left := len(rows) - done:
+        size = min(2 ** (left.bit_length() - 1), ROWS_AT_ONCE)
+        yield rows[done : done + size]
+        done += size
+
+
+def _row(record: Record, line: bytes) -> Row:
     ids = (record.id, record.reply_id, record.client_id)
     names = (record.key, record.route, record.lane, record.model)
     return (record.time, *ids, *names, record.status, record.floor_kept, record.start_kept, record.good, line)
