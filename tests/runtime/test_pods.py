@@ -158,6 +158,16 @@ async def test_resuming_them_all_leaves_no_drain_for_a_later_pod_at_an_old_addre
     await until_lanes(gateway, {f"v@{A}": "up", f"v@{B}": "up"})
 
 
+async def test_a_drain_counts_the_streams_of_a_pod_that_has_gone(pods, dns, serve):
+    old, _ = await pods(A, B, curve=Curve({1: 10}))
+    dns.point(A)
+    gateway = await serve(config_for(old))
+    async with gateway.running("chat", max_tokens=500):
+        dns.point(B)
+        await until_lanes(gateway, {f"v@{A}": "up", f"v@{B}": "up"})
+        assert (await gateway.post("/admin/lanes/v/drain", {})).json["streams"] == 1
+
+
 async def test_each_pod_is_a_host_in_the_status(pods, dns, serve):
     engines = await pods(A, B)
     dns.point(A, B)
