@@ -129,7 +129,8 @@ def _body(request):
     fields = {
         "chat": {"messages": [user(prompt)]},
         "messages": {"messages": [user(prompt)], "max_tokens": 100},
-        "responses": {"input": prompt},
+        # Unstreamed, it shows no progress, and a lane that hangs gets the time for the longest answer that is allowed.
+        "responses": {"input": prompt} | ({} if request.stream else {"max_output_tokens": 100}),
         "completions": {"prompt": prompt, "max_tokens": 100},
         "embeddings": {"input": prompt},
     }

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 from itertools import pairwise, permutations
 from math import inf
 
+from gateway.core.shares import LEAST_SHARE, TURN
 from gateway.simulator import words
 from tests.simulation.scenario import JITTER, PRIORITIES, RENAMED, SPARSE_BATCH
 
@@ -46,7 +47,7 @@ def every_request_ends_whole_or_with_an_explicit_error(history):
 
 def no_paused_request_fails_for_waiting(history):
     for exchange in history.exchanges:
-        if _pauses(history, exchange) and not exchange.left:
+        if _pauses(history, exchange) and exchange.ended and not exchange.left:
             excused = history.scenario.mishaps and exchange.outcome not in ("queue_timeout", "queue_full")
             if exchange.outcome != "whole" and not excused:
                 yield f"request {exchange.request.number} was paused, and ended with {exchange.outcome}"
@@ -117,7 +118,12 @@ def floors_hold_while_nothing_goes_wrong(history):
     scenario = history.scenario
     for exchange in history.exchanges:
         request = exchange.request
-        if scenario.mishaps or exchange.outcome != "whole" or "x-pacelane-below-floor" in exchange.reply.headers:
+        if (
+            scenario.mishaps
+            or not exchange.ended
+            or exchange.outcome != "whole"
+            or "x-pacelane-below-floor" in exchange.reply.headers
+        ):
             continue
         times = _times_of_answer(history, request)
         usual = scenario.keys[request.key].get("floor", scenario.layout.routes[request.route]["floor"])
@@ -143,8 +149,9 @@ def nobody_overtakes_a_like_request_of_higher_priority(history):
         outranks = PRIORITIES.index(first.priority) < PRIORITIES.index(second.priority)
         if outranks and second.number in entered:
             waited_until = entered.get(first.number, waiter.ended or inf)
-            if waiter.began + IN_TRANSIT < entered[second.number] < waited_until - IN_TRANSIT:
-                yield f"request {second.number} overtook {first.number} {_at(history, entered[second.number])}"
+            at = entered[second.number]
+            if waiter.began + IN_TRANSIT < at < waited_until - IN_TRANSIT and not _may_have_turn(history, second, at):
+                yield f"request {second.number} overtook {first.number} {_at(history, at)}"
 
 
 # The gateway's own account
@@ -277,15 +284,32 @@ def _goes_on(history, exchange, stay, drained_at):
     earlier = (each for each in own if each.lane == stay.lane and each.began <= drained_at + IN_TRANSIT)
     if any(each.abandoned or not each.job.length for each in earlier):
         return True
-    # A request can be paused before its engine has seen it. Then only the record tells.
+    # Only the record tells of an attempt that waited for its model to load, or was paused before its engine saw it.
     at = exchange.began
     for attempt in history.records[stay.number]["attempts"]:
         at += attempt["wait"]
-        paused_here = attempt["outcome"] == "paused" and attempt["lane"].removesuffix(RENAMED) == stay.lane
-        if paused_here and at <= drained_at + IN_TRANSIT:
-            return True
+        admitted_before = attempt["lane"].removesuffix(RENAMED) == stay.lane and at <= drained_at + IN_TRANSIT
         at += attempt["seconds"]
+        if admitted_before and (attempt["outcome"] == "paused" or at >= stay.began):
+            return True
     return False
+
+
+def _may_have_turn(history, request, at):
+    """A priority that is crowded out goes first, if it has no work on the lanes and has had time to earn its share."""
+    lanes, priority = (
+        history.scenario.layout.routes[request.route]["lanes"],
+        history.records[request.number]["priority"],
+    )
+    peers = {number for number, record in history.records.items() if record["priority"] == priority}
+    running = (stay for stay in history.stays if stay.began < at - IN_TRANSIT and stay.ended > at + IN_TRANSIT)
+    if any(stay.number in peers and stay.lane in lanes for stay in running):
+        return False
+    present_since = at  # without a break
+    for each in reversed(history.exchanges):
+        if each.request.number in peers and each.began < present_since <= (each.ended or inf):
+            present_since = each.began
+    return (at - present_since) * LEAST_SHARE * len(lanes) >= TURN
 
 
 def _layouts(history, since, until):
