@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gateway.config import models
 from gateway.core.breaker import Breaker
+from gateway.core.crowding import Conversations
 from gateway.core.prompts import PromptCache
 from gateway.core.server import Server, server_name
 from gateway.core.speed.profile import Profile
@@ -115,6 +116,7 @@ class Lane:
     paused: set[str] = field(default_factory=set)  # the ids of this replica's requests that wait to resume from it
     paused_read: tuple[float, float] = (0, 0)  # when a read was last paused, and by when its step will have ended
     cache: PromptCache = field(default_factory=PromptCache)
+    conversations: Conversations = field(default_factory=Conversations)
     profile: Profile = field(default_factory=Profile)
     # Kept by `health` and `probing`:
     breaker: Breaker = field(default_factory=Breaker)

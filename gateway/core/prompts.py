@@ -13,6 +13,8 @@ TEMPLATE_TOKENS, MESSAGE_TOKENS = 16, 5
 SHORTEST_PREFIX = 512  # bytes; reading less again costs too little to matter
 PREFIX_GROWTH = 1.3
 SHARED_PROMPTS = 64
+COUNTS_KEPT = 64  # prompts, for each lane
+PLAUSIBLE = 1.5  # a count further from the guess than this factor may be of something else, and is not built on
 CACHE_MEMORY = 8  # requests over which a hit rate or a loss is averaged
 LEAST_HIT_RATE = 0.5
 
@@ -66,8 +68,17 @@ class Tokenizer:
     def __init__(self) -> None:
         self.rates = [0.9, 0.7, 0.5]  # actual tokens per cautious token: words, symbols, foreign
         self.seen = [0.0, 0.0, 0.0]  # prompts' worth of evidence for each
+        self._counts: dict[bytes, tuple[Prompt, int]] = {}  # the lane's own, by the whole prompt's hash; oldest first
 
     def estimate(self, prompt: Prompt) -> int:
+        """Of a conversation whose earlier turn the lane has counted, only what is new has to be guessed."""
+        for _, digest in reversed(prompt.prefixes):
+            if digest in self._counts:
+                earlier, tokens = self._counts[digest]
+                return tokens + max(self._guess(prompt) - self._guess(earlier), 0)
+        return self._guess(prompt)
+
+    def _guess(self, prompt: Prompt) -> int:
         words, symbols, foreign = self.rates
         return int(prompt.words * words + prompt.symbols * symbols + prompt.foreign * foreign) + prompt.fixed
 
@@ -79,6 +90,11 @@ class Tokenizer:
         return math.ceil((tokens + prompt.fixed) * prompt.longest)
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
+        guess = self._guess(prompt)
+        if prompt.prefixes and guess / PLAUSIBLE <= tokens <= guess * PLAUSIBLE:
+            self._counts[prompt.prefixes[-1][1]] = prompt._replace(prefixes=()), tokens
+            if len(self._counts) > COUNTS_KEPT:
+                del self._counts[next(iter(self._counts))]
         parts = [prompt[kind] * self.rates[kind] for kind in (0, 1, 2)]  # type: ignore[operator]
         total = sum(parts)
         if total < max(64, 2 * prompt.fixed) or tokens <= prompt.fixed:  # else the template would be what is learned

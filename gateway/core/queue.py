@@ -239,7 +239,7 @@ class Queue:
                 break
         if not offers:
             return Decision(None, obstacles, offers, awaited)
-        best = ranking.best(offers, demand, waiter.start_by - now)
+        best = ranking.best(offers, demand, waiter.start_by, now)
         if preferred := ranking.worth_waiting_for(best, awaited | held, demand, now, waiter.start_by):
             lane, why_not_best = preferred
             obstacles |= {best.lane: why_not_best} if why_not_best else {}

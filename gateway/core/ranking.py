@@ -21,6 +21,7 @@ EQUALLY_FAST = 0.9
 LONG_READ = 0.5  # seconds of prefill, for which all of a route's caches are looked at
 START_MARGIN = 1  # seconds
 WORTH_WAITING = 0.1  # seconds of prefill that a cache must save
+CROWDING_PRICE = 3  # times a long read's seconds, on a lane whose conversations fill its context pool
 
 
 class Tier(NamedTuple):
@@ -136,16 +137,25 @@ def finish(offer: Offer, demand: Demand) -> float:
     return offer.first_token_in + reply_length(demand.max_tokens) * per_token
 
 
-def best(offers: list[Offer], demand: Demand, time_to_start: float) -> Offer:
-    """Of those that start in time, if any does, the earliest finish. The price of pauses counts as delay."""
+def crowding(lane: Lane, read_seconds: float, now: float) -> float:
+    """The price, in seconds, of settling a conversation there. A short read settles nothing: it is cheap to repeat."""
+    if read_seconds <= LONG_READ or not (pool := lane.limits.context_pool):
+        return 0
+    return CROWDING_PRICE * read_seconds * lane.conversations.tokens(now) / pool
+
+
+def best(offers: list[Offer], demand: Demand, start_by: float, now: float) -> Offer:
+    """Of those that start in time, if any does, the earliest finish. Pauses and crowding count as delay."""
 
     def rank(offer: Offer) -> tuple[bool, float, bool, int]:
         lane = offer.lane
         unproven = lane.placement.spans_boards and not all(each.lane.profile.count for each in offers)
-        seconds = (finish(offer, demand) + offer.price) * (UNPROVEN_PENALTY if unproven else 1)
+        reading = offers[0].lane.profile.prefill_seconds(offer.read.uncached) or 0  # one speed, so lanes compare
+        price = offer.price + crowding(lane, reading, now)
+        seconds = (finish(offer, demand) + price) * (UNPROVEN_PENALTY if unproven else 1)
         if offer.loading.begins and not offer.steps[lane]:  # no model is loaded just to be measured
             seconds += max(finish(each, demand) - each.ahead for each in offers)
-        return offer.first_token_in > time_to_start, seconds, unproven, len(lane.leases)
+        return offer.first_token_in > start_by - now, seconds, unproven, len(lane.leases)
 
     return min(offers, key=rank) if len(offers) > 1 else offers[0]
 
@@ -182,6 +192,7 @@ def worth_waiting_for(
     longest = spare - START_MARGIN if spare >= 0 else math.inf  # waiting must not cost a target that can be met
     advantages = (
         (Code.CACHE, "this prompt cached", _cache_patience),
+        (Code.CACHE, "more room for this conversation", _crowding_patience),
         (Code.RESIDENCY, "the model loaded", _load_patience),
     )
     for code, advantage, patience in advantages:
@@ -196,6 +207,16 @@ def worth_waiting_for(
         if never_measured and lane.probeable and lane.idle and lane in offer.lane.neighbours:
             return lane, None
     return None
+
+
+def _crowding_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
+    """How long a busy lane is worth waiting for instead of settling a conversation on a more crowded one."""
+    if not (price_here := crowding(offer.lane, offer.read.seconds or 0, now)):
+        return 0
+    prompt = lane.prompt_tokens(demand)
+    reading = offer.lane.profile.prefill_seconds(prompt - cached_tokens(lane, demand, prompt)) or 0
+    there = finish_after_waiting(lane, reason, demand, now) + crowding(lane, reading, now)
+    return finish(offer, demand) + price_here - there
 
 
 def _load_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
