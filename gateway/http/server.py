@@ -22,7 +22,7 @@ from gateway.http.certificate import Certificate
 from gateway.http.connection import ClientConnection, ProtocolFactory
 from gateway.http.gateway import Gateway
 from gateway.http.listener import Acceptor, listen
-from gateway.http.memory import return_large_blocks_when_freed
+from gateway.http.memory import return_free_pages, return_large_blocks_when_freed
 from gateway.http.systemd import Notifier
 from gateway.http.tls import TlsLayer
 from gateway.http.uvicorn_protocols import protocol_factory
@@ -116,6 +116,7 @@ class Server:
                 await asyncio.wait_for(self._signalled.wait(), STUCK_CHECK_SECONDS)
             for connection in list(self._connections):
                 connection.close_if_stuck(time.monotonic())
+            return_free_pages()
 
     async def _let_requests_finish(self) -> None:
         running, seconds = self._gateway.running, self._gateway.config.timeouts.shutdown
