@@ -17,6 +17,7 @@ from gateway.protocols.fields import Body, field
 
 OLD_DEFAULT_CONTEXT = 2048  # of the versions that are too old to tell theirs
 REFUSES_SINCE = (0, 13)  # an older version may ignore `truncate: false`, and count what is left of a cut prompt
+PATHS_THAT_REFUSE = ("/api/chat", "/api/generate", "/api/embed")  # /api/embeddings has no `truncate`
 MOST_LOADS = 4  # to learn one context
 # Architectures that Ollama runs with one slot whatever OLLAMA_NUM_PARALLEL is, as it does embedding models.
 ONE_SLOT_FAMILIES = re.compile("(mllama|qwen3vl|qwen35|qwen3next|lfm2|nemotron_h)(_?moe)?")
@@ -131,24 +132,22 @@ class Ollama(Engine):
         return positive(running.get("context_length")) or declared or OLD_DEFAULT_CONTEXT
 
     def runs_with_another_context(self, model: str) -> bool:
-        """Either another client has set `num_ctx`, or the server's settings have changed. A `load` tells which."""
+        """Either another client has set `num_ctx`, or the server's settings have changed."""
         return model in self._foreign
 
     def context_seen(self, model: str) -> int | None:
-        """After its last `load`."""
         return next((self._contexts.get(_identity(tag)) for tag in self._tags if tag["name"] == model), None)
 
+    def refuses_long_prompt(self, path: str) -> bool:
+        return self._can_refuse and path in PATHS_THAT_REFUSE
+
     @property
-    def can_refuse(self) -> bool:
+    def _can_refuse(self) -> bool:
         """Whether it heeds `truncate: false` and `shift: false` on its own API."""
         return self._version >= REFUSES_SINCE
 
     async def read_prompt(self, body: Body, api: Api, timeout: float) -> int | None:
-        """Has a prompt read into the cache, and returns its tokens, or None if this Ollama cannot be asked.
-
-        It needs a slot. A prompt that is too long is a Fault, and is not read.
-        """
-        if not self.can_refuse or not (request := counting_request(body, api)):
+        if not self._can_refuse or not (request := counting_request(body, api)):
             return None
         try:
             reply = await self.connection.json(*request, timeout)

@@ -124,8 +124,6 @@ class Attempt:
     async def _exchange(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer) -> None:
         request, continuation = asked.request, self._answer.continuation
         room = await window.room_for_answer(self._held, asked)
-        if room and asked.max_tokens and asked.max_tokens <= room:
-            room = None  # the lane ends it there itself. Ollama 0.24 has hung for good after a hang-up at that moment
         if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
             await checks.require_continuing(self._held, asked, continuation)
             self._held.disturbed()

@@ -2,7 +2,6 @@
 
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
-from gateway.engines.ollama import Ollama
 from gateway.relay.continuation import Continuation
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease
@@ -14,7 +13,7 @@ async def require_continuing(held: HeldLease, asked: Outgoing, continuation: Con
         return
     engine = held.watcher.engine
     try:
-        if asked.request.is_native and isinstance(engine, Ollama):
+        if asked.request.is_native:
             able = await engine.continues_natively(asked.body, continuation.last_words)
         else:
             able = await engine.continues(asked.body, continuation.last_words, continuation.in_reasoning)

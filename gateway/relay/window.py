@@ -7,7 +7,6 @@ from gateway.core.rules import too_long
 from gateway.core.speed.sampler import was_cut
 from gateway.domain import Api, Kind
 from gateway.engines.faults import Fault
-from gateway.engines.ollama import Ollama
 from gateway.protocols.request import Prefix
 from gateway.relay.outgoing import Outgoing, outgoing
 from gateway.runtime.lease import HeldLease
@@ -19,10 +18,20 @@ CHAT_FORM_ERROR = 1.02  # Ollama may render another API's prompt a little longer
 
 
 async def room_for_answer(held: HeldLease, asked: Outgoing) -> int | None:
-    """On an engine that would cut the prompt without a word: the tokens that it can write first. A Fault if none."""
-    lane, demand = held.lane, held.demand
-    if not held.watcher.engine.truncates or _refuses_by_itself(held, asked):
+    """The tokens after which the gateway must end the answer, or its lane would start to forget the prompt.
+
+    None if the lane ends it in time by itself. A Fault if the prompt does not fit.
+    """
+    engine = held.watcher.engine
+    if not engine.truncates or engine.refuses_long_prompt(asked.request.path):
         return None
+    room = await _room(held, asked)
+    # A limit that fits is left to the lane: Ollama 0.24 has hung for good after a hang-up on its last token.
+    return None if room and asked.max_tokens and asked.max_tokens <= room else room
+
+
+async def _room(held: HeldLease, asked: Outgoing) -> int | None:
+    lane, demand = held.lane, held.demand
     at_most = demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt)
     limit = math.inf if demand.max_tokens is None else demand.max_tokens
     if context := lane.context_asked(demand):
@@ -52,13 +61,6 @@ def with_advice(held: HeldLease, fault: Fault) -> Fault:
     return fault
 
 
-def _refuses_by_itself(held: HeldLease, asked: Outgoing) -> bool:
-    """On its own API, Ollama is told to refuse a long prompt, and to end an answer at the context."""
-    engine = held.watcher.engine
-    can_be_told = held.demand.writes or asked.request.path == "/api/embed"  # /api/embeddings has no `truncate`
-    return asked.request.is_native and can_be_told and isinstance(engine, Ollama) and engine.can_refuse
-
-
 def _require_fit(lane: Lane, at_most: int, context: int) -> None:
     if at_most >= context:
         raise Fault(Kind.CONTEXT, too_long(lane, context, f"an estimated {at_most}"))
@@ -66,7 +68,7 @@ def _require_fit(lane: Lane, at_most: int, context: int) -> None:
 
 async def _context(held: HeldLease) -> int:
     lane, engine = held.lane, held.watcher.engine
-    in_doubt = isinstance(engine, Ollama) and engine.runs_with_another_context(lane.model)
+    in_doubt = engine.runs_with_another_context(lane.model)
     return lane.context if lane.context and not in_doubt else await _context_once_loaded(held)
 
 
@@ -76,7 +78,7 @@ async def _context_once_loaded(held: HeldLease) -> int:
     await held.watcher.check()
     held.disturbed()
     # A check that has timed out leaves the lane with what was known before the load.
-    seen = engine.context_seen(lane.model) if isinstance(engine, Ollama) else None
+    seen = engine.context_seen(lane.model)
     if not (context := min(filter(None, (seen or lane.context, lane.settings.context)), default=None)):
         raise Fault(Kind.ERROR, "does not tell its context; set `context` for it")
     return context
@@ -85,8 +87,6 @@ async def _context_once_loaded(held: HeldLease) -> int:
 async def _exact_count(held: HeldLease, asked: Outgoing) -> float | None:
     """The prompt's tokens, or infinity if the lane refuses it as too long. None if the lane cannot be asked."""
     engine = held.watcher.engine
-    if not isinstance(engine, Ollama):
-        return None
     as_chat = asked.request.api in (Api.MESSAGES, Api.RESPONSES) and not asked.request.why_not_continued()
     if as_chat:
         asked = outgoing(asked.request.continuing(Prefix("", ""), None), held)
