@@ -25,6 +25,7 @@ EVENTS: Headers = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
 ]
+LOOK_EVERY_BYTES = 4096  # written, between looks at how far the client has fallen behind
 SAFE_IN_HEADERS = string.punctuation + " "
 
 
@@ -42,6 +43,7 @@ class Client:
         self._send_part = send_part_of(scope)
         self._connection = connection_of(scope)
         self._max_buffer = max_buffer
+        self._since_look = 0  # bytes
         self._streaming = False  # its first bytes have been written
         self._heartbeat: IdleTimer | None = None
         self._beating: asyncio.Task[None] | None = None
@@ -58,12 +60,18 @@ class Client:
             self._streaming = True
             headers = [*self.stream_headers, *_encoded(self.headers)]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        elif (unsent := self._connection.unsent_bytes) > self._max_buffer:
-            message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
-            raise Refusal(408, "client_too_slow", message)
+        elif self._since_look > LOOK_EVERY_BYTES:
+            self._refuse_if_behind()
+        self._since_look += len(data)
         await self._send_part({"type": "http.response.body", "body": data, "more_body": True})
         if self._heartbeat:
             self._heartbeat.since = time.monotonic()
+
+    def _refuse_if_behind(self) -> None:
+        self._since_look = 0
+        if (unsent := self._connection.unsent_bytes) > self._max_buffer:
+            message = f"The client has fallen {unsent} bytes behind, over the limit of {self._max_buffer}."
+            raise Refusal(408, "client_too_slow", message)
 
     def end_with(self, data: bytes) -> None:
         self._last = data

@@ -1,11 +1,12 @@
 """The id that a client finds in its reply, whatever the API."""
 
+import re
+
 import msgspec
 from msgspec import Struct
 
-from gateway.protocols.sse import EventReader
-
 LONGEST_ID = 200  # characters
+FIRST_DATA = re.compile(rb"^data: (.*)", re.MULTILINE)  # the gateway writes an event's data on one line
 
 
 class _Named(Struct, gc=False):
@@ -23,9 +24,8 @@ _read = msgspec.json.Decoder(_Opening).decode
 
 def id_of_stream(events: bytes) -> str | None:
     """From the first events of a stream. None if they are only heartbeats."""
-    for _, data in EventReader().feed(events.partition(b"\n\n")[0] + b"\n\n"):
-        return id_of_reply(data)
-    return None
+    found = FIRST_DATA.search(events)
+    return id_of_reply(found[1]) if found else None
 
 
 def id_of_reply(data: bytes) -> str | None:

@@ -4,6 +4,7 @@ from gateway.protocols.chunks import holds_error
 from gateway.protocols.errors import BadReply
 
 MAX_EVENT_BYTES = 64 * 2**20
+CR, LF = b"\r\n"  # as numbers, which Python finds in bytes several times faster
 DONE = b"[DONE]"
 PROXY_ERROR = b"proxy error:"  # llama.cpp's router writes this into a stream whose model has died
 
@@ -24,13 +25,9 @@ class EventReader:
         self._between = True  # nothing is pending
 
     def feed(self, chunk: bytes) -> list[Event]:
-        if self._between and chunk.endswith(b"\n\n") and b"\r" not in chunk:  # nearly every read is of whole events
-            if chunk.startswith(b"data: ") and chunk.count(b"\n") == 2:
-                self._fresh = False
-                return [(b"", chunk[6:-2])]
-            if events := _plain_events(chunk):
-                self._fresh = False
-                return events
+        if self._between and (events := _plain_events(chunk)):  # nearly every read
+            self._fresh = False
+            return events
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]
         self._after_cr = chunk.endswith(b"\r")
@@ -49,7 +46,7 @@ class EventReader:
 
     def close(self) -> list[Event]:
         """Some servers end without the last blank line."""
-        return self.feed(b"\n\n\n")
+        return [] if self._between else self.feed(b"\n\n\n")
 
     def _line(self, line: bytes) -> list[Event]:
         if self._fresh:
@@ -85,9 +82,16 @@ class EventReader:
 
 
 def _plain_events(chunk: bytes) -> list[Event]:
-    """Empty unless each event is one line of data."""
-    events = [(b"", part[6:]) for part in chunk[:-2].split(b"\n\n") if part.startswith(b"data: ")]
-    return events if chunk.count(b"\n") == 2 * len(events) else []
+    """Empty unless the chunk is whole events, each of one line of data."""
+    parts = chunk.split(b"\n\n")
+    if parts.pop() or CR in chunk:
+        return []
+    events = []
+    for part in parts:
+        if part[:6] != b"data: " or LF in part:
+            return []
+        events.append((b"", part[6:]))
+    return events
 
 
 def frame(data: bytes, name: bytes = b"") -> bytes:

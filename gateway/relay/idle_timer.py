@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 LATE = 0.1  # seconds by which a timer must be late to show that this process has stalled
+FIRST_LOOK = 1  # seconds; so soon that `change` seldom has to set the timer again
 
 
 class IdleTimer:
@@ -15,7 +16,7 @@ class IdleTimer:
         self.seconds = seconds
         self._ring = ring
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_at(self.since + seconds, self._check)
+        self._timer = self._loop.call_at(self.since + min(seconds, FIRST_LOOK), self._check)
 
     def change(self, seconds: float) -> None:
         self.seconds = seconds
