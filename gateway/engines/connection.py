@@ -12,11 +12,11 @@ from typing import Any, cast
 import aiohttp
 import httpx
 import msgspec
-from httpx_aiohttp import AiohttpTransport
 
 from gateway.domain import UNKNOWN_ISSUER_CODES, Kind
 from gateway.engines.faults import Fault, classify
 from gateway.engines.stall import StallWatch
+from gateway.engines.transport import AiohttpTransport
 from gateway.engines.wording import ANY_SERVER
 
 KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
@@ -27,7 +27,7 @@ STALLED = "was not heard, as the gateway itself stood still"
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**20
 OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
-NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 # Takes a reply's next bytes, or none at its end, and returns those that are ready, with an engine's mistakes corrected.
 Mender = Callable[[bytes], bytes]
@@ -100,19 +100,15 @@ class Connection:
         self._headers = {"content-type": "application/json", "user-agent": "pacelane"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
-        self._extensions: dict[str, object] = {"timeout": {"connect": timeout}}
+        self._extensions: dict[str, object] = {}
         if pod:
             named = httpx.URL(url)
             self._headers["host"] = named.netloc.decode()
             if named.scheme == "https":
                 self._extensions["sni_hostname"] = named.raw_host.decode()
-        self._trust = _trust(ca_file, changed_at(ca_file))
-        self._pooled, self._fresh = self._transport(KEEP_ALIVE), self._transport(0)
+        trust = _trust(ca_file, changed_at(ca_file))
+        self._pooled, self._fresh = AiohttpTransport(trust, timeout, KEEP_ALIVE), AiohttpTransport(trust, timeout, 0)
         self._urls: dict[str, httpx.URL] = {}
-
-    def _transport(self, keep_alive: float) -> AiohttpTransport:
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=keep_alive)  # a full pool would be a hidden queue
-        return AiohttpTransport(verify=self._trust, trust_env=False, limits=limits)
 
     async def open(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Reply:
         """POSTs `body`, or GETs. Any status but 200 is a Fault."""
@@ -202,8 +198,7 @@ def _why_tls_failed(error: object) -> str:
     return f"TLS failed: {error.verify_message.rstrip('.')}{fix}"
 
 
-def _network_fault(error: Exception) -> Fault:
-    cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
+def _network_fault(cause: Exception) -> Fault:
     if isinstance(cause, OSError) and cause.errno in OWN_SHORTAGES:
         return Fault(Kind.LOCAL, f"could not be called by the gateway: {os.strerror(cause.errno).lower()}")
     if isinstance(cause, aiohttp.ClientSSLError):
