@@ -14,7 +14,7 @@ from gateway.relay.answer import Answer
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call, Sink
 from gateway.relay.demand import demand_of, prompt_of
-from gateway.relay.offload import off_loop_if_large
+from gateway.relay.offload import next_stage, off_loop_if_large
 from gateway.relay.report import Report
 from gateway.relay.retries import Retries
 from gateway.runtime.driver import Driver
@@ -29,6 +29,7 @@ async def serve_on_lanes(
 
     `part` names a step or a question whose answer the client does not get directly.
     """
+    await next_stage()
     size = sum(map(len, request.text.pieces))
     demand = await off_loop_if_large(size, lambda: demand_of(call, request, route, final=part is None))
     if part is None:
@@ -117,6 +118,7 @@ class _Job:
         self.sink.admitted(held.lane.timeouts.heartbeat)
         attempt = Attempt(held, self.answer, self.sink)
         try:
+            await next_stage()
             resume = await attempt.run(self.call.trace.start_attempt(self.call.headers))
         except Fault as fault:
             entry.outcome = fault.summary
