@@ -69,8 +69,14 @@ class Tokenizer:
         self.rates = [0.9, 0.7, 0.5]  # actual tokens per cautious token: words, symbols, foreign
         self.seen = [0.0, 0.0, 0.0]  # prompts' worth of evidence for each
         self._counts: dict[bytes, tuple[Prompt, int]] = {}  # the lane's own, by the whole prompt's hash; oldest first
+        self._last: tuple[Prompt, int] | None = None  # estimate, since each rule of an admission asks for it
 
     def estimate(self, prompt: Prompt) -> int:
+        if self._last is None or self._last[0] is not prompt:
+            self._last = prompt, self._estimate(prompt)
+        return self._last[1]
+
+    def _estimate(self, prompt: Prompt) -> int:
         """Of a conversation whose earlier turn the lane has counted, only what is new has to be guessed."""
         for _, digest in reversed(prompt.prefixes):
             if digest in self._counts:
@@ -90,7 +96,7 @@ class Tokenizer:
         return math.ceil((tokens + prompt.fixed) * prompt.longest)
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
-        guess = self._guess(prompt)
+        guess, self._last = self._guess(prompt), None
         if prompt.prefixes and guess / PLAUSIBLE <= tokens <= guess * PLAUSIBLE:
             self._counts[prompt.prefixes[-1][1]] = prompt._replace(prefixes=()), tokens
             if len(self._counts) > COUNTS_KEPT:

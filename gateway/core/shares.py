@@ -58,6 +58,8 @@ class Group:
         seconds, self._counted_at = now - self._counted_at, now
         higher_waits = higher_runs = False
         for each in self._classes.values() if seconds > 0 else ():
+            if not (each.running or each.waiting or each.credits):
+                continue
             for key, slots in each.running.items():
                 each.served[key] += slots * seconds
             for lanes, credit in each.credits.items():

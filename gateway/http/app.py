@@ -68,6 +68,7 @@ def create_app(gateway: Gateway) -> App:
                 await litestar(scope, upload.receive, upload.send)
                 await upload.finish()
         finally:
+            del scope["state"]["send_part"]  # it refers back to the scope, which would then wait for the collector
             connection.request_ended()
 
     return app

@@ -28,7 +28,7 @@ def protocol_factory(app: App) -> ProtocolFactory:
 def _config(app: App, http: Literal["httptools", "h11"]) -> uvicorn.Config:
     config = uvicorn.Config(
         app, http=http, ws="none", lifespan="off", interface="asgi3", log_config=None, access_log=False,
-        proxy_headers=False, timeout_keep_alive=NEVER_SECONDS,
+        log_level="warning", proxy_headers=False, timeout_keep_alive=NEVER_SECONDS,
     )  # fmt: skip
     config.load()
     return config

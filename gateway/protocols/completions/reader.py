@@ -30,6 +30,7 @@ class ChoiceReader(Reader):
         self._withdrawn: dict[int | None, ChoiceEvent] = {}  # choice -> the finish that it went on after
         self._banner_rules = 0
         self._has_written = False
+        self._in_one_answer = False  # the only choice has begun, and has not ended
 
     def read(self, name: bytes, data: bytes) -> Sequence[Delta]:
         if data == DONE:
@@ -40,8 +41,12 @@ class ChoiceReader(Reader):
             return (Delta(Part.LOADING),)
         if self._own_id:
             fields["id"] = self._own_id
-        for choice in event.choices:
-            self._read_choice(event, choice)
+        if self._in_one_answer and (text := _text_alone(event.choices)):  # nearly every event
+            event.token, event.text = True, text
+        else:
+            for choice in event.choices:
+                self._read_choice(event, choice)
+            self._in_one_answer = self._expected == 1 and self._has_written and not self._ended
         if "usage" in fields or "timings" in fields:
             usage = fields.get("usage", NULL)
             event.usage = read_usage(usage if usage != NULL else fields.get("timings"))
@@ -83,6 +88,7 @@ class ChoiceReader(Reader):
     def _close(self) -> Sequence[Delta]:
         """A choice that went on after its finish reason, and was given no other, gets that one back."""
         restored = [finish for index, finish in self._withdrawn.items() if index not in self._ended]
+        self._in_one_answer = False
         self._ended |= {finish.choice: str(finish.finish) for finish in restored}
         if len(self._ended) >= self._expected:
             self.stage = Stage.CLOSED
@@ -97,6 +103,12 @@ class ChoiceReader(Reader):
             self._banner_rules += 1
             return True
         return self._banner_rules == 1 or (self._banner_rules == 2 and text.isspace())
+
+
+def _text_alone(choices: list[Choice]) -> str:
+    """Empty unless the event has text, and nothing else that needs reading."""
+    text = choices and choices[0].delta and choices[0].delta.content
+    return text if isinstance(text, str) and choices == [Choice(delta=Written(text))] else ""
 
 
 def _take_written(event: ChoiceEvent, written: Written) -> None:
