@@ -125,7 +125,7 @@ class _Job:
             held.outcome = Failed(fault.kind, fault.summary, _prompt_only(attempt.usage))
             self.retries.failed(held.lane, fault, held.resume() if held.progress.events else None)
         except BaseException:
-            held.outcome = Dropped(_prompt_only(attempt.usage))
+            held.outcome = Dropped(_prompt_only(attempt.usage), sent=attempt.sent)
             raise
         else:
             entry.outcome = record.PAUSED if resume else record.OK

@@ -136,6 +136,18 @@ async def test_tokens_that_are_written_unseen_count_when_the_client_leaves(engin
 
 
 @pytest.mark.virtual_clock
+async def test_a_request_that_is_left_before_it_is_sent_spends_nothing(engines, front, monkeypatch):
+    gateway = await front(await engines(), keys=keys(1000))
+    delays = iter((0, 60))  # before admission, and after it
+    monkeypatch.setattr("gateway.relay.lanes.next_stage", lambda: asyncio.sleep(next(delays)))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(gateway.chat("chat", headers=TAX), 10)
+    await gateway.until_idle()
+    (record,) = (await gateway.status())["requests"]
+    assert (len(record["attempts"]), await spent(gateway)) == (1, 0)
+
+
+@pytest.mark.virtual_clock
 async def test_it_is_spent_again_once_a_history_that_was_unreadable_at_the_start_can_be_read(engines, rig):
     first = await rig.serve(chat_config(await engines(), keys=keys(5)), headers=ADMIN)
     used = (await first.chat("chat", headers=TAX, max_tokens=10)).usage["total_tokens"]
