@@ -8,12 +8,15 @@ from typing import Any
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics import Histogram as SdkHistogram
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.view import DropAggregation
 from prometheus_client import CollectorRegistry, generate_latest
 
 from gateway.domain import FLOOR_TOKENS, Api
 from gateway.telemetry.export import direct_session, exporters, resource, sdk_enabled
 from gateway.telemetry.gauges import GAUGES, Reading
+from gateway.telemetry.histograms import Histogram
 from gateway.telemetry.record import OK, PAUSED, Attempt, Record
 from gateway.telemetry.spans import OPERATIONS
 
@@ -48,21 +51,35 @@ class Metrics:
     def __init__(self, status: Status) -> None:
         self._status = status
         self._registry = CollectorRegistry()
-        readers: list[MetricReader] = [PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)]
-        for kind in exporters("METRICS"):
-            readers.append(PeriodicExportingMetricReader(_otlp() if kind == "otlp" else ConsoleMetricExporter()))
+        scraped = PrometheusMetricReader(
+            scope_info_enabled=False, registry=self._registry, preferred_aggregation={SdkHistogram: DropAggregation()}
+        )
+        exporting = [
+            PeriodicExportingMetricReader(_otlp() if kind == "otlp" else ConsoleMetricExporter())
+            for kind in exporters("METRICS")
+        ]
+        readers: list[MetricReader] = [scraped, *exporting]
         with sdk_enabled():
             self._provider = MeterProvider(readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
         meter = self._provider.get_meter("pacelane")
 
-        def histogram(name: str, description: str, buckets: tuple[float, ...], unit: str = "s") -> Callable[..., None]:
-            return meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets).record
+        def histogram(
+            name: str, labels: tuple[str, ...], description: str, buckets: tuple[float, ...], unit: str = "s"
+        ) -> Callable[..., None]:
+            self._registry.register(made := Histogram(name, unit, description, labels, buckets))
+            if exporting:
+                made.export_through(meter)
+            return made.record
 
-        self._duration = histogram("gen_ai.server.request.duration", "From arrival to the last byte", SECONDS)
-        self._first = histogram("gen_ai.server.time_to_first_token", "From arrival, with the wait", SECONDS)
-        self._per_token = histogram("gen_ai.server.time_per_output_token", "After the first token", PER_TOKEN)
-        self._wait = histogram("pacelane.queue.wait", "Of the requests that waited", SECONDS)
-        self._error = histogram("pacelane.prediction.error", "|achieved / predicted speed - 1|", ERROR_SHARES, "")
+        place = ("route", "lane")
+        ending = (*place, "gen_ai.operation.name", "error.type")
+        self._duration = histogram("gen_ai.server.request.duration", ending, "From arrival to the last byte", SECONDS)
+        self._first = histogram("gen_ai.server.time_to_first_token", place, "From arrival, with the wait", SECONDS)
+        self._per_token = histogram("gen_ai.server.time_per_output_token", place, "After the first token", PER_TOKEN)
+        self._wait = histogram("pacelane.queue.wait", ("route",), "Of the requests that waited", SECONDS)
+        self._error = histogram(
+            "pacelane.prediction.error", ("lane",), "|achieved / predicted speed - 1|", ERROR_SHARES, unit=""
+        )
         # Plain counts that the SDK reads when it collects, which costs a request next to nothing.
         self._counts: dict[str, dict[tuple[str, ...], float]] = {name: defaultdict(int) for name in COUNTERS}
         for name, (_, description) in COUNTERS.items():
@@ -78,19 +95,17 @@ class Metrics:
 
     def add(self, record: Record) -> None:
         route, lane, counts = record.route or "", record.lane or "", self._counts
-        labels = {"route": route, "lane": lane}
         counts["requests"][route, lane, record.error or OK] += 1
-        outcome = {"gen_ai.operation.name": OPERATIONS[Api(record.api)], "error.type": record.error or ""}
-        self._duration(record.seconds, labels | outcome)
+        self._duration(record.seconds, route, lane, OPERATIONS[Api(record.api)], record.error or "")
         if record.key:
             for kind, tokens in zip(("prompt", "completion"), record.used_tokens, strict=True):
                 counts["key_tokens"][record.key, kind] += tokens
         if record.first_token:
-            self._first(record.first_token, labels)
+            self._first(record.first_token, route, lane)
         if record.speed:
-            self._per_token(1 / record.speed, labels)
+            self._per_token(1 / record.speed, route, lane)
         if record.wait_cause:
-            self._wait(record.wait, {"route": route})
+            self._wait(record.wait, route)
         self._count_floor(route, lane, record.below_floor, record.floor_kept)
         if record.start_kept is not None:
             counts["starts"][route, "kept" if record.start_kept else "missed"] += 1
@@ -115,7 +130,7 @@ class Metrics:
             counts["tokens"][route, lane, "prompt"] += prompt or 0
         counts["tokens"][route, lane, "completion"] += attempt.tokens
         if attempt.speed and attempt.predicted_speed and attempt.tokens >= FLOOR_TOKENS:
-            self._error(abs(attempt.speed / attempt.predicted_speed - 1), {"lane": lane})
+            self._error(abs(attempt.speed / attempt.predicted_speed - 1), lane)
         if attempt.outcome == PAUSED:
             counts["pauses"][route, lane, attempt.pause_cause or ""] += 1
         elif attempt.aside:
