@@ -10,6 +10,7 @@ from gateway.domain import Prompt
 
 BETWEEN_TURNS = 60  # seconds after its last turn began for which a conversation is expected back
 MOST_KEPT = 64  # conversations
+PROMPTS_KEPT = 256  # that may yet turn out to have begun one
 
 
 class _Turn(NamedTuple):
@@ -18,15 +19,28 @@ class _Turn(NamedTuple):
 
 
 class Conversations:
-    """Those that have come back to a lane for its cache. A prompt that is sent once is none."""
+    """A prompt is a turn of one if it extends an earlier whole prompt. Sharing a document with another is not that."""
 
     def __init__(self) -> None:
-        self._turns: dict[bytes, _Turn] = {}  # the latest of each, by the hash of its whole prompt; oldest first
+        # Both by the hash of the whole prompt, oldest first.
+        self._unextended: dict[bytes, None] = {}
+        self._turns: dict[bytes, _Turn] = {}  # the latest of each conversation
 
-    def note_turn(self, prompt: Prompt, tokens: int, now: float) -> None:
-        for _, digest in prompt.prefixes:
-            self._turns.pop(digest, None)
-        self._turns[prompt.prefixes[-1][1]] = _Turn(now, tokens)
+    def note_prompt(self, prompt: Prompt, tokens: int, now: float) -> None:
+        whole = prompt.prefixes[-1][1]
+        for _, digest in reversed(prompt.prefixes):
+            if digest in self._unextended:
+                if digest != whole:  # else it is only sent again
+                    del self._unextended[digest]
+                    self._note_turn(digest, whole, _Turn(now, tokens))
+                break
+        self._unextended[whole] = None
+        if len(self._unextended) > PROMPTS_KEPT:
+            del self._unextended[next(iter(self._unextended))]
+
+    def _note_turn(self, earlier: bytes, whole: bytes, turn: _Turn) -> None:
+        self._turns.pop(earlier, None)
+        self._turns[whole] = turn
         if len(self._turns) > MOST_KEPT:
             del self._turns[next(iter(self._turns))]
 

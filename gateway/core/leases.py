@@ -72,8 +72,8 @@ class LeaseBook:
         rules.apply_stall(lane, lease, now)
         change = CacheChange(lane.id, demand.prompt.prefixes, demand.prompt.length, lane.slots - len(lane.leases))
         lane.cache.apply(change, lane.cache_capacity)
-        if demand.prompt.prefixes and not demand.resume and lease.uncached < lease.prompt_tokens / 2:
-            lane.conversations.note_turn(demand.prompt, lease.prompt_tokens, now)
+        if demand.prompt.prefixes and not demand.resume:
+            lane.conversations.note_prompt(demand.prompt, lease.prompt_tokens, now)
         progress = self.sampler.start(lane, lease, demand.prompt, now, trusted=demand.synthetic)
         if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
             self.sampler.disturb(lane, now, prefill=True)

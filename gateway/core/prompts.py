@@ -81,7 +81,9 @@ class Tokenizer:
         for _, digest in reversed(prompt.prefixes):
             if digest in self._counts:
                 earlier, tokens = self._counts[digest]
-                return tokens + max(self._guess(prompt) - self._guess(earlier), 0)
+                guess = self._guess(prompt)
+                added = guess - self._guess(earlier)
+                return tokens + added if added >= 0 else guess  # it has dropped media, which the hashes leave out
         return self._guess(prompt)
 
     def _guess(self, prompt: Prompt) -> int:

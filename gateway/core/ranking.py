@@ -141,7 +141,7 @@ def crowding(lane: Lane, read_seconds: float, now: float) -> float:
     """The price, in seconds, of settling a conversation there. A short read settles nothing: it is cheap to repeat."""
     if read_seconds <= LONG_READ or not (pool := lane.limits.context_pool):
         return 0
-    return CROWDING_PRICE * read_seconds * lane.conversations.tokens(now) / pool
+    return CROWDING_PRICE * read_seconds * min(lane.conversations.tokens(now) / pool, 1)
 
 
 def best(offers: list[Offer], demand: Demand, start_by: float, now: float) -> Offer:
@@ -190,6 +190,8 @@ def worth_waiting_for(
     waiting_since = demand.resume.paused_at if demand.resume else demand.arrived
     spare = start_by - now - offer.first_token_in
     longest = spare - START_MARGIN if spare >= 0 else math.inf  # waiting must not cost a target that can be met
+    if demand.max_wait < math.inf and not demand.resume:  # nor get it refused, which a paused request never is
+        longest = min(longest, demand.deadline - demand.max_wait / 2 - now)
     advantages = (
         (Code.CACHE, "this prompt cached", _cache_patience),
         (Code.CACHE, "more room for this conversation", _crowding_patience),
@@ -210,13 +212,17 @@ def worth_waiting_for(
 
 
 def _crowding_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
-    """How long a busy lane is worth waiting for instead of settling a conversation on a more crowded one."""
-    if not (price_here := crowding(offer.lane, offer.read.seconds or 0, now)):
+    """How long a busy lane is worth waiting for instead of settling a conversation on a more crowded one.
+
+    At most the read's seconds: crowding may cost a second read, and when the busy lane will have room is a guess.
+    """
+    reading_here = offer.read.seconds or 0
+    if not (price_here := crowding(offer.lane, reading_here, now)):
         return 0
     prompt = lane.prompt_tokens(demand)
     reading = offer.lane.profile.prefill_seconds(prompt - cached_tokens(lane, demand, prompt)) or 0
     there = finish_after_waiting(lane, reason, demand, now) + crowding(lane, reading, now)
-    return finish(offer, demand) + price_here - there
+    return min(finish(offer, demand) + price_here - there, reading_here)
 
 
 def _load_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:

@@ -1,6 +1,9 @@
 """A conversation is sized by its earlier turn, and settles where it has room."""
 
-from gateway.core.prompts import Tokenizer
+import pytest
+
+from gateway.core import ranking
+from gateway.core.prompts import Tokenizer, measure
 from gateway.domain import Code
 from tests.core.world import World, flat, lane, text
 
@@ -14,6 +17,13 @@ def test_only_the_new_part_of_a_conversation_is_guessed():
     for _ in range(10):  # other text pulls the lane's rates away
         tokenizer.learn(text("Other " + PROSE), round(counted * 1.3))
     assert counted < tokenizer.estimate(text(PROSE, "Yes.", "And then?")) < counted + 30
+
+
+def test_a_turn_that_drops_its_images_is_not_sized_by_the_turn_that_had_them():
+    tokenizer, with_images = Tokenizer(), measure([PROSE[:3000]], 1, 3, b"secret")
+    tokenizer.learn(with_images, tokenizer.estimate(with_images))
+    without = text(PROSE[:3000], "Yes.", "And then?")
+    assert tokenizer.estimate(without) == Tokenizer().estimate(without)
 
 
 def two_lanes_with_a_conversation_on_the_faster():
@@ -45,3 +55,55 @@ def test_a_conversation_that_has_fallen_silent_crowds_nothing():
 def test_a_conversation_stays_with_its_cache():
     world = two_lanes_with_a_conversation_on_the_faster()
     assert world.ask(prompt=text(PROSE, *["Go on."] * 3)).lane == "fast"
+
+
+@pytest.mark.parametrize(("document_alone_first", "counted"), [(False, 0), (True, 1)])
+def test_questions_on_one_document_are_not_a_conversation_each(document_alone_first, counted):
+    world = World(lane("a", flat(100), 1000, context_pool=8000))
+    if document_alone_first:
+        world.finish(world.ask("a", text(PROSE)))
+    for number in range(30):
+        world.finish(question := world.ask("a", text(PROSE, f"Question {number:02}?")))
+    crowd = world.lanes["a"].conversations.tokens(world.now)
+    assert crowd == pytest.approx(counted * question.lease.prompt_tokens, rel=0.05)
+
+
+def a_crowded_idle_lane_beside_a_busy_one():
+    world = World(lane("a", flat(100), 1000, context_pool=8000), lane("b", flat(100), 1000, 1, context_pool=8000))
+    for number in range(30):
+        for turns in (1, 2):
+            world.finish(world.ask("a", text(f"{number} {PROSE}", *["Go on."] * turns)))
+    world.write(world.ask("b"), 10)
+    return world
+
+
+def test_the_price_of_crowding_stops_growing_at_a_full_pool():
+    world = a_crowded_idle_lane_beside_a_busy_one()
+    assert ranking.crowding(world.lanes["a"], 4, world.now) == 4 * ranking.CROWDING_PRICE
+
+
+def test_room_is_waited_for_no_longer_than_the_read_takes():
+    world = a_crowded_idle_lane_beside_a_busy_one()
+    new = world.ask(prompt=text("New " + PROSE))
+    assert new.lane is None
+    world.wait(world.lanes["a"].prompt_tokens(new.demand) / 1000 + 0.1)
+    assert new.lane == "a"
+
+
+def test_room_is_waited_for_no_longer_than_half_of_max_wait():
+    world = a_crowded_idle_lane_beside_a_busy_one()
+    new = world.ask(prompt=text("New " + PROSE), max_wait=2, deadline=world.now + 2)
+    world.wait(1.1)
+    assert new.lane == "a"
+
+
+@pytest.mark.parametrize("max_wait", [0, 2])
+def test_a_cache_is_waited_for_no_longer_than_half_of_max_wait(max_wait):
+    world = World(lane("a", flat(100), 200), lane("b", flat(100), 200, 1))
+    world.lanes["b"].cache.engine_keeps = True
+    world.finish(world.ask("b", text(PROSE)))
+    world.write(world.ask("b"), 10)
+    turn = world.ask(prompt=text(PROSE, "Go on."), max_wait=max_wait, deadline=world.now + max_wait)
+    assert (turn.lane is None) == (max_wait > 0)
+    world.wait(max_wait / 2 + 0.1)
+    assert turn.lane == "a"
