@@ -13,7 +13,8 @@ IN_TRANSIT = 0.002  # seconds for which one side may not yet know what the other
 LONGEST_IDLE = 0.8  # seconds; more than the 0.5 for which a lane that answers 429 is passed over
 PATIENCE_OF_PROBES = 25  # seconds; they come every 5 to 20
 # What a lane may have against a waiter even when idle.
-EXCUSES = {"failed", "unsupported", "too_slow", "cache", "residency", "held"}
+EXCUSES = {"failed", "unsupported", "too_slow", "held"}
+BETTER_LANE = {"cache", "residency"}  # it is waited for, but for half of `max_wait` at most
 CALM_ERRORS = {"queue_timeout", "floor_unreachable", "invalid_request"}
 ERRORS = CALM_ERRORS | {"lane_failed", "lane_timeout", "no_lane_available"}
 
@@ -180,10 +181,10 @@ def no_lane_idles_beside_a_waiter_that_it_could_serve(history):
             stay = coming.popleft()
             used_until[stay.lane] = max(used_until[stay.lane], stay.ended)
         since = {pair: since.get(pair, at) for pair in _idle_beside_waiters(history, status)}
-        for (waiter, lane, unmeasured), began in since.items():
+        for (waiter, lane, patience), began in since.items():
             if used_until[lane] > began:
-                since[waiter, lane, unmeasured] = at
-            elif at - began > (PATIENCE_OF_PROBES if unmeasured else LONGEST_IDLE):
+                since[waiter, lane, patience] = at
+            elif at - began > patience:
                 shown = next(each for each in status["queue"] if each["id"] == waiter)
                 yield f"{lane} was idle for {at - began:.1f} s {_at(history, at)}, beside {shown}"
                 return
@@ -205,7 +206,16 @@ def _idle_beside_waiters(history, status):
                 continue
             codes = {reason["code"] for reason in waiter["reasons"] if reason["lane"] == shown["name"]}
             if not codes & EXCUSES:
-                yield waiter["id"], lane.name, "unmeasured" in codes
+                yield waiter["id"], lane.name, _longest_idle(history, waiter, codes)
+
+
+def _longest_idle(history, waiter, codes):
+    if "unmeasured" in codes:
+        return PATIENCE_OF_PROBES
+    if codes & BETTER_LANE:
+        routes = (layout.routes.get(waiter["route"]) for _, layout in history.layouts)
+        return max(route["max_wait"] for route in routes if route) / 2 + LONGEST_IDLE
+    return LONGEST_IDLE
 
 
 def every_reply_has_a_record(history):
