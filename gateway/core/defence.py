@@ -31,7 +31,7 @@ class Defence:
         fastest = alone[0] if alone else 0
         # At a step slower than the floor, a reserve would be reckoned against that step, and so never run out.
         reserves = {each: reserve(each, min(fastest, 1 / each.floor), now) for each in streams}
-        return [each for each, left in reserves.items() if is_lost(each, left, fastest, now)]
+        return [each for each, left in reserves.items() if left < 0 and is_lost(each, left, fastest, now)]
 
     def victims(self, lane: Lane, streams: list[Lease], now: float, leaving: Container[Lease]) -> list[Lease]:
         """`streams` are this replica's on the lane that have a floor and have begun."""

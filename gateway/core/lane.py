@@ -237,7 +237,7 @@ class Lane:
         return not self.leases and not any(lane.leases for lane in self.neighbours)
 
     def context_asked(self, demand: Demand) -> int | None:
-        return demand.context if self.server.engine.heeds_context else None
+        return demand.context if demand.context and self.server.engine.heeds_context else None
 
     def context_for(self, demand: Demand) -> int | None:
         return self.context_asked(demand) or self.context

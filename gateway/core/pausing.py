@@ -38,9 +38,9 @@ def consider(lane: Lane, waiter: Waiter, floor: float, now: float, leaving: Cont
     """Like `rules.consider`, but the offer may have victims. Those that are `leaving` have been asked already."""
     demand = waiter.demand
     plain = rules.consider(lane, demand, floor, now)
-    nearby = [lease for each in lane.around for lease in each.leases]
-    if demand.synthetic or (isinstance(plain, Offer) and not _could_start_sooner(plain, nearby)):
+    if demand.synthetic or (isinstance(plain, Offer) and not _could_start_sooner(plain)):
         return plain
+    nearby = [lease for each in lane.around for lease in each.leases]
     may_go = _who_gives_way(lane, waiter, floor, plain, now)
     candidates = [lease for lease in nearby if lease in leaving or (_is_free_game(lease, now) and may_go(lease))]
     if not candidates:
@@ -61,9 +61,15 @@ def consider(lane: Lane, waiter: Waiter, floor: float, now: float, leaving: Cont
     return offer._replace(victims=tuple(victims), price=offer.price + cost, ahead=offer.ahead + stopping)
 
 
-def _could_start_sooner(offer: Offer, nearby: list[Lease]) -> bool:
+def _could_start_sooner(offer: Offer) -> bool:
     """By stopping a read. Where a lane's speed is unknown, no read counts in `ahead`."""
-    return offer.ahead > BASE_PRICE or any(lease.first_at is None and not lease.whole_stall for lease in nearby)
+    if offer.ahead > BASE_PRICE:
+        return True
+    for lane in offer.lane.around:
+        for lease in lane.leases:
+            if lease.first_at is None and not lease.whole_stall:
+                return True
+    return False
 
 
 def reads_in_the_way(lane: Lane, waiter: Waiter, now: float) -> list[Lease]:

@@ -221,8 +221,9 @@ class Queue:
         self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], obstacles: dict[Lane, Reason], now: float
     ) -> Decision:
         demand, offers, awaited, held = waiter.demand, [], {}, {}
+        floor = 0 if tier.resuming else tier.floor
         for lane in lanes:
-            if reason := unable(lane, demand, 0 if tier.resuming else tier.floor, now, tier.resuming):
+            if lane is not tier.known_able and (reason := unable(lane, demand, floor, now, tier.resuming)):
                 obstacles[lane] = reason
             elif self.holds.held_here(lane, waiter):
                 obstacles[lane] = held[lane] = Reason(Code.HELD, lane.name, "held for an earlier request")

@@ -30,6 +30,7 @@ class Tier(NamedTuple):
     lanes: tuple[Lane, ...]
     floor: float
     resuming: bool = False  # its one lane is the last hope of an answer that was paused there
+    known_able: Lane | None = None  # one that has just passed rule 1, which need not be asked again
 
 
 def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = False) -> Tier | Refusal:
@@ -42,7 +43,7 @@ def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = Fal
             elif lane.breaker.on_trial and lane.leases:  # it may hang again, so it is waited for only as the last hope
                 after_trial = after_trial or Tier(lanes, demand.floor)
             else:
-                return Tier(lanes, demand.floor)
+                return Tier(lanes, demand.floor, known_able=lane)
     if after_trial:
         return after_trial
     if demand.floor and not demand.own_floor and route.settings.below_floor == "serve":

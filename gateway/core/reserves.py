@@ -11,7 +11,9 @@ HORIZON = 256  # tokens that a stream with no limit is expected to write still, 
 def reserve(lease: Lease, step: float, now: float) -> float:
     """It holds even if the reply ends as early as a floor can apply. `step` is its seconds per token."""
     # What each token earns: the margin is given up on a lane that only just reaches the floor.
-    pace = min(max(1 / (lease.floor * FLOOR_MARGIN), step), 1 / lease.floor)
+    pace = 1 / (lease.floor * FLOOR_MARGIN)
+    if step > pace:
+        pace = min(step, 1 / lease.floor)
     if lease.carried is not None:  # the client's clock has run since an earlier attempt's first token
         tokens = 1 if lease.first_at is None else lease.tokens_at(now)
         return lease.carried + (tokens - 1) * pace - (now - lease.admitted_at)

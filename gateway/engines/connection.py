@@ -5,7 +5,7 @@ import errno
 import os
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ import msgspec
 from gateway.domain import UNKNOWN_ISSUER_CODES, Kind
 from gateway.engines.faults import Fault, classify
 from gateway.engines.stall import StallWatch
-from gateway.engines.transport import AiohttpTransport
+from gateway.engines.transport import AiohttpTransport, Body
 from gateway.engines.wording import ANY_SERVER
 
 KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
@@ -50,7 +50,7 @@ class Reply:
         self.status = response.status_code
         self.mender: Mender | None = None
         self._response = response
-        self._chunks = aiter(cast(AsyncIterator[bytes], response.stream))
+        self._next_chunk = cast(Body, response.stream).read
 
     @property
     def is_json(self) -> bool:
@@ -61,7 +61,7 @@ class Reply:
         """The next bytes, or none at the end."""
         try:
             while True:
-                chunk = await anext(self._chunks, b"")
+                chunk = await self._next_chunk()
                 ready = self.mender(chunk) if self.mender else chunk
                 if ready or not chunk:
                     return ready

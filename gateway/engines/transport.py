@@ -30,7 +30,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             allow_redirects=False,
             server_hostname=request.extensions.get("sni_hostname"),
         )
-        return httpx.Response(response.status, headers=response.raw_headers, stream=_Body(response))
+        return httpx.Response(response.status, headers=response.raw_headers, stream=Body(response))
 
     async def aclose(self) -> None:
         if self._session:
@@ -48,9 +48,10 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         )
 
 
-class _Body(httpx.AsyncByteStream):
+class Body(httpx.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
+        self.read = response.content.readany  # what has come, or nothing at the end; cheaper than iterating
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self._response.content.iter_any()
