@@ -3,35 +3,17 @@
 import argparse
 import math
 import sys
-import time
-import traceback
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 
 from tests.simulation.invariants import breaches
+from tests.simulation.judging import Totals, judge
 from tests.simulation.scenario import SIZE, draw
 from tests.simulation.world import play
 
 REQUESTS = 100_000
 SHOWN_BREACHES = 3  # of each seed
 PROGRESS_EVERY = 100  # seeds
-COUNTED = ("pauses", "failovers", "continuations", "config_reloads")  # by the gateway's metrics
-
-
-@dataclass
-class Totals:
-    outcomes: Counter = field(default_factory=Counter)  # how requests ended
-    mishaps: Counter = field(default_factory=Counter)
-    counted: Counter = field(default_factory=Counter)
-    cpu_seconds: float = 0
-
-    def add(self, other):
-        self.outcomes += other.outcomes
-        self.mishaps += other.mishaps
-        self.counted.update(other.counted)
-        self.cpu_seconds += other.cpu_seconds
 
 
 def replay(seed, size):
@@ -40,21 +22,6 @@ def replay(seed, size):
     found = breaches(history)
     print(*scenario.lanes, scenario.keys, scenario.layout, *history.decisions(), *found, sep="\n")
     return not found
-
-
-def judge(seed, size):
-    """The breaches, and the seed's totals."""
-    began = time.process_time()
-    try:
-        history = play(draw(seed, size))
-        return breaches(history), Totals(
-            outcomes=Counter(each.outcome for each in history.exchanges if each.ended),
-            mishaps=Counter(each.kind for each in history.mishaps),
-            counted=Counter({name: history.counters[f"pacelane_{name}"] for name in COUNTED}),
-            cpu_seconds=time.process_time() - began,
-        )
-    except Exception:
-        return [traceback.format_exc()], Totals()
 
 
 def sweep(seeds, size, workers):

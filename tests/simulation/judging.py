@@ -1,0 +1,41 @@
+"""What a worker does with one seed. It is not in `__main__`, which a worker that is not forked cannot import."""
+
+import time
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.simulation.invariants import breaches
+from tests.simulation.scenario import draw
+from tests.simulation.world import play
+
+COUNTED = ("pauses", "failovers", "continuations", "config_reloads")  # by the gateway's metrics
+
+
+@dataclass
+class Totals:
+    outcomes: Counter = field(default_factory=Counter)  # how requests ended
+    mishaps: Counter = field(default_factory=Counter)
+    counted: Counter = field(default_factory=Counter)
+    cpu_seconds: float = 0
+
+    def add(self, other):
+        self.outcomes += other.outcomes
+        self.mishaps += other.mishaps
+        self.counted.update(other.counted)
+        self.cpu_seconds += other.cpu_seconds
+
+
+def judge(seed, size):
+    """The breaches, and the seed's totals."""
+    began = time.process_time()
+    try:
+        history = play(draw(seed, size))
+        return breaches(history), Totals(
+            outcomes=Counter(each.outcome for each in history.exchanges if each.ended),
+            mishaps=Counter(each.kind for each in history.mishaps),
+            counted=Counter({name: history.counters[f"pacelane_{name}"] for name in COUNTED}),
+            cpu_seconds=time.process_time() - began,
+        )
+    except Exception:
+        return [traceback.format_exc()], Totals()
