@@ -243,6 +243,8 @@ class Queue:
         best = ranking.best(offers, demand, waiter.start_by, now)
         if preferred := ranking.worth_waiting_for(best, awaited | held, demand, now, waiter.start_by):
             lane, why_not_best = preferred
+            passed_over = f"free, but {lane.name} is waited for"
+            obstacles |= {offer.lane: Reason(Code.NOT_CHOSEN, offer.lane.name, passed_over) for offer in offers}
             obstacles |= {best.lane: why_not_best} if why_not_best else {}
             return Decision(None, obstacles, offers, {lane: awaited[lane]} if lane in awaited else {})
         if best.victims:

@@ -134,3 +134,12 @@ def test_every_waiter_moves_to_the_fallback_when_its_lane_goes_down():
     assert not any(request.lane for request in waiters)
     world.turn(main, State.DOWN)
     assert {request.lane for request in waiters} == {"spare"}
+
+
+def test_a_request_that_waits_for_a_first_probe_says_why_it_passes_each_free_lane_over():
+    world = World(a := lane("a", flat(100)), new := lane("new", probeable=True), lane("apart", flat(20)))
+    world.link(a, new)
+    request = world.ask(floor=10)
+    assert request.cause is Code.UNMEASURED
+    codes = {name: reason.code for name, reason in request.waiter.reasons.items()}
+    assert codes == {"a": Code.NOT_CHOSEN, "new": Code.UNMEASURED, "apart": Code.NOT_CHOSEN}

@@ -14,7 +14,7 @@ LONGEST_IDLE = 0.8  # seconds; more than the 0.5 for which a lane that answers 4
 PATIENCE_OF_PROBES = 25  # seconds; they come every 5 to 20
 # What a lane may have against a waiter even when idle.
 EXCUSES = {"failed", "unsupported", "too_slow", "held"}
-BETTER_LANE = {"cache", "residency"}  # it is waited for, but for half of `max_wait` at most
+BETTER_LANE = {"cache", "residency", "not_chosen"}  # it is waited for, but for half of `max_wait` at most
 CALM_ERRORS = {"queue_timeout", "floor_unreachable", "invalid_request"}
 ERRORS = CALM_ERRORS | {"lane_failed", "lane_timeout", "no_lane_available"}
 
