@@ -1,6 +1,5 @@
 """pacelane serve"""
 
-import asyncio
 import logging
 import os
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from gateway.config.reload import Source
 from gateway.http.certificate import BadCertificate, Certificate
 from gateway.http.listener import CannotListen
 from gateway.http.server import Options, serve
+from gateway.runtime import event_loop
 from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.ledger.names import DEFAULT_PREFIX, Names
 from gateway.runtime.profiles import default_state_dir
@@ -63,7 +63,7 @@ def command(
     records = log_level in ("debug", "info")
     options = Options(host, port, state_dir or default_state_dir(), ledger, records=records, certificate=certificate)
     try:
-        asyncio.run(serve(source, options))
+        event_loop.run(serve(source, options))
     except CannotListen as error:
         raise click.ClickException(str(error)) from None
 

@@ -56,7 +56,7 @@ class Acceptor:
         loop = asyncio.get_running_loop()
         while True:
             try:
-                client, _ = await loop.sock_accept(listener)
+                client = await _next_client(listener)
             except ConnectionError:
                 continue  # it left while it waited
             except OSError as error:
@@ -79,6 +79,18 @@ class Acceptor:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + WARNING_INTERVAL_SECONDS
             log.warning("%s", message)
+
+
+async def _next_client(listener: socket.socket) -> socket.socket:
+    """At once, if one is waiting.
+
+    uvloop accepts one client in each pass of the loop. Under many streams, a crowd of new ones would wait for seconds.
+    """
+    try:
+        client, _ = listener.accept()
+    except BlockingIOError:
+        client, _ = await asyncio.get_running_loop().sock_accept(listener)
+    return client
 
 
 def _most_clients() -> int:

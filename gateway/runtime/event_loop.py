@@ -1,0 +1,47 @@
+"""The loop that the gateway serves on: uvloop, with asyncio's clock, timers and look-ups."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+import uvloop
+
+# Seconds by which libuv may ring early: its clock may be 1 ms old and is cut to whole ms, and delays are rounded.
+TIMER_ERROR = 0.0025
+
+
+def run(main: Coroutine[Any, Any, None]) -> None:
+    with asyncio.Runner(loop_factory=_new_loop) as runner:
+        runner.run(main)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """A program that runs the command in its own process may have chosen a loop, say for virtual time. That stands."""
+    chosen = asyncio.new_event_loop()
+    if type(chosen) is not asyncio.SelectorEventLoop:
+        return chosen
+    chosen.close()
+    return Loop()
+
+
+class Loop(uvloop.Loop):
+    def time(self) -> float:
+        """Deadlines are reckoned by `time.monotonic`. uvloop's own time stands still for a whole pass."""
+        return time.monotonic()
+
+    def call_later(  # type: ignore[override]
+        self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        """Never early, or whoever waits for a deadline would spin until it comes. `call_at` comes here too.
+
+        A delay above zero also makes sure of a real timer: for none, uvloop gives a handle that has no `when`.
+        """
+        return super().call_later(max(delay, 0) + TIMER_ERROR, callback, *args, context=context)
+
+    async def getaddrinfo(self, host: Any, port: Any, **options: int) -> Any:
+        """libuv looks up two names at a time, so two that hang would cut off every lane that has a name."""
+        return await self.run_in_executor(None, partial(socket.getaddrinfo, host, port, **options))
