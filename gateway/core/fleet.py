@@ -49,6 +49,10 @@ class Fleet:
             return [self.lanes[name]]
         return [lane for lane in self.lanes.values() if name in lane.spellings]
 
+    def finishing(self, name: str) -> list[Lane]:
+        """The lanes of that name which have been removed, and are kept until their streams end."""
+        return [lane for lane in self.by_id.values() if lane.removed and name in lane.spellings]
+
     def names_to_drain(self, asked: str, drained: bool) -> Iterator[tuple[set[str], bool]]:
         """Names, and whether to drain or resume them. Draining all of a server's lanes covers those it lists later."""
         lanes = self.named(asked)

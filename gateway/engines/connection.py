@@ -16,7 +16,7 @@ import msgspec
 from gateway.domain import UNKNOWN_ISSUER_CODES, Kind
 from gateway.engines.faults import Fault, classify
 from gateway.engines.stall import StallWatch
-from gateway.engines.transport import AiohttpTransport, Body
+from gateway.engines.transport import AiohttpTransport, ReplyStream
 from gateway.engines.wording import ANY_SERVER
 
 KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
@@ -50,7 +50,7 @@ class Reply:
         self.status = response.status_code
         self.mender: Mender | None = None
         self._response = response
-        self._next_chunk = cast(Body, response.stream).read
+        self._next_chunk = cast(ReplyStream, response.stream).read
 
     @property
     def is_json(self) -> bool:

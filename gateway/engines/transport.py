@@ -30,7 +30,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             allow_redirects=False,
             server_hostname=request.extensions.get("sni_hostname"),
         )
-        return httpx.Response(response.status, headers=response.raw_headers, stream=Body(response))
+        return httpx.Response(response.status, headers=response.raw_headers, stream=ReplyStream(response))
 
     async def aclose(self) -> None:
         if self._session:
@@ -48,7 +48,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         )
 
 
-class Body(httpx.AsyncByteStream):
+class ReplyStream(httpx.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
         self.read = response.content.readany  # what has come, or nothing at the end; cheaper than iterating

@@ -98,8 +98,7 @@ async def lane_action(request: AnyRequest) -> Response[Any]:
     if action == "calibrate":
         return Stream(_calibration(gateway, lanes), media_type="application/x-ndjson")
     await gateway.driver.drain(name, action == "drain")
-    finishing = [lane for lane in fleet.by_id.values() if lane.removed and name in lane.spellings]
-    streams = sum(len(lane.leases) + lane.paused_answers for lane in (*lanes, *finishing))
+    streams = sum(len(lane.leases) + lane.paused_answers for lane in (*lanes, *fleet.finishing(name)))
     return json({"lane": name, "state": lanes[0].state, "streams": streams})
 
 

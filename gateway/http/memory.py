@@ -5,7 +5,7 @@ import platform
 from functools import cache
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-# Both are above the 256 KiB that asyncio allocates for each read of a socket, or each token would map memory anew.
+# Both are above the 256 KiB that one read of a socket may take, or each read would map memory anew.
 LARGE_BLOCK_BYTES = 272 * 1024
 SPARE_HEAP_BYTES = 512 * 1024  # kept by each thread
 
@@ -24,7 +24,7 @@ def return_large_blocks_when_freed() -> None:
 def return_free_pages() -> None:
     """Gives back the gaps in the heap, of which glibc by itself returns only the last.
 
-    They pile up under load, since a gap that is too small for a socket's next read makes the heap grow.
+    They pile up under load, since a gap that is too small for the next block makes the heap grow.
     """
     if glibc := _glibc():
         glibc.malloc_trim(0)
