@@ -6,6 +6,7 @@ request's CPU. So it gets them only when there is an exporter to send them to.
 
 import math
 from bisect import bisect_left
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,7 +16,7 @@ from opentelemetry.metrics import Meter
 from prometheus_client.metrics_core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-MOST_SERIES = 2000  # as in the SDK. Each new pod is a new lane, so the oldest series makes room
+MOST_SERIES = 2000  # as in the SDK. Each new pod is a new lane, so the series longest unused makes room
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class Histogram(Collector):
         """Names are in OpenTelemetry's spelling. `unit` is `s` or empty, and `buckets` are upper bounds."""
         self._name, self._unit, self._description = name, unit, description
         self._labels, self._buckets = labels, buckets
-        self._series: dict[tuple[str, ...], _Series] = {}  # by label values; oldest first
+        self._series: OrderedDict[tuple[str, ...], _Series] = OrderedDict()  # by label values; the latest used last
         self._exported: Instrument | None = None
 
     def export_through(self, meter: Meter) -> None:
@@ -41,6 +42,7 @@ class Histogram(Collector):
         if not 0 <= value < math.inf:
             return
         series = self._series.get(labels) or self._new_series(labels)
+        self._series.move_to_end(labels)
         series.counts[bisect_left(self._buckets, value)] += 1
         series.total += value
         if self._exported:
@@ -48,7 +50,7 @@ class Histogram(Collector):
 
     def _new_series(self, labels: tuple[str, ...]) -> _Series:
         if len(self._series) >= MOST_SERIES:
-            del self._series[next(iter(self._series))]
+            self._series.popitem(last=False)
         self._series[labels] = _Series([0] * (len(self._buckets) + 1))
         return self._series[labels]
 

@@ -48,3 +48,12 @@ def test_an_exporter_gets_the_values_too_and_the_page_shows_them_once(monkeypatc
     assert (point["count"], point["sum"]) == (1, 2)
     assert point["attributes"] == {"route": "chat", "lane": "a", "gen_ai.operation.name": "chat", "error.type": ""}
     assert page.count("gen_ai_server_request_duration_seconds_count") == 1
+
+
+def test_a_series_in_use_outlasts_pods_that_come_and_go():
+    histogram = Histogram("a", "", "", ["lane"], [1])
+    for pod in range(MOST_SERIES + 1):
+        histogram.record(1, "busy")
+        histogram.record(1, str(pod))
+    counts = {each.labels["lane"]: each.value for each in samples(histogram) if each.name == "a_count"}
+    assert counts["busy"] == MOST_SERIES + 1
