@@ -13,12 +13,13 @@ class StallWatch:
     def __init__(self, timeout: float) -> None:
         self._loop = asyncio.get_running_loop()
         self._allowed = timeout / 4
-        self._timer = self._loop.call_later(timeout / 2, self._fire)
+        self._middle = self._loop.time() + timeout / 2
+        self._timer = self._loop.call_at(self._middle, self._fire)
         self._fired_at: float | None = None
 
     @property
     def stalled(self) -> bool:
-        return (self._fired_at or self._loop.time()) - self._timer.when() > self._allowed
+        return (self._fired_at or self._loop.time()) - self._middle > self._allowed
 
     def stop(self) -> None:
         self._timer.cancel()

@@ -16,13 +16,13 @@ class IdleTimer:
         self.seconds = seconds
         self._ring = ring
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_at(self.since + min(seconds, FIRST_LOOK), self._check)
+        self._look_at(self.since + min(seconds, FIRST_LOOK))
 
     def change(self, seconds: float) -> None:
         self.seconds = seconds
-        if self.since + seconds < self._timer.when():
+        if self.since + seconds < self._next_look:
             self._timer.cancel()
-            self._timer = self._loop.call_at(self.since + seconds, self._check)
+            self._look_at(self.since + seconds)
 
     def stop(self) -> None:
         self._timer.cancel()
@@ -30,10 +30,13 @@ class IdleTimer:
 
     def _check(self) -> None:
         now = time.monotonic()
-        if now > self._timer.when() + LATE:  # what came during the stall has not been read yet
-            self._timer = self._loop.call_at(now + LATE, self._check)
+        if now > self._next_look + LATE:  # what came during the stall has not been read yet
+            self._look_at(now + LATE)
             return
         if now >= self.since + self.seconds - 0.001:
             self.since = now
             self._ring()
-        self._timer = self._loop.call_at(self.since + self.seconds, self._check)
+        self._look_at(self.since + self.seconds)
+
+    def _look_at(self, when: float) -> None:
+        self._timer, self._next_look = self._loop.call_at(when, self._check), when

@@ -1,6 +1,8 @@
 """The loop that the gateway serves on: uvloop, with asyncio's clock, timers and look-ups."""
 
 import asyncio
+import ipaddress
+import os
 import socket
 import time
 from collections.abc import Callable, Coroutine
@@ -12,11 +14,20 @@ import uvloop
 
 # Seconds by which libuv may ring early: its clock may be 1 ms old and is cut to whole ms, and delays are rounded.
 TIMER_ERROR = 0.0025
+STANDARD_ERROR = 2  # the last of the standard descriptors
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
+    _fill_standard_descriptors()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
         runner.run(main)
+
+
+def _fill_standard_descriptors() -> None:
+    """If one was closed at the start, a socket would get its number, and libuv aborts on closing such a socket."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STANDARD_ERROR:
+        pass
+    os.close(descriptor)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -38,10 +49,15 @@ class Loop(uvloop.Loop):
     ) -> asyncio.TimerHandle:
         """Never early, or whoever waits for a deadline would spin until it comes. `call_at` comes here too.
 
-        A delay above zero also makes sure of a real timer: for none, uvloop gives a handle that has no `when`.
+        A handle's `when` is libuv's and only rough, so a timer's owner keeps the deadline itself.
         """
-        return super().call_later(max(delay, 0) + TIMER_ERROR, callback, *args, context=context)
+        return super().call_later(delay + TIMER_ERROR, callback, *args, context=context)
 
     async def getaddrinfo(self, host: Any, port: Any, **options: int) -> Any:
         """libuv looks up two names at a time, so two that hang would cut off every lane that has a name."""
-        return await self.run_in_executor(None, partial(socket.getaddrinfo, host, port, **options))
+        look_up = partial(socket.getaddrinfo, host, port, **options)
+        try:
+            ipaddress.ip_address(host)
+        except ValueError:
+            return await self.run_in_executor(None, look_up)
+        return look_up()  # uvloop asks before each connection, and an address must not wait behind names

@@ -72,6 +72,7 @@ class RedisLedger(Ledger):
         self._told: asyncio.Event | None = None  # that of the exchange with the latest release
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = float("inf")
         self._loop = asyncio.get_running_loop()
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
@@ -315,11 +316,11 @@ class RedisLedger(Ledger):
 
     def _exchange_at(self, when: float) -> None:
         """Or sooner. Only the earliest time is kept, so the loop asks again for later ones."""
-        if self._timer is None or self._timer.when() > when:
+        if when < self._timer_at:
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.call_at(when, self._ring)
+            self._timer, self._timer_at = self._loop.call_at(when, self._ring), when
 
     def _ring(self) -> None:
-        self._timer = None
+        self._timer, self._timer_at = None, float("inf")
         self._due.set()
