@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.simulation import __main__ as simulate
+from tests.simulation import judging
 from tests.simulation.invariants import breaches
 from tests.simulation.scenario import draw
 from tests.simulation.world import play
@@ -37,7 +38,7 @@ def test_a_seed_gives_the_same_decisions_in_another_process(seed):
 
 def test_a_sweep_goes_on_past_a_failing_seed_and_lists_it(monkeypatch, capsys):
     monkeypatch.setattr(simulate, "ProcessPoolExecutor", lambda workers: SimpleNamespace(map=map, shutdown=Mock()))
-    monkeypatch.setattr(simulate, "breaches", lambda history: ["a breach"] * (history.scenario.seed == 3))
+    monkeypatch.setattr(judging, "breaches", lambda history: ["a breach"] * (history.scenario.seed == 3))
     monkeypatch.setattr(sys, "argv", ["simulation", "--requests=9", "--size=5", "--first=3"])
 
     assert not simulate.main()
