@@ -338,11 +338,11 @@ class Scheduler:
 
     def _defend(self, now: float) -> None:
         streams: dict[Lane, list[Lease]] = {}
+        if any(lease.floor for lease in self.book.own):
+            self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
         for lease, grant in self.book.own.items():
-            if lease.floor:
-                self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
-                if lease.carried is not None or not lease.reading(now):
-                    streams.setdefault(grant.lane, []).append(lease)
+            if lease.floor and (lease.carried is not None or not lease.reading(now)):
+                streams.setdefault(grant.lane, []).append(lease)
         for lane, floored in streams.items():
             for lease in self._defence.lost(lane, floored, now):
                 floored.remove(lease)

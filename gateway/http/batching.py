@@ -66,4 +66,5 @@ class BatchedTransport(asyncio.Transport):
         self._transport.resume_reading()
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self._transport.get_extra_info(name, default)
+        """Given the socket, uvicorn would ask the kernel for the addresses, which the transport has already."""
+        return default if name == "socket" else self._transport.get_extra_info(name, default)

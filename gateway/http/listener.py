@@ -41,7 +41,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Acceptor:
-    """In place of asyncio's own, which accepts until no descriptor is left, and then logs each failure."""
+    """In place of the loop's own. asyncio's accepts until no descriptor is left, and then logs each failure. uvloop's
+    takes one client in each pass of the loop, so that under many streams a crowd of new ones waits for seconds."""
 
     def __init__(
         self, new_connection: Callable[[], asyncio.Protocol], connections: Collection[ClientConnection]
@@ -51,46 +52,53 @@ class Acceptor:
         self._connections = connections
         self._opening: set[asyncio.Task[object]] = set()
         self._quiet_until = 0.0
+        self._must_wait = asyncio.Event()
 
     async def run(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         while True:
+            loop.add_reader(listener.fileno(), self._accept_waiting, listener)
             try:
-                client = await _next_client(listener)
+                await self._must_wait.wait()
+            finally:
+                loop.remove_reader(listener.fileno())
+            await asyncio.sleep(RETRY_SECONDS)
+            self._must_wait.clear()
+
+    def _accept_waiting(self, listener: socket.socket) -> None:
+        """Called whenever a client waits."""
+        most = _most_clients()
+        if (room := most - len(self._connections) - len(self._opening)) <= 0:
+            self._make_room(most)
+        for _ in range(room):
+            try:
+                client, _address = listener.accept()
+            except BlockingIOError:
+                return
             except ConnectionError:
                 continue  # it left while it waited
             except OSError as error:
                 self._warn(f"cannot accept a client: {error.strerror}")
-                await asyncio.sleep(RETRY_SECONDS)
-                continue
-            await self._make_room()
-            opening = loop.create_task(loop.connect_accepted_socket(self._new_connection, client))
-            self._opening.add(opening)
-            opening.add_done_callback(self._opening.discard)
+                self._must_wait.set()
+                return
+            self._open(client)
 
-    async def _make_room(self) -> None:
-        while len(self._connections) + len(self._opening) >= (most := _most_clients()):
-            self._warn(f"new clients wait, as the limit on open files has room for {most}. Raise `ulimit -n`")
-            for connection in list(self._connections):
-                connection.close_after_reply()
-            await asyncio.sleep(RETRY_SECONDS)
+    def _open(self, client: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        opening = loop.create_task(loop.connect_accepted_socket(self._new_connection, client))
+        self._opening.add(opening)
+        opening.add_done_callback(self._opening.discard)
+
+    def _make_room(self, most: int) -> None:
+        self._warn(f"new clients wait, as the limit on open files has room for {most}. Raise `ulimit -n`")
+        for connection in list(self._connections):
+            connection.close_after_reply()
+        self._must_wait.set()
 
     def _warn(self, message: str) -> None:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + WARNING_INTERVAL_SECONDS
             log.warning("%s", message)
-
-
-async def _next_client(listener: socket.socket) -> socket.socket:
-    """At once, if one is waiting.
-
-    uvloop accepts one client in each pass of the loop. Under many streams, a crowd of new ones would wait for seconds.
-    """
-    try:
-        client, _ = listener.accept()
-    except BlockingIOError:
-        client, _ = await asyncio.get_running_loop().sock_accept(listener)
-    return client
 
 
 def _most_clients() -> int:
