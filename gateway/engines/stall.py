@@ -1,6 +1,8 @@
 """Tells a server that did not answer from a gateway that was not running to hear it."""
 
-import asyncio
+import time
+
+from gateway.engines.alarm import Alarm
 
 
 class StallWatch:
@@ -11,18 +13,16 @@ class StallWatch:
     """
 
     def __init__(self, timeout: float) -> None:
-        self._loop = asyncio.get_running_loop()
         self._allowed = timeout / 4
-        self._middle = self._loop.time() + timeout / 2
-        self._timer = self._loop.call_at(self._middle, self._fire)
+        self._alarm = Alarm(time.monotonic() + timeout / 2, self._fire)
         self._fired_at: float | None = None
 
     @property
     def stalled(self) -> bool:
-        return (self._fired_at or self._loop.time()) - self._middle > self._allowed
+        return (self._fired_at or time.monotonic()) - self._alarm.when > self._allowed
 
     def stop(self) -> None:
-        self._timer.cancel()
+        self._alarm.cancel()
 
     def _fire(self) -> None:
-        self._fired_at = self._loop.time()
+        self._fired_at = time.monotonic()

@@ -1,8 +1,9 @@
 """A timer for silence."""
 
-import asyncio
 import time
 from collections.abc import Callable
+
+from gateway.engines.alarm import Alarm
 
 LATE = 0.1  # seconds by which a timer must be late to show that this process has stalled
 FIRST_LOOK = 1  # seconds; so soon that `change` seldom has to set the timer again
@@ -15,28 +16,24 @@ class IdleTimer:
         self.since = time.monotonic()
         self.seconds = seconds
         self._ring = ring
-        self._loop = asyncio.get_running_loop()
-        self._look_at(self.since + min(seconds, FIRST_LOOK))
+        self._alarm = Alarm(self.since + min(seconds, FIRST_LOOK), self._check)
 
     def change(self, seconds: float) -> None:
         self.seconds = seconds
-        if self.since + seconds < self._next_look:
-            self._timer.cancel()
-            self._look_at(self.since + seconds)
+        if self.since + seconds < self._alarm.when:
+            self._alarm.cancel()
+            self._alarm = Alarm(self.since + seconds, self._check)
 
     def stop(self) -> None:
-        self._timer.cancel()
+        self._alarm.cancel()
         self._ring = bool  # or its owner, and the request's body, would wait for the cycle collector
 
     def _check(self) -> None:
         now = time.monotonic()
-        if now > self._next_look + LATE:  # what came during the stall has not been read yet
-            self._look_at(now + LATE)
+        if now > self._alarm.when + LATE:  # what came during the stall has not been read yet
+            self._alarm = Alarm(now + LATE, self._check)
             return
         if now >= self.since + self.seconds - 0.001:
             self.since = now
             self._ring()
-        self._look_at(self.since + self.seconds)
-
-    def _look_at(self, when: float) -> None:
-        self._timer, self._next_look = self._loop.call_at(when, self._check), when
+        self._alarm = Alarm(self.since + self.seconds, self._check)
