@@ -5,9 +5,12 @@ Times are seconds on the process's monotonic clock, and speeds are tokens per se
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import Enum, IntEnum, StrEnum, auto
 from typing import ClassVar, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 OWN_ROUTE = "(probe)"  # what status shows as the route of the gateway's own requests
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
@@ -120,8 +123,7 @@ class Prompt(NamedTuple):
     longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
 
 
-@dataclass(frozen=True, slots=True)
-class CacheChange:
+class CacheChange(Struct, frozen=True):
     """A request has taken a slot on a lane or, with `tokens`, has left its prompt there."""
 
     lane: str  # the lane's id
@@ -179,8 +181,7 @@ class OwnRoute(NamedTuple):
 RouteId = str | OwnRoute
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Demand:
+class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide takes 2% of a request's CPU to build
     """What a request asks of a lane for one attempt."""
 
     id: str

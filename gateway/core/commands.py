@@ -1,15 +1,15 @@
 """What the scheduler asks its driver to do, and how the driver reports that an attempt has ended."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gateway.core.lane import Lane
 from gateway.core.speed.sampler import StreamProgress
 from gateway.domain import NO_USAGE, CacheChange, Code, Demand, Kind, Lease, PauseCause, Reason, Refusal, Usage
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Grant:
+class Grant(Struct, frozen=True, eq=False):
     """A lease of this replica's, with the request that has it. Only the scheduler changes what it refers to."""
 
     demand: Demand

@@ -1,8 +1,6 @@
 """The ways in which a lane fails a request, each with its own blame and remedy."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -47,15 +45,17 @@ class LaneRefusal(Refusal):
 STATUS_OF_TYPE = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 429}
 
 
-@contextmanager
-def reading_reply() -> Iterator[None]:
-    """Turns what a protocol finds wrong with a reply into a Fault."""
-    try:
-        yield
-    except ErrorReply as error:
-        raise classify(None, error.body) from None
-    except BadReply as error:
-        raise Fault(Kind.ERROR, str(error)) from None
+class ReadingReply:
+    """A context that turns what a protocol finds wrong with a reply into a Fault."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if isinstance(error, ErrorReply):
+            raise classify(None, error.body) from None
+        if isinstance(error, BadReply):
+            raise Fault(Kind.ERROR, str(error)) from None
 
 
 def classify(status: int | None, body: bytes, path: str = "this API", wording: Wording = ANY_SERVER) -> Fault:

@@ -1,12 +1,12 @@
 """/admin: status, dry runs, draining and calibration."""
 
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Annotated, Any
 
 from litestar import Response, Router, get, post
 from litestar.params import QueryParameter
 from litestar.response import Stream
+from msgspec.structs import replace
 
 from gateway.core.lane import Lane
 from gateway.core.route import Route

@@ -1,6 +1,8 @@
 """One request's way through a replay: what it asks of the scheduler, and how it fares."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gateway.config.models import Key
 from gateway.core.lane import Lane

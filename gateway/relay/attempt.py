@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Resume, Usage
 from gateway.engines.connection import Reply
-from gateway.engines.faults import Fault, reading_reply
+from gateway.engines.faults import Fault, ReadingReply
 from gateway.protocols.delta import Part
 from gateway.protocols.fields import encode
 from gateway.protocols.request import Request, Source
@@ -71,7 +71,7 @@ class Attempt:
         self._begin(asked)
         try:
             await self._exchange_in_time(asked, headers)
-            with reading_reply():
+            with ReadingReply():
                 self._answer.end()  # while a malformed ending can still be this attempt's fault
         except (AttributeError, LookupError, TypeError, ValueError, Refusal) as error:
             if isinstance(error, Refusal) and error.code != "invalid_request":
@@ -137,7 +137,7 @@ class Attempt:
         except Fault as fault:
             raise window.with_advice(self._held, fault) from None
         try:
-            with reading_reply():
+            with ReadingReply():
                 if not asked.streamed or (not request.stream and reply.is_json):  # a lane may ignore our `stream`
                     await self._take_whole(reply, request, source)
                 else:

@@ -1,7 +1,7 @@
 """/v1/messages/count_tokens. Counting uses no slot, so it takes no lease and never waits behind answers."""
 
 from gateway.domain import Api, Code, Demand, Kind, Reason
-from gateway.engines.faults import Fault, LaneRefusal, reading_reply
+from gateway.engines.faults import Fault, LaneRefusal, ReadingReply
 from gateway.protocols.request import Request, Source
 from gateway.relay.call import Call, Sink
 from gateway.runtime.driver import Driver
@@ -19,7 +19,7 @@ async def count_tokens(driver: Driver, call: Call, request: Request, route: str,
         body, headers = request.for_lane(lane.model, stream=False), call.trace.start_attempt(call.headers)
         try:
             data = await watcher.connection.fetch(f"/v1/{request.api}", body, lane.timeouts.idle, headers)
-            with reading_reply():
+            with ReadingReply():
                 reply = request.read_whole(data, Source())
         except Fault as fault:
             entry.outcome = fault.summary

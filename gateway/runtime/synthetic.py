@@ -11,7 +11,7 @@ import msgspec
 
 from gateway.core.commands import Dropped, Failed, Finished
 from gateway.domain import NO_USAGE, Api, Kind, Purpose, Usage
-from gateway.engines.faults import Fault, reading_reply
+from gateway.engines.faults import Fault, ReadingReply
 from gateway.protocols.completions.reader import ChoiceReader
 from gateway.protocols.stream import Stage
 from gateway.runtime.lease import HeldLease
@@ -79,7 +79,7 @@ async def _chat(held: HeldLease, timeout: float) -> Usage:
             def heard() -> None:
                 limit.reschedule(time.monotonic() + min(timeout, lane.timeouts.idle))
 
-            with reading_reply():
+            with ReadingReply():
                 return await _stream(held, msgspec.json.encode(body), heard)
     except TimeoutError:
         raise Fault(Kind.TIMEOUT, "went silent on a request of the gateway's own") from None

@@ -1,7 +1,8 @@
 """Gives the real scheduler its facts, on a clock that the test turns, and notes what it commands."""
 
-from dataclasses import replace
 from itertools import count
+
+from msgspec.structs import replace
 
 from gateway.config.models import Config
 from gateway.core import pausing

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from gateway.domain import Kind, State
-from gateway.engines.faults import Fault, classify, reading_reply
+from gateway.engines.faults import Fault, ReadingReply, classify
 from gateway.engines.watcher import Address, Watcher
 from gateway.protocols.chunks import read_object
 from gateway.protocols.sse import EventReader
@@ -140,7 +140,7 @@ def test_what_a_lane_cannot_do_keeps_its_remedy(status, message):
 def test_an_error_with_no_framing_follows_the_events_before_it(gap, tail, kind, text):
     reader = EventReader()
     first, (name, data) = reader.feed(b"data: {}" + gap + tail) + reader.close()
-    with pytest.raises(Fault) as raised, reading_reply():
+    with pytest.raises(Fault) as raised, ReadingReply():
         read_object(data, name)
     assert (first, raised.value.kind, raised.value.text) == ((b"", b"{}"), kind, text)
 
