@@ -43,9 +43,12 @@ class _Tick:
 
     def _ring(self) -> None:
         self._end()
-        for alarm in list(self.alarms):
-            if ring := self.alarms.pop(alarm, None):  # unless an earlier one has cancelled it
-                ring()
+        for alarm in self.alarms:  # each by itself, so that one that fails silences no other
+            asyncio.get_running_loop().call_soon(self._ring_unless_cancelled, alarm)
+
+    def _ring_unless_cancelled(self, alarm: Alarm) -> None:
+        if ring := self.alarms.pop(alarm, None):
+            ring()
 
     def _end(self) -> None:
         self._timer = None
