@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable
 
 GRAIN = 0.02  # seconds; the most by which sharing makes an alarm late
+NEVER = 1e12  # seconds; a timeout may be so long that counting its grains would overflow
 
 
 class Alarm:
     """Rings once, at its `when`, which is the time that was asked for, rounded up."""
 
     def __init__(self, when: float, ring: Callable[[], object]) -> None:
-        self.when = math.ceil(when / GRAIN) * GRAIN
+        self.when = math.ceil(min(when, NEVER) / GRAIN) * GRAIN
         key = asyncio.get_running_loop(), self.when
         self._tick = _ticks.get(key) or _Tick(key)
         self._tick.alarms[self] = ring

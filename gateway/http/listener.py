@@ -15,6 +15,7 @@ log = logging.getLogger("pacelane")
 BACKLOG = 4096  # clients that may wait in the kernel, where they take no descriptor
 WANTED_DESCRIPTORS = 65536  # a stream takes two sockets, and the usual limit is 1,024
 OWN_DESCRIPTORS = 64  # kept for files, health probes, Redis and the like
+MOST_IN_ONE_PASS = 64  # clients, so that tokens are relayed between the parts of a crowd
 RETRY_SECONDS = 0.05
 WARNING_INTERVAL_SECONDS = 60
 
@@ -70,7 +71,7 @@ class Acceptor:
         most = _most_clients()
         if (room := most - len(self._connections) - len(self._opening)) <= 0:
             self._make_room(most)
-        for _ in range(room):
+        for _ in range(min(room, MOST_IN_ONE_PASS)):
             try:
                 client, _address = listener.accept()
             except BlockingIOError:

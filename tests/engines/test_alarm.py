@@ -55,3 +55,9 @@ async def test_a_time_whose_alarms_were_all_cancelled_leaves_nothing_and_can_be_
     old.cancel()
     await asyncio.sleep(2)
     assert (rung, set(alarm._ticks)) == ([2], before)
+
+
+async def test_the_longest_timeout_that_a_config_allows_can_be_set():
+    never = Alarm(1e308, pytest.fail)
+    never.cancel()
+    assert never.when > time.monotonic() + 10**9
