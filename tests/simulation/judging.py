@@ -1,5 +1,6 @@
 """What a worker does with one seed. It is not in `__main__`, which a worker that is not forked cannot import."""
 
+import gc
 import time
 import traceback
 from collections import Counter
@@ -39,3 +40,5 @@ def judge(seed, size):
         )
     except Exception:
         return [traceback.format_exc()], Totals()
+    finally:
+        gc.collect()  # the gateway freezes what exists when it starts, so this seed's garbage would stay for good
