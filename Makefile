@@ -35,13 +35,13 @@ downloads: python
 	@$(or $(wildcard $(BIN)/python),$(PYTHON)) -m scripts.downloads
 
 $(SERVING): pyproject.toml constraints.txt | downloads
-	@echo "To download: Python packages, about 30 MB, into .venv"
+	@echo "To download: Python packages, about 35 MB, into .venv"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[model]'
 	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt | python
-	@echo "Installing Pacelane and its development tools into .venv, about 550 MB on disk"
+	@echo "Installing Pacelane and its development tools into .venv, about 570 MB on disk"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(SERVING)
