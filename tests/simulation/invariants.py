@@ -151,7 +151,8 @@ def nobody_overtakes_a_like_request_of_higher_priority(history):
         if outranks and second.number in entered:
             waited_until = entered.get(first.number, waiter.ended or inf)
             at = entered[second.number]
-            if waiter.began + IN_TRANSIT < at < waited_until - IN_TRANSIT and not _may_have_turn(history, second, at):
+            overtook = waiter.began + IN_TRANSIT < at < waited_until - IN_TRANSIT
+            if overtook and not (_may_have_turn(history, second, at) or _is_out_of_time(history, other, at)):
                 yield f"request {second.number} overtook {first.number} {_at(history, at)}"
 
 
@@ -320,6 +321,12 @@ def _may_have_turn(history, request, at):
         if each.request.number in peers and each.began < present_since <= (each.ended or inf):
             present_since = each.began
     return (at - present_since) * LEAST_SHARE * len(lanes) >= TURN
+
+
+def _is_out_of_time(history, exchange, at):
+    """A paused request goes first once it has used up its `max_wait`."""
+    max_wait = history.scenario.layout.routes[exchange.request.route]["max_wait"]
+    return bool(_pauses(history, exchange)) and at - exchange.began >= max_wait
 
 
 def _layouts(history, since, until):
