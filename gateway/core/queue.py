@@ -128,7 +128,7 @@ class Queue:
             decision = Decision(tier if isinstance(tier, Refusal) else None, obstacles)
         else:
             decision = self._survey(waiter, tier, _candidates(route, tier, waiter, scope), obstacles, now)
-            if scope is not None and any(map(ranking.is_long_read, decision.offers)):  # another lane may have it cached
+            if scope is not None and any(ranking.is_costly(offer, demand) for offer in decision.offers):
                 decision = self._survey(waiter, tier, _candidates(route, tier, waiter, None), obstacles, now)
         for offer in decision.offers:
             waiter.reasons.pop(offer.lane.name, None)

@@ -180,8 +180,13 @@ def _time_to_room(lane: Lane, reason: Reason, now: float) -> float:
     return lane.load(now).stall + (reason.retry_in or max(left, 16) * likely_step(lane, now))
 
 
-def is_long_read(offer: Offer) -> bool:
-    return (offer.read.seconds or 0) > LONG_READ
+def is_costly(offer: Offer, demand: Demand) -> bool:
+    """Too costly to take without a look at every lane: another may have the prompt cached, or room soon."""
+    return (offer.read.seconds or 0) > LONG_READ or _pauses_equals(offer, demand)
+
+
+def _pauses_equals(offer: Offer, demand: Demand) -> bool:
+    return bool(offer.victims) and all(victim.priority == demand.priority for victim in offer.victims)
 
 
 def worth_waiting_for(
@@ -197,6 +202,7 @@ def worth_waiting_for(
         (Code.CACHE, "this prompt cached", _cache_patience),
         (Code.CACHE, "more room for this conversation", _crowding_patience),
         (Code.RESIDENCY, "the model loaded", _load_patience),
+        (Code.NOT_CHOSEN, "room soon", _pause_patience),
     )
     for code, advantage, patience in advantages:
         for lane, reason in awaited.items():
@@ -232,6 +238,16 @@ def _load_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now
         return 0
     cost = offer.loading.seconds + offer.price
     return cost if _time_to_room(lane, reason, now) < cost else 0
+
+
+def _pause_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
+    """How long a busy lane is worth waiting for instead of pausing equals: what the pauses would cost.
+
+    Nothing waits to spare less urgent work. Nor does a paused answer, which may be spending its reserve.
+    """
+    if demand.resume or not _pauses_equals(offer, demand):
+        return 0
+    return offer.price if _time_to_room(lane, reason, now) < offer.price else 0
 
 
 def _cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:

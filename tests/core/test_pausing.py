@@ -120,6 +120,43 @@ def test_and_to_let_an_equal_reach_its_floor_without_then_taking_the_place_back(
     assert (floored.lane, free.cause) == ("a", Code.SPEED)
 
 
+def a_full_lane_and_one_with_room_soon(priority=NORMAL):
+    """A floor of 60 allows two streams. `a` has four with no floor, and `b` one that has yet to earn a reserve."""
+    speeds = {1: 100, 2: 80, 3: 55, 4: 45, 5: 40}
+    world = World(engine("a", speeds, slots=5), engine("b", speeds, slots=5))
+    crowd = [world.write(world.ask("a", priority=priority, pausable=True), 5) for _ in range(4)]
+    return world, crowd, world.write(world.ask("b", floor=60), 30, seconds=0.45)
+
+
+def count_paused(streams):
+    return sum(bool(each.asked_to_pause) for each in streams)
+
+
+def test_equals_are_not_paused_if_another_lane_has_room_sooner_than_the_pauses_would_pay():
+    world, crowd, floored = a_full_lane_and_one_with_room_soon()
+    newcomer = world.ask(prompt=50, floor=60)
+    assert (newcomer.cause, newcomer.waiter.reasons["a"].code) == (Code.STALL, Code.NOT_CHOSEN)
+    world.write(crowd[0], 6)  # news of that lane alone
+    world.write(floored, 40, seconds=0.5)
+    assert (newcomer.lane, count_paused(crowd)) == ("b", 0)
+
+
+def test_but_that_lane_is_waited_for_no_longer_than_they_would_cost():
+    world, crowd, _ = a_full_lane_and_one_with_room_soon()
+    world.ask(prompt=50, floor=60)
+    world.wait(0.29)
+    assert count_paused(crowd) == 0
+    world.wait(0.02)
+    assert count_paused(crowd) == 3
+
+
+@pytest.mark.parametrize("priority, target", [(LOW, None), (NORMAL, 1)], ids=["batch work", "a near start target"])
+def test_and_not_at_all_with(priority, target):
+    world, crowd, _ = a_full_lane_and_one_with_room_soon(priority)
+    world.ask(prompt=50, floor=60, start_within=target)
+    assert count_paused(crowd) == 3
+
+
 def test_a_floor_that_is_lost_for_good_closes_nothing():
     world = World(a := engine("a"), b := engine("b"))
     world.link(a, b)
