@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from gateway.core import forecast, grouping, pausing, ranking
+from gateway.core import forecast, grouping, patience, pausing, ranking
 from gateway.core.fleet import Fleet
 from gateway.core.holds import Holds
 from gateway.core.lane import Lane
@@ -128,7 +128,7 @@ class Queue:
             decision = Decision(tier if isinstance(tier, Refusal) else None, obstacles)
         else:
             decision = self._survey(waiter, tier, _candidates(route, tier, waiter, scope), obstacles, now)
-            if scope is not None and any(ranking.is_costly(offer, demand) for offer in decision.offers):
+            if scope is not None and any(map(ranking.is_long_read, decision.offers)):  # another lane may have it cached
                 decision = self._survey(waiter, tier, _candidates(route, tier, waiter, None), obstacles, now)
         for offer in decision.offers:
             waiter.reasons.pop(offer.lane.name, None)
@@ -241,13 +241,17 @@ class Queue:
         if not offers:
             return Decision(None, obstacles, offers, awaited)
         best = ranking.best(offers, demand, waiter.start_by, now)
-        if preferred := ranking.worth_waiting_for(best, awaited | held, demand, now, waiter.start_by):
+        if preferred := patience.worth_waiting_for(best, awaited | held, waiter, now):
             lane, why_not_best = preferred
             passed_over = f"free, but {lane.name} is waited for"
             obstacles |= {offer.lane: Reason(Code.NOT_CHOSEN, offer.lane.name, passed_over) for offer in offers}
             obstacles |= {best.lane: why_not_best} if why_not_best else {}
             return Decision(None, obstacles, offers, {lane: awaited[lane]} if lane in awaited else {})
         if best.victims:
+            latest = waiter.reasons | {lane.name: reason for lane, reason in obstacles.items()}
+            if sparing := patience.spare_equals(best, latest.values(), waiter, now):
+                # It holds the offered lane, or a later request could take the slot that it would pause them for.
+                return Decision(None, obstacles | {best.lane: sparing}, offers, {best.lane: sparing})
             making_way = Reason(Code.PAUSING, best.lane.name, "other work is being paused for it")
             return Decision(None, obstacles | {best.lane: making_way}, offers, {best.lane: making_way}, best)
         return Decision(best, obstacles, offers)

@@ -1,15 +1,13 @@
 """Which of a route's lanes are in the running, and which of those that pass the rules is best."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gateway.core.lane import Lane
-from gateway.core.loading import is_resident
 from gateway.core.prefill import cached_tokens
 from gateway.core.route import Route
 from gateway.core.rules import Offer, unable
-from gateway.domain import POOL_OUTPUT, Code, Demand, Priority, Prompt, Reason, Refusal, State
+from gateway.domain import POOL_OUTPUT, Code, Demand, Prompt, Reason, Refusal, State
 
 TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
@@ -19,8 +17,6 @@ RESTART = 12  # seconds for which waiters stay when their lane goes down: 10, an
 UNPROVEN_PENALTY = 1.1  # on a lane that spans boards, until it and its rivals are measured
 EQUALLY_FAST = 0.9
 LONG_READ = 0.5  # seconds of prefill, for which all of a route's caches are looked at
-START_MARGIN = 1  # seconds
-WORTH_WAITING = 0.1  # seconds of prefill that a cache must save
 CROWDING_PRICE = 3  # times a long read's seconds, on a lane whose conversations fill its context pool
 
 
@@ -165,7 +161,7 @@ def finish_after_waiting(lane: Lane, reason: Reason, demand: Demand, now: float)
     """A rough time to finish on a lane that is busy now."""
     prompt = lane.prompt_tokens(demand)
     reading = lane.profile.prefill_seconds(prompt - cached_tokens(lane, demand, prompt)) or 0
-    return _time_to_room(lane, reason, now) + reading + reply_length(demand.max_tokens) * likely_step(lane, now)
+    return time_to_room(lane, reason, now) + reading + reply_length(demand.max_tokens) * likely_step(lane, now)
 
 
 def likely_step(lane: Lane, now: float) -> float:
@@ -175,90 +171,10 @@ def likely_step(lane: Lane, now: float) -> float:
     return predicted.likely if predicted else UNKNOWN_STEP * max(load.batch, 1)
 
 
-def _time_to_room(lane: Lane, reason: Reason, now: float) -> float:
+def time_to_room(lane: Lane, reason: Reason, now: float) -> float:
     left = min((reply_length(lease.max_tokens) - lease.tokens_at(now) for lease in lane.leases), default=0)
     return lane.load(now).stall + (reason.retry_in or max(left, 16) * likely_step(lane, now))
 
 
-def is_costly(offer: Offer, demand: Demand) -> bool:
-    """Too costly to take without a look at every lane: another may have the prompt cached, or room soon."""
-    return (offer.read.seconds or 0) > LONG_READ or _pauses_equals(offer, demand)
-
-
-def _pauses_equals(offer: Offer, demand: Demand) -> bool:
-    return bool(offer.victims) and all(victim.priority == demand.priority for victim in offer.victims)
-
-
-def worth_waiting_for(
-    offer: Offer, awaited: Mapping[Lane, Reason], demand: Demand, now: float, start_by: float
-) -> tuple[Lane, Reason | None] | None:
-    """A lane to wait for instead of taking the offer, and perhaps the reason to give for the offer's lane."""
-    waiting_since = demand.resume.paused_at if demand.resume else demand.arrived
-    spare = start_by - now - offer.first_token_in
-    longest = spare - START_MARGIN if spare >= 0 else math.inf  # waiting must not cost a target that can be met
-    if demand.max_wait < math.inf and not demand.resume:  # nor get it refused, which a paused request never is
-        longest = min(longest, demand.deadline - demand.max_wait / 2 - now)
-    advantages = (
-        (Code.CACHE, "this prompt cached", _cache_patience),
-        (Code.CACHE, "more room for this conversation", _crowding_patience),
-        (Code.RESIDENCY, "the model loaded", _load_patience),
-        (Code.NOT_CHOSEN, "room soon", _pause_patience),
-    )
-    for code, advantage, patience in advantages:
-        for lane, reason in awaited.items():
-            left = min(patience(offer, lane, reason, demand, now) - (now - waiting_since), longest)
-            if left > 0:
-                message = f"free, but {lane.name} has {advantage} and is waited for, {left:.1f} s at most"
-                return lane, Reason(code, offer.lane.name, message, left)
-    for lane, reason in awaited.items():
-        # An idle neighbour gets its first probe now. Under steady load it would never be idle again.
-        never_measured = reason.code is Code.UNMEASURED and not lane.profile.count
-        if never_measured and lane.probeable and lane.idle and lane in offer.lane.neighbours:
-            return lane, None
-    return None
-
-
-def _crowding_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
-    """How long a busy lane is worth waiting for instead of settling a conversation on a more crowded one.
-
-    At most the read's seconds: crowding may cost a second read, and when the busy lane will have room is a guess.
-    """
-    reading_here = offer.read.seconds or 0
-    if not (price_here := crowding(offer.lane, reading_here, now)):
-        return 0
-    prompt = lane.prompt_tokens(demand)
-    reading = offer.lane.profile.prefill_seconds(prompt - cached_tokens(lane, demand, prompt)) or 0
-    there = finish_after_waiting(lane, reason, demand, now) + crowding(lane, reading, now)
-    return min(finish(offer, demand) + price_here - there, reading_here)
-
-
-def _load_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
-    """How long a busy lane that has the model is worth waiting for instead of loading it: what the load would cost."""
-    if not (offer.loading.begins and is_resident(lane, now)):
-        return 0
-    cost = offer.loading.seconds + offer.price
-    return cost if _time_to_room(lane, reason, now) < cost else 0
-
-
-def _pause_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
-    """How long a busy lane is worth waiting for instead of pausing equals: what the pauses would cost.
-
-    Nothing waits to spare less urgent work. Nor does a paused answer, which may be spending its reserve.
-    """
-    if demand.resume or not _pauses_equals(offer, demand):
-        return 0
-    return offer.price if _time_to_room(lane, reason, now) < offer.price else 0
-
-
-def _cache_patience(offer: Offer, lane: Lane, reason: Reason, demand: Demand, now: float) -> float:
-    """How long a busy lane's cache is worth waiting for instead of taking the offer: the prefill that it saves."""
-    prompt, read = lane.prompt_tokens(demand), offer.read
-    gained = cached_tokens(lane, demand, prompt) / max(prompt, 1) - (1 - read.uncached / max(read.tokens, 1))
-    if gained <= 0 or read.seconds is None:
-        return 0
-    saved = min(read.seconds, lane.profile.prefill_seconds(prompt * gained) or 0)
-    if saved < WORTH_WAITING:
-        return 0
-    # Work that gives way to others is judged by the hardware's time, and not by its own.
-    is_batch = demand.resume is not None or demand.priority is Priority.LOW
-    return saved if is_batch or finish_after_waiting(lane, reason, demand, now) < finish(offer, demand) else 0
+def is_long_read(offer: Offer) -> bool:
+    return (offer.read.seconds or 0) > LONG_READ

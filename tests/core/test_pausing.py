@@ -120,10 +120,12 @@ def test_and_to_let_an_equal_reach_its_floor_without_then_taking_the_place_back(
     assert (floored.lane, free.cause) == ("a", Code.SPEED)
 
 
-def a_full_lane_and_one_with_room_soon(priority=NORMAL):
-    """A floor of 60 allows two streams. `a` has four with no floor, and `b` one that has yet to earn a reserve."""
-    speeds = {1: 100, 2: 80, 3: 55, 4: 45, 5: 40}
-    world = World(engine("a", speeds, slots=5), engine("b", speeds, slots=5))
+SLOWING = {1: 100, 2: 80, 3: 55, 4: 45, 5: 40}  # a floor of 60 allows two streams
+
+
+def a_crowded_lane_and_one_with_room_soon(priority=NORMAL, slots=5):
+    """`a` has four streams with no floor, and `b` one that has yet to earn a reserve."""
+    world = World(engine("a", SLOWING, slots=5), engine("b", SLOWING, slots=slots))
     crowd = [world.write(world.ask("a", priority=priority, pausable=True), 5) for _ in range(4)]
     return world, crowd, world.write(world.ask("b", floor=60), 30, seconds=0.45)
 
@@ -132,29 +134,65 @@ def count_paused(streams):
     return sum(bool(each.asked_to_pause) for each in streams)
 
 
-def test_equals_are_not_paused_if_another_lane_has_room_sooner_than_the_pauses_would_pay():
-    world, crowd, floored = a_full_lane_and_one_with_room_soon()
+def test_equals_are_not_paused_if_a_reserve_elsewhere_will_soon_be_enough():
+    world, crowd, floored = a_crowded_lane_and_one_with_room_soon()
     newcomer = world.ask(prompt=50, floor=60)
-    assert (newcomer.cause, newcomer.waiter.reasons["a"].code) == (Code.STALL, Code.NOT_CHOSEN)
+    assert newcomer.cause is Code.STALL
     world.write(crowd[0], 6)  # news of that lane alone
     world.write(floored, 40, seconds=0.5)
     assert (newcomer.lane, count_paused(crowd)) == ("b", 0)
 
 
-def test_but_that_lane_is_waited_for_no_longer_than_they_would_cost():
-    world, crowd, _ = a_full_lane_and_one_with_room_soon()
+def write_at_the_floor(world, floored, seconds):
+    """Its reserve stays just short of enough."""
+    for _ in range(round(seconds * 20)):
+        world.now += 0.05
+        world.write(floored, floored.lease.tokens + 3, seconds=(floored.lease.tokens + 2) / 62.5)
+        world.wait(0)
+
+
+def test_but_it_is_waited_for_no_longer_than_a_second():
+    world, crowd, floored = a_crowded_lane_and_one_with_room_soon()
     world.ask(prompt=50, floor=60)
-    world.wait(0.29)
+    write_at_the_floor(world, floored, 0.95)
     assert count_paused(crowd) == 0
-    world.wait(0.02)
+    write_at_the_floor(world, floored, 0.1)
     assert count_paused(crowd) == 3
 
 
-@pytest.mark.parametrize("priority, target", [(LOW, None), (NORMAL, 1)], ids=["batch work", "a near start target"])
-def test_and_not_at_all_with(priority, target):
-    world, crowd, _ = a_full_lane_and_one_with_room_soon(priority)
-    world.ask(prompt=50, floor=60, start_within=target)
+def test_nor_once_that_reserve_shrinks():
+    world, crowd, _ = a_crowded_lane_and_one_with_room_soon()
+    world.ask(prompt=50, floor=60)
+    world.wait(0.5)
     assert count_paused(crowd) == 3
+
+
+def test_meanwhile_no_later_request_takes_the_last_slot_beside_them():
+    world, crowd, _ = a_crowded_lane_and_one_with_room_soon()
+    world.ask(prompt=50, floor=60)
+    assert world.ask("a").cause is Code.HELD
+    world.wait(1)
+    assert count_paused(crowd) == 3
+
+
+@pytest.mark.parametrize(
+    "setting, request_fields",
+    [({"priority": LOW}, {}), ({}, {"start_within": 1}), ({"slots": 1}, {}), ({}, {"prompt": 20_000})],
+    ids=["less urgent work", "a near start target", "no slot there", "a reserve that is far too small"],
+)
+def test_and_there_is_no_wait_with(setting, request_fields):
+    world, crowd, _ = a_crowded_lane_and_one_with_room_soon(**setting)
+    world.ask(floor=60, **({"prompt": 50} | request_fields))
+    assert count_paused(crowd) == 3
+
+
+def test_nor_to_spare_a_read_that_would_cost_a_start_target():
+    world = World(engine("a", keeps_prompts=False), engine("b", slots=2))
+    read = world.ask("a", prompt=9000, pausable=True)
+    world.wait(1)
+    world.write(world.ask("b", floor=20), 9, seconds=0.08)
+    world.ask(prompt=2000, start_within=9)
+    assert read.asked_to_pause
 
 
 def test_a_floor_that_is_lost_for_good_closes_nothing():

@@ -93,6 +93,16 @@ def test_but_for_no_longer_than_the_prefill_that_it_saves(cached):
     assert turn.lane == "a"
 
 
+@pytest.mark.parametrize("words", range(1, 5))
+def test_that_wait_ends_on_a_clock_that_stops_at_each_wake(cached, words):
+    fill_shared_cache(cached, max_tokens=20)
+    turn = cached.ask(prompt=text(DOCUMENT, "Why? " * words))
+    while turn.lane is None:
+        assert cached.scheduler.next_wake > cached.now
+        cached.wake()
+    assert turn.lane == "a"
+
+
 def test_and_not_at_all_when_it_will_be_busy_for_longer(cached):
     fill_shared_cache(cached, max_tokens=1000)
     assert cached.ask(prompt=text(DOCUMENT, "Why?")).lane == "a"

@@ -218,6 +218,11 @@ class World:
         while self.scheduler.next_wake <= self.now:
             self._note(self.scheduler.time_passed(self.now))
 
+    def wake(self):
+        """Goes to the very instant at which the scheduler asked to be woken."""
+        self.now = self.scheduler.next_wake
+        self._note(self.scheduler.time_passed(self.now))
+
     def serve_all(self):
         """Finishes the oldest request until none runs, and returns them in that order."""
         served = []
