@@ -18,15 +18,14 @@ def explain(queue: Queue, route: Route, demand: Demand, now: float) -> dict[str,
     waiter = queue.waiter_for(demand, now)
     decision = queue.decide(waiter, now)
     outcome = decision.verdict or decision.after_pauses
-    offer = outcome if isinstance(outcome, Offer) else None
-    start = None if isinstance(outcome, Refusal) else queue.predicted_start(waiter, offer, now)
+    start = None if isinstance(outcome, Refusal) else queue.predicted_start(waiter, decision, now)
     late = None if start is None or demand.start_within is None else start > demand.start_within
-    if not isinstance(outcome, Refusal) and (refusal := queue.too_late(waiter, offer, now)):
+    if not isinstance(outcome, Refusal) and (refusal := queue.too_late(waiter, decision, now)):
         # The prediction and the lanes' reasons, which its own message gives, follow below.
         outcome = Refusal(refusal.status, refusal.code, "Its route refuses a request that would be late.")
     chosen = outcome if isinstance(outcome, Offer) else None
     verdict, message = _outcome(outcome, route, waiter)
-    if start is not None and not (offer and offer.read.seconds is None):
+    if start is not None and not (decision.offer and decision.offer.read.seconds is None):
         target = f", {'over' if late else 'within'} its target of {demand.start_within:g} s" if late is not None else ""
         message += f" Its first token is predicted in {start:.1f} s{target}."
     estimating = chosen.lane if chosen else next(iter(route.all_lanes), None)

@@ -39,8 +39,8 @@ def worth_waiting_for(
     return None
 
 
-def spare_equals(offer: Offer, reasons: Iterable[Reason], waiter: Waiter, now: float) -> Reason | None:
-    """Why not to pause equals yet: by the latest `reasons`, a reserve on another lane is about to be enough.
+def spare_equals(offer: Offer, nearly_open: Iterable[tuple[Lane, Reason]], waiter: Waiter, now: float) -> Reason | None:
+    """Why not to pause equals yet: another lane, which is as good, lacks only a little of a reserve.
 
     Only a reserve is waited for, since it grows at a known rate, and when a slot will be free is a guess.
     A pause for priority or for a start target is never put off.
@@ -51,12 +51,16 @@ def spare_equals(offer: Offer, reasons: Iterable[Reason], waiter: Waiter, now: f
     if any(cause_of(victim, demand, now) is not PauseCause.FLOOR for victim in offer.victims):
         return None
     if left := _left_of(LONGEST_SPARING, offer, waiter, now):
-        for reason in reasons:
-            is_soon = reason.retry_in is not None and reason.retry_in < LONGEST_RETRY
-            if reason.code is Code.STALL and is_soon and reason.lane != offer.lane.name:
-                message = f"it would pause streams here, so a reserve on {reason.lane} is waited for"
+        for lane, reason in nearly_open:
+            if finish_after_waiting(lane, reason, demand, now) < finish(offer, demand) + offer.price:
+                message = f"it would pause streams here, so a reserve on {lane.name} is waited for"
                 return Reason(Code.STALL, offer.lane.name, f"{message}, {left:.1f} s at most", left)
     return None
+
+
+def is_reserve_near(reason: Reason) -> bool:
+    """Rule 5 looks again sooner than usual only at a reserve that will be enough within a second."""
+    return reason.code is Code.STALL and (reason.retry_in or math.inf) < LONGEST_RETRY
 
 
 def _left_of(patience: float, offer: Offer, waiter: Waiter, now: float) -> float:

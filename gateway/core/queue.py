@@ -28,6 +28,12 @@ class Decision(NamedTuple):
     offers: Sequence[Offer] = ()  # and those that did
     awaited: Mapping[Lane, Reason] = {}  # those of the obstacles that waiting can cure
     after_pauses: Offer | None = None  # what it will take once that offer's victims have gone
+    starts_within: float = math.inf  # seconds to its first token at the latest, if it has put off such an offer
+
+    @property
+    def offer(self) -> Offer | None:
+        """What it takes, now or after pauses."""
+        return self.verdict if isinstance(self.verdict, Offer) else self.after_pauses
 
 
 class Queue:
@@ -66,7 +72,7 @@ class Queue:
             decision = self._decide_and_hold(waiter, now)
         else:
             waiter.cause = Code.HELD
-            decision = Decision(ranking.hopeless(route, demand, now) or self.too_late(waiter, None, now))
+            decision = Decision(ranking.hopeless(route, demand, now) or self.too_late(waiter, Decision(), now))
         if decision.verdict is None:
             self.waiters[demand] = waiter
             self._lines.add(waiter, route)
@@ -83,15 +89,15 @@ class Queue:
             waiter.earn(False, now)
             waiter.group.end_waiting(waiter.demand.priority, waiter.demand.key)
 
-    def predicted_start(self, waiter: Waiter, offer: Offer | None, now: float) -> float | None:
+    def predicted_start(self, waiter: Waiter, decision: Decision, now: float) -> float | None:
         """Seconds from now to its first token, counting the queue ahead. None while no lane is able."""
-        if offer:
-            return offer.first_token_in
+        if decision.offer:
+            return decision.offer.first_token_in
         route, lanes = self._route_of(waiter.demand), self.able_lanes(waiter.demand, now)
         if not (route and lanes):
             return None
         ahead = self._lines.ahead_of(waiter, route)
-        return forecast.likely_start(route, lanes, waiter.demand, ahead, now)
+        return min(forecast.likely_start(route, lanes, waiter.demand, ahead, now), decision.starts_within)
 
     def advance(self, now: float, everyone: bool = False) -> Iterator[tuple[Waiter, Decision]]:
         """The caller must remove a waiter that has a verdict, and record its lease, before asking for the next."""
@@ -176,14 +182,14 @@ class Queue:
         able = (lane for lane in tier.lanes if not unable(lane, demand, tier.floor, now))
         return list(islice(able, ranking.LARGE_ROUTE))
 
-    def too_late(self, waiter: Waiter, offer: Offer | None, now: float) -> Refusal | None:
+    def too_late(self, waiter: Waiter, decision: Decision, now: float) -> Refusal | None:
         """Only before its first attempt: a request that has been paused or failed is never refused for it."""
         demand = waiter.demand
         if not demand.refuse_late or demand.retry or demand.start_within is None:
             return None
-        if offer and offer.loading.begins:  # refused for the load's time, no request would ever load it
-            return None
-        if (start := now + (self.predicted_start(waiter, offer, now) or 0)) <= waiter.start_by:
+        if decision.offer and decision.offer.loading.begins:
+            return None  # refused for the load's time, no request would ever load it
+        if (start := now + (self.predicted_start(waiter, decision, now) or 0)) <= waiter.start_by:
             return None
         message = f"Its first token is predicted after {start - demand.arrived:.1f} s, over {demand.start_within:g} s."
         message = f"{message} {ranking.describe(waiter.obstacles)}"
@@ -248,13 +254,27 @@ class Queue:
             obstacles |= {best.lane: why_not_best} if why_not_best else {}
             return Decision(None, obstacles, offers, {lane: awaited[lane]} if lane in awaited else {})
         if best.victims:
-            latest = waiter.reasons | {lane.name: reason for lane, reason in obstacles.items()}
-            if sparing := patience.spare_equals(best, latest.values(), waiter, now):
+            if sparing := patience.spare_equals(
+                best, self._nearly_open(waiter, obstacles, best.floor, now), waiter, now
+            ):
                 # It holds the offered lane, or a later request could take the slot that it would pause them for.
-                return Decision(None, obstacles | {best.lane: sparing}, offers, {best.lane: sparing})
+                at_latest = (sparing.retry_in or 0) + best.first_token_in
+                awaited = {best.lane: sparing}
+                return Decision(None, obstacles | awaited, offers, awaited, starts_within=at_latest)
             making_way = Reason(Code.PAUSING, best.lane.name, "other work is being paused for it")
             return Decision(None, obstacles | {best.lane: making_way}, offers, {best.lane: making_way}, best)
         return Decision(best, obstacles, offers)
+
+    def _nearly_open(
+        self, waiter: Waiter, obstacles: Mapping[Lane, Reason], floor: float, now: float
+    ) -> Iterator[tuple[Lane, Reason]]:
+        """Lanes that lack only a little of a reserve. The waiter's reasons may be stale, so each is looked at again."""
+        for reason in (*obstacles.values(), *waiter.reasons.values()):
+            lane = self._fleet.lanes.get(reason.lane) if patience.is_reserve_near(reason) else None
+            if lane and not self._is_closed(lane, waiter):
+                verdict = unable(lane, waiter.demand, floor, now) or self._consider(lane, waiter, floor, now)
+                if isinstance(verdict, Reason) and patience.is_reserve_near(verdict):
+                    yield lane, verdict
 
     def _consider(self, lane: Lane, waiter: Waiter, floor: float, now: float) -> Offer | Reason:
         verdict = pausing.consider(lane, waiter, floor, now, self._book.leaving)
@@ -267,8 +287,7 @@ class Queue:
         waiter.look_at_reserve(now)
         decision, demand = self.decide(waiter, now, scope), waiter.demand
         waiter.earn(demand in self.waiters and not waiter.key_limit, now)
-        offer = decision.verdict if isinstance(decision.verdict, Offer) else decision.after_pauses
-        if not isinstance(decision.verdict, Refusal) and (refusal := self.too_late(waiter, offer, now)):
+        if not isinstance(decision.verdict, Refusal) and (refusal := self.too_late(waiter, decision, now)):
             return decision._replace(verdict=refusal, after_pauses=None)
         if isinstance(decision.verdict, Offer) and (route := self._fleet.route(demand.route)):
             ranking.note_choice(route, demand.prompt, decision.verdict.lane, decision.offers[-1].lane)

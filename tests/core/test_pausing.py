@@ -123,9 +123,9 @@ def test_and_to_let_an_equal_reach_its_floor_without_then_taking_the_place_back(
 SLOWING = {1: 100, 2: 80, 3: 55, 4: 45, 5: 40}  # a floor of 60 allows two streams
 
 
-def a_crowded_lane_and_one_with_room_soon(priority=NORMAL, slots=5):
+def a_crowded_lane_and_one_with_room_soon(priority=NORMAL, slots=5, speeds=SLOWING):
     """`a` has four streams with no floor, and `b` one that has yet to earn a reserve."""
-    world = World(engine("a", SLOWING, slots=5), engine("b", SLOWING, slots=slots))
+    world = World(engine("a", SLOWING, slots=5), engine("b", speeds, slots=slots))
     crowd = [world.write(world.ask("a", priority=priority, pausable=True), 5) for _ in range(4)]
     return world, crowd, world.write(world.ask("b", floor=60), 30, seconds=0.45)
 
@@ -175,10 +175,29 @@ def test_meanwhile_no_later_request_takes_the_last_slot_beside_them():
     assert count_paused(crowd) == 3
 
 
+def test_a_route_that_refuses_the_late_does_not_take_that_wait_for_a_long_one():
+    world, _, _ = a_crowded_lane_and_one_with_room_soon()
+    newcomer = world.ask(prompt=50, floor=60, start_within=2, refuse_late=True)
+    assert (newcomer.error, newcomer.cause) == (None, Code.STALL)
+
+
+def test_the_wait_ends_when_a_more_urgent_request_holds_that_lane():
+    world, crowd, _ = a_crowded_lane_and_one_with_room_soon()
+    world.ask(prompt=50, floor=60)
+    world.ask("b", prompt=20_000, priority=HIGH, floor=60)
+    world.write(crowd[0], 6)
+    assert count_paused(crowd) == 3
+
+
 @pytest.mark.parametrize(
     "setting, request_fields",
-    [({"priority": LOW}, {}), ({}, {"start_within": 1}), ({"slots": 1}, {}), ({}, {"prompt": 20_000})],
-    ids=["less urgent work", "a near start target", "no slot there", "a reserve that is far too small"],
+    [
+        pytest.param({"priority": LOW}, {}, id="less urgent work"),
+        pytest.param({}, {"start_within": 1}, id="a near start target"),
+        pytest.param({"slots": 1}, {}, id="no slot there"),
+        pytest.param({}, {"prompt": 20_000}, id="a reserve that is far too small"),
+        pytest.param({"speeds": {1: 68, 2: 66}}, {}, id="a much slower lane"),
+    ],
 )
 def test_and_there_is_no_wait_with(setting, request_fields):
     world, crowd, _ = a_crowded_lane_and_one_with_room_soon(**setting)
