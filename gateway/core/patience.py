@@ -40,8 +40,9 @@ def worth_waiting_for(
 
 
 def spare_equals(offer: Offer, nearly_open: Iterable[tuple[Lane, Reason]], waiter: Waiter, now: float) -> Reason | None:
-    """Why not to pause equals yet: another lane, which is as good, lacks only a little of a reserve.
+    """Why not to pause equals yet: a lane that is as quick lacks only a little of a reserve.
 
+    That lane may need pauses too. The two are compared, with their prices, once its reserve is enough.
     Only a reserve is waited for, since it grows at a known rate, and when a slot will be free is a guess.
     A pause for priority or for a start target is never put off.
     """

@@ -254,9 +254,8 @@ class Queue:
             obstacles |= {best.lane: why_not_best} if why_not_best else {}
             return Decision(None, obstacles, offers, {lane: awaited[lane]} if lane in awaited else {})
         if best.victims:
-            if sparing := patience.spare_equals(
-                best, self._nearly_open(waiter, obstacles, best.floor, now), waiter, now
-            ):
+            nearly_open = self._nearly_open(waiter, obstacles, best.floor, now)
+            if sparing := patience.spare_equals(best, nearly_open, waiter, now):
                 # It holds the offered lane, or a later request could take the slot that it would pause them for.
                 at_latest = (sparing.retry_in or 0) + best.first_token_in
                 awaited = {best.lane: sparing}
