@@ -162,12 +162,15 @@ class Scheduler:
 
     def ended(self, grant: Grant, outcome: Outcome, now: float) -> list[Command]:
         lane, demand = grant.lane, grant.demand
-        self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
+        canary = self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
         if change := self.book.release(grant, outcome, now):
             self._commands.append(ShareCache(change))
         if demand.max_streams:
             self.queue.touch_key(demand.key)
         self._defence.forget(grant.lease)
+        if canary and lane.id not in self._canaries:  # after the release, or it might pause the lease that has ended
+            self._canaries.add(lane.id)
+            self._enqueue(canary, now)
         if isinstance(outcome, Paused):
             lane.paused.add(demand.id)
             self._agenda.add(Gone(lane, demand.id), now + ASKS_AGAIN_WITHIN)
@@ -396,7 +399,8 @@ class Scheduler:
             self._prober.started(lane, len(grants))
             self._commands.append(Probe(tuple(grants)))
 
-    def _judge_lane(self, grant: Grant, outcome: Outcome, now: float) -> None:
+    def _judge_lane(self, grant: Grant, outcome: Outcome, now: float) -> Demand | None:
+        """Returns a canary, if the lane is to be tried with one."""
         lane, purpose = grant.lane, grant.demand.purpose
         if purpose is Purpose.SPEED_PROBE:
             sent, failed = not isinstance(outcome, Dropped), isinstance(outcome, Failed)
@@ -407,18 +411,17 @@ class Scheduler:
             if isinstance(outcome, Failed) and outcome.kind in health.CANARY_FAULTS:
                 self._rest(lane, now)
         elif isinstance(outcome, Failed):
-            self._note_failure(grant, outcome, now)
+            return self._note_failure(grant, outcome, now)
         if isinstance(outcome, Finished) and lane.breaker.failures and purpose is not Purpose.SPEED_PROBE:
             lane.breaker.succeeded(now)
             self.fleet.refresh(lane, now)
+        return None
 
-    def _note_failure(self, grant: Grant, failure: Failed, now: float) -> None:
+    def _note_failure(self, grant: Grant, failure: Failed, now: float) -> Demand | None:
         lane, canary = grant.lane, health.note_failure(grant, failure, now)
         if failure.kind is Kind.POOL:
             self.fleet.update(lane, lane.facts)
-        if canary and lane.id not in self._canaries:
-            self._canaries.add(lane.id)
-            self._enqueue(canary, now)
+        return canary
 
     def _rest(self, lane: Lane, now: float) -> None:
         if not lane.breaker.resting(now):

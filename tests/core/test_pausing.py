@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.core.breaker import FAILURES
 from gateway.core.reserves import reserve
-from gateway.domain import Code, Hold, Lease, PauseCause, Priority, State
+from gateway.domain import Code, Hold, Lease, PauseCause, Priority, Purpose, State
 from tests.core.world import World, flat, lane, text
 
 LOW, NORMAL, HIGH = Priority
@@ -41,6 +42,18 @@ def test_before_its_first_token_any_request_can_be():
     reading = world.ask(prompt=9000, priority=LOW)
     world.ask()
     assert reading.asked_to_pause is PauseCause.PRIORITY
+
+
+def test_a_read_that_has_just_failed_is_not_paused_for_the_canary_that_follows():
+    world = World(engine(slots=3, prefill=100))
+    for _ in range(FAILURES - 1):
+        world.fail(world.ask())
+    person = world.write(world.ask(floor=20), 301, seconds=3)
+    read = world.ask(prompt=2000, **BATCH)
+    world.write(person, 301, seconds=15)  # its reserve is gone, so the canary must wait
+    world.fail(read)
+    assert read.asked_to_pause is None
+    assert [demand.purpose for demand in world.queue.waiters] == [Purpose.CANARY]
 
 
 def test_nobody_is_paused_where_that_would_not_let_the_waiter_start():

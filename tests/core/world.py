@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from gateway.config.models import Config
 from gateway.core import pausing
-from gateway.core.commands import Dropped, Finished, Pause, Paused, Probe, Refuse, Start
+from gateway.core.commands import Dropped, Failed, Finished, Pause, Paused, Probe, Refuse, Start
 from gateway.core.leases import Replicas
 from gateway.core.prompts import measure
 from gateway.core.scheduler import Scheduler
 from gateway.core.server import ServerReport, Traits
 from gateway.core.speed.curve import Sample
 from gateway.core.speed.profile import Profile, Solo
-from gateway.domain import Demand, Facts, Prompt, State, Usage
+from gateway.domain import Demand, Facts, Kind, Prompt, State, Usage
 
 START = 1000.0
 TRAITS = ("truncates", "keeps_prompts", "may_continue", "slices", "read_step")
@@ -208,6 +208,10 @@ class World:
 
     def end(self, request):
         self._note(self.scheduler.ended(request.grant, Finished(Usage(request.lease.prompt_tokens)), self.now))
+
+    def fail(self, request):
+        self.running.remove(request)
+        self._note(self.scheduler.ended(request.grant, Failed(Kind.BROKEN, "closed the connection"), self.now))
 
     def leave(self, request):
         del self._requests[request.demand]
