@@ -338,6 +338,9 @@ class Facts:
     runner: str = ""  # a server's models that agree in this load as one and run in one batch, as LoRA adapters do
     context_is_ours: bool = True  # False if another client may have loaded it, so that our requests get another
     slices: bool = True  # False once slices of a prompt have turned out not to work, on an engine that has them
+    abilities: frozenset[str] = frozenset()  # for clients, in Ollama's words, such as `thinking` and `insert`
+    template: str = ""  # the model's own, which holds no client's text
+    width: int | None = None  # the length of its embeddings
 
 
 class Refusal(Exception):
