@@ -53,19 +53,34 @@ class _Counts(Struct, gc=False):
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None  # all that some servers give for embeddings and reranking
     prompt_tokens_details: _Details | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: _Details | None = None
     cache_read_input_tokens: int | None = None  # not part of input_tokens
+    cache_creation_input_tokens: int | None = None  # nor is this
     prompt_n: int | None = None
     cache_n: int | None = None  # not part of prompt_n
     predicted_n: int | None = None
 
+    @property
+    def prompt(self) -> int:
+        if self.prompt_tokens:  # it includes the cache, even where a proxy adds Messages' fields beside it
+            return self.prompt_tokens
+        messages = (self.input_tokens or 0) + (self.cache_read_input_tokens or 0)
+        return messages + (self.cache_creation_input_tokens or 0) or (self.prompt_n or 0) + (self.cache_n or 0)
+
+    @property
+    def cached(self) -> int | None:
+        if details := self.prompt_tokens_details or self.input_tokens_details:
+            return details.cached_tokens
+        return self.cache_n if self.prompt_n is not None else self.cache_read_input_tokens
+
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _choices = msgspec.json.Decoder(list[Choice] | None).decode
-_counts = msgspec.json.Decoder(_Counts).decode
+_counts = msgspec.json.Decoder(_Counts, strict=False).decode  # 12.0 is a count too
 
 
 def read_object(data: bytes, name: bytes = b"") -> Fields:
@@ -116,11 +131,11 @@ def read_usage(raw: Raw | None) -> Usage | None:
         counts = _counts(raw or NULL)
     except ValueError:
         return None
-    apart = counts.cache_n if counts.prompt_n is not None else counts.cache_read_input_tokens
-    details = counts.prompt_tokens_details or counts.input_tokens_details
-    prompt = (counts.prompt_tokens or counts.input_tokens or counts.prompt_n or 0) + (apart or 0)
-    completion = counts.completion_tokens or counts.output_tokens or counts.predicted_n
-    return Usage(prompt or None, completion, details.cached_tokens if details else apart)
+    prompt, completion = counts.prompt, counts.completion_tokens or counts.output_tokens or counts.predicted_n
+    if counts.total_tokens and (rest := counts.total_tokens - prompt - (completion or 0)) > 0:
+        # What only the total has is the prompt, or else output that is counted apart, such as reasoning.
+        prompt, completion = (prompt, (completion or 0) + rest) if prompt else (rest, completion)
+    return Usage(prompt or None, completion, counts.cached)
 
 
 def _lenient(data: bytes, name: bytes) -> Fields:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Raw
+
 from gateway.domain import NO_USAGE, Usage
-from gateway.protocols.chunks import Fields, read_fields, read_object, read_usage
+from gateway.protocols.chunks import NULL, Fields, read_fields, read_object, read_usage
 from gateway.protocols.delta import Delta, Part
 from gateway.protocols.errors import BadReply
-from gateway.protocols.fields import field
+from gateway.protocols.fields import encode, field
 from gateway.protocols.sse import DONE
 from gateway.protocols.stream import Reader, Stage
 
@@ -25,6 +27,7 @@ class MessagesReader(Reader):
     def __init__(self) -> None:
         super().__init__()
         self._usage = NO_USAGE
+        self._counts: Fields = {}  # the fields of `usage` that the prompt was last counted from
         self._has_stop_reason = False
         self._only_text = True
 
@@ -40,7 +43,9 @@ class MessagesReader(Reader):
             case "content_block_start":
                 self._take_content(event, field(fields, "content_block"))
             case "message_start":
-                event.usage = self._count(read_fields(fields.get("message")) or {})
+                # Its count of the output is a placeholder, which must not stand for an answer that is broken off.
+                started = self._count(read_fields(fields.get("message")) or {})
+                event.usage = self._usage = started._replace(completion=None)
             case "message_delta":
                 event.usage = self._count(fields)
                 if isinstance(change := field(fields, "delta"), dict) and change.get("stop_reason"):
@@ -66,7 +71,13 @@ class MessagesReader(Reader):
             event.beyond_text, self._only_text = True, False
 
     def _count(self, fields: Fields) -> Usage:
-        """The prompt is counted at the start, and by some engines again at the end."""
-        if new := read_usage(fields.get("usage")):
-            self._usage = new if new.prompt else self._usage._replace(completion=new.completion)
+        """The prompt is counted at the start. Some engines give any of its three parts again at the end."""
+        if not (new := read_usage(fields.get("usage"))):
+            return self._usage
+        if new.prompt and (new.prompt != self._usage.prompt or new.cached):
+            given = {name: raw for name, raw in (read_fields(fields["usage"]) or {}).items() if raw != NULL}
+            self._counts = given if new.prompt == self._usage.prompt else self._counts | given
+            merged = read_usage(Raw(encode(self._counts))) or new
+            self._usage = merged._replace(completion=self._usage.completion)
+        self._usage = self._usage._replace(completion=new.completion or self._usage.completion)
         return self._usage

@@ -30,6 +30,7 @@ class MessagesWriter(Writer):
         self._signed: set[int] = set()  # the blocks of reasoning that have a lane's signature
         self._splitter = Splitter()
         self._called = False
+        self._told_of_cache_writes = False
 
     def write(self, delta: Delta) -> bytes:
         if isinstance(delta, MessagesEvent):
@@ -51,6 +52,7 @@ class MessagesWriter(Writer):
     def _pass_on(self, event: MessagesEvent) -> bytes:
         fields = event.fields
         if event.type == "message_start" and (message := read_fields(fields.get("message"))) is not None:
+            self._told_of_cache_writes = "cache_creation_input_tokens" in (read_fields(message.get("usage")) or {})
             return frame(encode(fields | {"message": message | {"model": self._model}}), event.name)
         if event.type == "content_block_start":
             self._open[self._blocks] = BLOCKS.get((field(fields, "content_block") or {}).get("type", ""), Block.CALL)
@@ -95,6 +97,8 @@ class MessagesWriter(Writer):
         if usage.prompt:
             cached = usage.cached or 0
             counts |= {"input_tokens": usage.prompt - cached, "cache_read_input_tokens": cached}
+            if self._told_of_cache_writes:  # they are in `input_tokens` now, and a client sums the latest of each field
+                counts["cache_creation_input_tokens"] = 0
         stop = _event("message_delta", delta={"stop_reason": reason, "stop_sequence": None}, usage=counts)
         return self._close_blocks() + stop + _event("message_stop")
 
