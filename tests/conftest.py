@@ -20,7 +20,6 @@ from gateway.simulator.clock import VirtualLoop
 from tests.harness import Rig, Shared, chat_config
 from tests.harness.dns import Dns
 from tests.harness.inprocess import InProcessRig
-from tests.harness.released import unpack_release
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -66,12 +65,6 @@ def engines(rig):
 def serve(rig):
     """`await serve(config, *flags)` gives a ready gateway."""
     return rig.serve
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The variables that make a gateway or an agent run the released code."""
-    return unpack_release(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="session")

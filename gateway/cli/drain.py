@@ -20,5 +20,5 @@ def command(admin: Admin, lane: str, wait: bool) -> None:
     while wait and streams:
         time.sleep(0.5)
         lanes = [each for each in admin.get("/admin/status")["lanes"] if is_named(each, lane)]
-        if not (streams := sum(len(each["streams"]) + each.get("paused", 0) for each in lanes)):
+        if not (streams := sum(len(each["streams"]) + each["paused"] for each in lanes)):
             click.echo(f"{lane} is idle.")

@@ -65,7 +65,7 @@ def view(explanation: Json) -> Iterator[RenderableType]:
     yield text(explanation["message"], "" if explanation["parts"] else COLOURS[explanation["outcome"]])
     if explanation["lanes"]:
         yield _verdicts(explanation["lanes"])
-    if explanation.get("pauses") and not explanation["parts"]:  # a gateway of release 0.1 has no such field
+    if not explanation["parts"] and explanation["pauses"]:
         yield from ("", _pauses(explanation["pauses"]))
     for part in explanation["parts"]:
         yield Padding(Group(*view(part)), (1, 0, 0, 2), expand=False)
@@ -81,7 +81,7 @@ def _pauses(victims: list[Json]) -> RenderableType:
 
 
 def _verdicts(verdicts: list[Json]) -> RenderableType:
-    any_unloaded = any(verdict.get("loaded") is False for verdict in verdicts)  # release 0.1 does not tell
+    any_unloaded = not all(verdict["loaded"] for verdict in verdicts)
     grid = table("Lane", *(["Loaded"] if any_unloaded else []), "Verdict", "tok/s", "Why", numbers=("tok/s",))
     for verdict in verdicts:
         loaded = ["yes" if verdict["loaded"] else "no"] if any_unloaded else []

@@ -96,7 +96,7 @@ def view(status: Json, in_full: bool = False) -> Iterator[RenderableType]:
     lanes = status["lanes"]
     up, streams = sum(lane["state"] == "up" for lane in lanes), sum(len(lane["streams"]) for lane in lanes)
     counts = f"{up} of {len(lanes)} lanes up, {streams} running, {status['queued']} waiting"
-    counts += f" ({status['paused']} paused)" if status.get("paused") else ""  # release 0.1 tells nothing of pauses
+    counts += f" ({status['paused']} paused)" if status["paused"] else ""
     yield text(f"Pacelane {status['version']} is {status['state']}: {counts}{_floors(status['requests'])}", "bold")
     if lately := ", ".join(_lately(status["requests"])):
         yield text(f"Of the last {len(status['requests'])} requests: {lately}")
@@ -123,11 +123,9 @@ def _floors(records: list[Json]) -> str:
 
 def _lately(records: list[Json]) -> Iterator[str]:
     for field, words in (("good", "good"), ("start_kept", "started in time")):
-        if judged := [record[field] for record in records if record.get(field) is not None]:
+        if judged := [record[field] for record in records if record[field] is not None]:
             yield f"{sum(judged)} of {len(judged)} {words}"
-    causes = Counter(
-        each["pause_cause"] for record in records for each in record["attempts"] if each.get("pause_cause")
-    )
+    causes = Counter(each["pause_cause"] for record in records for each in record["attempts"] if each["pause_cause"])
     if causes:
         yield "pauses for " + " and ".join(f"{cause} ({count})" for cause, count in causes.most_common())
         yield f"{sum(record['read_again'] for record in records)} tokens read again"
@@ -165,13 +163,13 @@ def _trouble(status: Json) -> Iterator[Text]:
 
 def _outages(lane: Json) -> list[tuple[str, float, str]]:
     """Each state that keeps it from serving, worst first, with when it began and why."""
-    health = lane.get("health", lane) if lane["state"] == "drained" else lane  # release 0.1 tells only `state`
+    health = lane["health"] if lane["state"] == "drained" else lane
     outages = []
     if health["state"] != "up":
         outages.append((health["state"], health["since"], health["detail"]))
-    elif lane.get("silent_since"):
+    elif lane["silent_since"]:
         outages.append(("silent", lane["silent_since"], "its streams get no tokens"))
-    if lane.get("drained_since"):
+    if lane["drained_since"]:
         outages.append(("drained", lane["drained_since"], ""))
     return outages
 
@@ -199,7 +197,7 @@ def _lanes(lanes: list[Json]) -> Table:
 
 
 def _shares_server(lane: Json) -> bool:
-    return bool(lane.get("server_models", 1) > 1)  # release 0.1 does not tell
+    return bool(lane["server_models"] > 1)
 
 
 def _residency(lane: Json) -> tuple[Text | str, ...]:
@@ -223,12 +221,12 @@ def _queue(waiters: list[Json], in_full: bool) -> Table:
     grid = table("Waiting", "Floor", "For", "Why", numbers=("Floor", "For"))
     for waiter in waiters:
         reasons = [f"{reason['lane']}: {reason['message']}" for reason in waiter["reasons"]] or [waiter["cause"] or ""]
-        total = len(reasons) + waiter.get("unlisted_reasons", 0)
+        total = len(reasons) + waiter["unlisted_reasons"]
         if not in_full:
             del reasons[REASONS_SHOWN:]
         if total > len(reasons):
             reasons.append(f"and {total - len(reasons)} more lanes" + ("" if in_full else " (--all shows them)"))
-        if pause := waiter.get("paused"):
+        if pause := waiter["paused"]:
             where = f" on {pause['lane']}" if pause["lane"] else ""
             when = f"after {pause['tokens']} tokens" if pause["tokens"] else "while reading"
             reasons.insert(0, f"paused{where} {_duration(pause['seconds'])} ago, {when}")

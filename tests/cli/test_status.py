@@ -137,7 +137,8 @@ async def test_a_silent_lane_is_trouble(gateway):
 
 async def test_all_lists_every_reason(gateway):
     reasons = [{"lane": f"lane-{number}", "message": "1 of 1 slots are taken"} for number in range(6)]
-    waiter = {"route": "chat", "key": None, "floor": 0, "waited": 1, "reasons": reasons}
+    waiter = {"route": "chat", "key": None, "floor": 0, "waited": 1, "paused": None}
+    waiter |= {"reasons": reasons, "unlisted_reasons": 0}
     now = await gateway.status() | {"queued": 1, "queue": [waiter]}
     assert "and 2 more lanes (--all shows them)" in shown(now)
     assert "lane-5: 1 of 1" in shown(now, in_full=True)

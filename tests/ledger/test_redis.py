@@ -1,16 +1,11 @@
 """How replicas reach Redis, what they keep there, and what that costs."""
 
 import asyncio
-import json
-import time
-from dataclasses import fields
 
 import pytest
 import trustme
 from redis.crc import key_slot
 
-from gateway.domain import Lease, State
-from gateway.runtime.ledger import wire
 from gateway.runtime.ledger.local import Kept
 from gateway.runtime.ledger.names import DEFAULT_NAMES
 from gateway.runtime.ledger.redis import RedisLedger, connect
@@ -93,36 +88,6 @@ async def test_every_key_is_versioned_in_one_cluster_slot_and_expires(config, re
     assert set(keys) == set(DEFAULT_NAMES.ledger_keys)  # a script may touch only the keys that it is given
     assert len({key_slot(key.encode()) for key in keys}) == 1
     assert all(key.startswith("{pacelane:v1}:") for key in keys)
-
-
-LEASE_OF_LAYOUT_1 = {
-    "id": "7", "admitted_at": -3.0, "key": "batch", "route": "chat", "floor": 40.0, "slots": 2, "prompt_tokens": 900,
-    "max_tokens": 64, "uncached": 300, "stall": 0.5, "step": 0.01, "watched": False, "first_at": -2.0, "tokens": 30.0,
-    "counted_at": -1.0, "request": "req-1",
-}  # fmt: skip
-TIMES = ("admitted_at", "first_at", "counted_at")
-
-
-async def test_layout_1_reads_whole_beside_fields_that_a_later_release_adds(config, redis, join):
-    lane, (now, _) = (await join(config)).lane().id, await redis.send("TIME")
-    stored = LEASE_OF_LAYOUT_1 | {name: now + LEASE_OF_LAYOUT_1[name] for name in TIMES} | {"lane": lane, "new": [1]}
-    hold = {"lane": lane, "wide": True, "priority": 2, "since": now, "new": {}}
-    state = {"x here": "1", "x lease 7": json.dumps(stored), "x holds": json.dumps([hold]), "x novelty 1": "?"}
-    await redis.send("HSET", "{pacelane:v1}:state", *(part for pair in state.items() for part in pair))
-    await redis.send("HSET", "{pacelane:v1}:state", "all drain a", "1")
-
-    read = (await join(config)).lane()
-    [lease], [held] = read.leases, read.holds
-    times = {name: pytest.approx(lease.counted_at + 1 + LEASE_OF_LAYOUT_1[name], abs=0.01) for name in TIMES}
-    assert {name: getattr(lease, name) for name in LEASE_OF_LAYOUT_1} == LEASE_OF_LAYOUT_1 | times
-    assert 0.5 < time.monotonic() - lease.counted_at < 30
-    assert (held.wide, held.priority, read.state) == (True, 2, State.DRAINED)
-
-
-def test_layout_1_is_still_what_is_written():
-    written = json.loads(wire.write_lease(Lease(lane="a", **LEASE_OF_LAYOUT_1), offset=0))
-    assert written.items() >= LEASE_OF_LAYOUT_1.items()
-    assert written.keys() == {field.name for field in fields(Lease)}
 
 
 async def test_an_enormous_max_tokens_still_counts_on_the_others(config, redis, join):

@@ -1,8 +1,8 @@
-"""What replicas store in Redis. Within a layout, a release may add optional fields, and ignores those it does not know.
+"""What replicas store in Redis.
 
-The fields of the shared hash are `REPLICA lease ID`, `REPLICA holds`, `REPLICA here` and `all drain LANE`.
-`REPLICA secret` (an Offer) and `REPLICA caches` (its latest changes to prompt caches, encrypted) are optional,
-as is `REPLICA spent KEY` (a Spent). Usage and answers to questions have keys of their own.
+A replica's fields of the shared hash end with it: `REPLICA here`, `REPLICA lease ID`, `REPLICA holds`, `REPLICA secret`
+(an Offer), `REPLICA caches` (its latest changes to prompt caches, encrypted) and `REPLICA spent KEY` (a Spent).
+`all drain LANE` outlasts the replicas, so later releases must read it. Usage and answers have keys of their own.
 Times are on Redis's clock, which is a replica's own plus its `offset`.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gateway.domain import OWN_ROUTE, CacheChange, Hold, Lease
+from gateway.domain import CacheChange, Hold, Lease
 from gateway.runtime.ledger.spending import Spent
 
 EVERYONE = "all"
@@ -39,10 +39,7 @@ def write_lease(lease: Lease, offset: float) -> str:
 
 
 def read_lease(value: str, offset: float) -> Lease:
-    lease = _shifted(_lease(value), -offset)
-    if lease.route.startswith("\0"):  # how release 0.1 marks a request of the gateway's own
-        lease.route = OWN_ROUTE
-    return lease
+    return _shifted(_lease(value), -offset)
 
 
 def write_holds(holds: list[Hold], offset: float) -> str:

@@ -93,18 +93,3 @@ async def test_after_a_recoverable_xid_a_lane_is_back_once_it_passes_a_trial(nvm
     async with gateway.running("m", "[[tokens=5000]]") as one, gateway.running("m", "[[tokens=5000]]") as two:
         assert (one.lane, two.lane) == ("a", "a")
     assert "b rests" not in gateway.log
-
-
-async def test_the_released_agent_and_gateway_each_work_with_todays_other(nvml, engines, serve, released):
-    nvml.install(2)
-    lanes = await engines(), await engines()
-    old_agent, new_agent = await nvml.agent(**released), await nvml.agent()
-    new, old = await asyncio.gather(
-        serve(two_lanes(old_agent, *lanes)), serve(two_lanes(new_agent, *lanes), env=released)
-    )
-
-    nvml.xid(0, 94)
-    nvml.xid(1, 79)
-    for gateway in (new, old):
-        await gateway.until_state("b", "down")
-    assert [(await gateway.lanes())["a"]["state"] for gateway in (new, old)] == ["down", "up"]
