@@ -231,6 +231,8 @@ class Terms(Section):
     """A ceiling on the tokens written, on every API."""
     overflow: Literal["refuse", "trim"] = "refuse"
     """With `trim`, a conversation that is too long loses its oldest turns."""
+    media_urls: bool = False
+    """Whether a client with a key may give media by a URL other than data:, which the engine then fetches."""
 
     @field_validator("defaults", "overrides")
     @classmethod

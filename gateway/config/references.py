@@ -19,7 +19,7 @@ from gateway.config.templates import placeholders
 
 Entries = dict[str, dict[str, Any]]
 
-NEED_LANES = {"fallback", *Terms.model_fields} - {"priority"}
+NEED_LANES = {"fallback", *Terms.model_fields} - {"priority", "media_urls"}
 
 
 def check_references(data: dict[str, Any]) -> Iterator[Mistake]:

@@ -14,6 +14,7 @@ Limit = Annotated[float, Meta(multiple_of=1)]  # a float, since 64.0 is a whole 
 Inputs = str | list[Any] | dict[str, Any]
 Choices = Annotated[float, Meta(multiple_of=1, ge=1, le=128)]
 RAW_FIELDS = dict[str, Raw]
+EXTRA_PARAMS = "extra_params"  # on Messages and Responses, llama.cpp lays this object's fields over the request's
 
 encode = msgspec.json.Encoder().encode
 

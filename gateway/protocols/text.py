@@ -8,11 +8,13 @@ from msgspec import Meta, Raw, Struct
 
 from gateway.domain import Feature
 from gateway.protocols.fields import Inputs
+from gateway.protocols.media import MEDIA_FIELDS, links_to_media, url_fields
 
 MEDIA = {
     "image_url": Feature.IMAGES, "image": Feature.IMAGES, "input_image": Feature.IMAGES,
     "input_audio": Feature.AUDIO, "audio_url": Feature.AUDIO,
 }  # fmt: skip
+OTHER_MEDIA = ("base64", "video_url", "input_video", "image_embeds", "audio_embeds")
 NOT_TEXT = frozenset({"type", "id", "role", "status", "cache_control", "signature", "encrypted_content", "file_data"})
 
 
@@ -33,6 +35,7 @@ class Text:
     pieces: list[str] = field(default_factory=list)
     messages: int = 0
     media: int = 0
+    has_links: bool = False  # some of its media would have to be fetched
     needs: set[Feature] = field(default_factory=set)
     tokens: list[int] = field(default_factory=list)  # the lengths of inputs that came as token ids
     batch: bool = False  # each piece is a prompt of its own
@@ -59,16 +62,24 @@ class Text:
             for item in content:
                 self.add(item)
         elif isinstance(content, dict):
-            kind = str(content.get("type"))
-            if kind.endswith("tool_use"):  # its arguments are the model's own, whatever they look like
-                return self.add(msgspec.json.encode(content.get("input")).decode())
+            self._add_part(content)
+
+    def _add_part(self, part: dict[str, Any]) -> None:
+        kind, urls = str(part.get("type")), None
+        if not MEDIA_FIELDS.isdisjoint(part):
+            self.has_links = self.has_links or links_to_media(part, self.batch)
+            urls = url_fields(part, self.batch)
+        if kind.endswith("tool_use"):  # its arguments are the model's own, whatever they look like
+            self.add(msgspec.json.encode(part.get("input")).decode())
+        elif kind in MEDIA or kind in OTHER_MEDIA:
+            self.media += 1
             if kind in MEDIA:
                 self.needs.add(MEDIA[kind])
-            if kind in MEDIA or kind in ("base64", "video_url", "input_video"):
-                self.media += 1
-            else:
-                self.add([value for name, value in content.items() if name not in NOT_TEXT])
-        return None
+        elif urls:
+            self.media += sum(bool(part[name]) for name in urls)
+            self.add([value for name, value in part.items() if name not in NOT_TEXT and name not in urls])
+        else:
+            self.add([value for name, value in part.items() if name not in NOT_TEXT])
 
     def add_inputs(self, inputs: Inputs) -> None:
         """A string, token ids, or a list of either."""

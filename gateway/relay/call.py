@@ -46,6 +46,7 @@ class Call:
     priority: Priority | None = None
     start_within: float | None = None  # seconds; the request's own
     pausable: bool = True  # after its first token
+    media_urls: bool = False  # a route that it has come through allows them
     limited: bool = True  # whether it waits for its key's `max_streams`
     last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.config.models import LIMIT_FIELDS, Route
-from gateway.protocols.fields import Body, field
+from gateway.protocols.fields import EXTRA_PARAMS, Body, field, token_limit
 from gateway.protocols.request import Request
 
 
@@ -22,7 +22,18 @@ def apply(route: Route, request: Request) -> Request:
         # An engine may go by any of the names that it is sent.
         sent = (name for name in LIMIT_FIELDS if name in request.body)
         changed |= dict.fromkeys([request.limit_fields[0], *sent], limit)
+    if isinstance(extra := changed.get(EXTRA_PARAMS, field(request.body, EXTRA_PARAMS)), dict):
+        changed[EXTRA_PARAMS] = _within_route(extra, route)
     return request.with_fields(changed)
+
+
+def _within_route(extra: Body, route: Route) -> Body:
+    """Holds `extra_params` to the route's overrides and ceiling, which it would otherwise replace."""
+    held = _merge(extra, {name: value for name, value in route.overrides.items() if name in extra})
+    for name in held.keys() & LIMIT_FIELDS:
+        asked = token_limit(held[name]) if isinstance(held[name], int | float) else None
+        held[name] = _limit(route, asked) or held[name]
+    return held
 
 
 def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
