@@ -181,6 +181,13 @@ class OwnRoute(NamedTuple):
 RouteId = str | OwnRoute
 
 
+class ModelTie(NamedTuple):
+    """Keeps a request on one model: that which began its answer, or that of its route's embeddings."""
+
+    name: str  # as `Lane.model_name`
+    or_any_member: bool = False  # the route's `lanes` may have another, though no fallback may
+
+
 class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide takes 2% of a request's CPU to build
     """What a request asks of a lane for one attempt."""
 
@@ -211,7 +218,9 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     key: str = ""
     max_streams: int | None = None  # the key's limit
     set_aside: int = POOL_OUTPUT  # more once it has overflowed a pool
-    only: frozenset[str] | None = None  # each a `Lane.kin`, when it is pinned or continues an answer
+    only: frozenset[str] | None = None  # each a `Lane.kin`: the lanes that can honour all of it
+    continues: bool = False  # it asks for the rest of an answer
+    model: ModelTie | None = None
     counted: Mapping[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
     failed: Mapping[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down
 
@@ -359,6 +368,10 @@ class Refusal(Exception):
 
 def invalid(message: str, param: str | None = None) -> Refusal:
     return Refusal(400, "invalid_request", message, param=param)
+
+
+def shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "This gateway is shutting down.", retry_after=1)
 
 
 def same_model(name: str) -> str:

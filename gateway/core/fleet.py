@@ -63,11 +63,15 @@ class Fleet:
         if drained:
             # A drain of one pod must not hold later pods, nor a drain of all leave its mark on an address.
             meant = by_address & names if pod and asked in by_address else names - by_address
-            yield {name for name in meant if not others[name]}, True
+            marks = set() if pod and asked in by_address else {lane.drain_mark for lane in lanes}
+            yield {name for name in meant if not others[name]} | marks, True
             return
-        if rest := {lane.name for name in names & self.drained for lane in others[name]}:
+        marks = {lane.drain_mark for lane in lanes}
+        other_pods = (lane for lane in self.lanes.values() if lane not in lanes and lane.drain_mark in marks)
+        rest = {lane.name for name in names & self.drained for lane in others[name]}
+        if rest := rest | {lane.name for lane in other_pods if lane.drain_mark in self.drained}:
             yield rest, True
-        yield names | by_address if asked == entry else names, False  # even pods that have gone
+        yield marks | (names | by_address if asked == entry else names), False  # even pods that have gone
 
     def _names_a_pod_of(self, entry: str, name: str) -> bool:
         return name.startswith(f"{entry}@") and name.partition("/")[0] not in self.config.lanes
@@ -139,7 +143,7 @@ class Fleet:
         state, detail = self._health_of(lane, now)
         unchanged = state is lane.health.state and lane.health.since
         lane.health = Health(state, detail, lane.health.since if unchanged else now)
-        if not self.drained or self.drained.isdisjoint(lane.spellings):
+        if not self.drained or self.drained.isdisjoint({*lane.spellings, lane.drain_mark}):
             lane.drained_since = None
         elif lane.drained_since is None:
             lane.drained_since = now
@@ -254,6 +258,7 @@ class Fleet:
                 listed[lane].append(route.name)
         for lane in self.by_id.values():
             lane.routes = tuple(listed[lane])
+            lane.member_of = frozenset(name for name in lane.routes if lane in self.routes[name].members)
             lane.urgent = any(self.routes[name].is_urgent for name in lane.routes)
         _name_groups(self.routes)
 

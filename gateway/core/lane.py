@@ -108,6 +108,7 @@ class Lane:
     siblings: tuple["Lane", ...] = ()  # the other models of its server
     around: tuple["Lane", ...] = ()  # itself and all of those: the lanes that a change on it can matter to
     routes: tuple[str, ...] = ()
+    member_of: frozenset[str] = frozenset()  # those of its routes for which it is more than a fallback
     urgent: bool = False  # one of its routes has a floor or a start target
     removed: bool = False  # from the config; it stays until its streams have ended
     # The lease book's:
@@ -188,6 +189,11 @@ class Lane:
         servers = {self.spec.entry, server_name(self.spec.entry, self.spec.pod)}
         names = (self.model, self.model.removesuffix(":latest"), *self.aliases)
         return servers | {f"{server}/{name}" for server in servers for name in names}
+
+    @property
+    def drain_mark(self) -> str:
+        """Stands for its address and model among the drained names, so that a new name does not end a drain."""
+        return f"#{self.spec.profile_id}"
 
     @property
     def kin(self) -> str:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from gateway.core.route import Route
 from gateway.core.rules import needed_context
 from gateway.core.waiter import Waiter
-from gateway.domain import Demand, RouteId
+from gateway.domain import Demand, Priority, RouteId
 
 FRONT = 16  # waiters per line that are looked at
 
@@ -59,15 +59,23 @@ class Lines:
         order = waiter.order
         return [other for line in lines for other in line if other is not waiter and other.order <= order]
 
-    def last_of_largest_key(self, key: str) -> Waiter | None:
-        """The last waiter of the key with the most, if that key has more than `key`. Never one that has begun."""
+    def to_shed(self, priority: Priority, key: str, joins: bool) -> Waiter | None:
+        """The waiter that gives way to a newcomer: of the lowest priority, the last of the key that has the most.
+
+        `joins` if the newcomer is not in a line yet. A request that has had a lane is never chosen.
+        """
         lines = [line for by_route in self._by_route.values() for line in by_route.values()]
-        sizes: Counter[str] = Counter()
+        sizes = Counter({(priority, key): int(joins)})
         for line in lines:
-            sizes[line[0].demand.key] += len(line)
-        ((largest, size),) = sizes.most_common(1)
-        backs = [line[-1] for line in lines if line[-1].demand.key == largest and not line[-1].demand.resume]
-        return max(backs, key=_order) if backs and size > sizes[key] else None
+            sizes[line[0].demand.priority, line[0].demand.key] += len(line)
+
+        def importance(priority: Priority, key: str) -> tuple[int, int]:
+            return priority, -sizes[priority, key]
+
+        backs = (next((each for each in reversed(line) if not each.demand.retry), None) for line in lines)
+        ranked = {back: importance(back.demand.priority, back.demand.key) for back in backs if back}
+        last = min(ranked, key=lambda back: (ranked[back], -back.due), default=None)
+        return last if last and ranked[last] < importance(priority, key) else None
 
 
 def _line_of(demand: Demand, route: Route) -> Hashable:
@@ -75,7 +83,7 @@ def _line_of(demand: Demand, route: Route) -> Hashable:
     too_small = 0
     if demand.prompt.length + demand.prompt.fixed > route.least_context:
         too_small = sum(needed_context(lane, demand) >= lane.context for lane in route.all_lanes if lane.context)
-    excluded = (frozenset(demand.failed), demand.only, too_small)
+    excluded = (frozenset(demand.failed), demand.only, demand.continues, demand.model, too_small)
     paused_on = demand.resume and demand.resume.lane
     asks = (demand.floor, demand.own_floor, demand.api, demand.needs, demand.context)
     return demand.key, demand.priority, asks, excluded, paused_on

@@ -19,7 +19,7 @@ from gateway.core.ranking import Tier
 from gateway.core.route import DEFAULT_SETTINGS, Route
 from gateway.core.rules import Offer, unable
 from gateway.core.waiter import Waiter
-from gateway.domain import Code, Demand, OwnRoute, Reason, Refusal, RouteId
+from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId
 
 
 class Decision(NamedTuple):
@@ -123,7 +123,8 @@ class Queue:
         if (route := self._route_of(demand)) is None:
             return _route_removed(demand)
         tier = ranking.choose_tier(route, demand, now, has_queued=demand.has_queued or waiter.cause is not None)
-        if isinstance(tier, Refusal) and (home := self._home_of(demand)) and not unable(home, demand, 0, now, True):
+        has_no_lane = isinstance(tier, Refusal) or not tier.lanes
+        if has_no_lane and (home := self._home_of(demand)) and not unable(home, demand, 0, now, True):
             tier = Tier((home,), demand.floor, resuming=True)
         obstacles: dict[Lane, Reason] = {}
         if isinstance(tier, Refusal) or tier.lanes is not route.lanes:
@@ -143,11 +144,19 @@ class Queue:
         return decision
 
     def crowded_out_by(self, newcomer: Waiter) -> Waiter | None:
-        """Who must go, if it has overfilled the queue. A key that has filled it gives up its last place to another."""
+        """Who must go, if it has overfilled the queue. The least important goes first."""
         demand = newcomer.demand
         if len(self.waiters) <= self._fleet.config.limits.max_queue or demand.retry or demand not in self.waiters:
             return None
-        return self._lines.last_of_largest_key(demand.key) or newcomer
+        return self._lines.to_shed(demand.priority, demand.key, joins=False) or newcomer
+
+    def to_shed(self, priority: Priority, key: str) -> Waiter | None:
+        """Who must go, so that a request that has not queued yet can have its memory or its connection."""
+        return self._lines.to_shed(priority, key, joins=True)
+
+    def refusal_when_shed(self, waiter: Waiter, now: float) -> Refusal:
+        message = "The gateway is full, and a more important request has taken this one's place."
+        return Refusal(429, "queue_full", message, retry_after=self._retry_after(waiter, now))
 
     def refusal_when_full(self, waiter: Waiter, now: float) -> Refusal:
         limit = self._fleet.config.limits.max_queue
@@ -155,7 +164,8 @@ class Queue:
         return Refusal(429, "queue_full", message, retry_after=self._retry_after(waiter, now))
 
     def refusal_when_late(self, waiter: Waiter, now: float) -> Refusal:
-        self.decide(waiter, now)  # for the reasons as they are now
+        if isinstance(verdict := self.decide(waiter, now).verdict, Refusal):  # also for the reasons as they are now
+            return verdict
         message = f"No lane had room within {waiter.demand.max_wait:g} s. {ranking.describe(waiter.obstacles)}"
         return Refusal(429, "queue_timeout", message, retry_after=self._retry_after(waiter, now))
 
@@ -303,7 +313,9 @@ class Queue:
         else:
             self._let_lane_go(waiter)
             codes = {reason.code for reason in waiter.reasons.values()} or {Code.HELD}
-            waiter.cause = next((code for code in (Code.HELD, Code.RESIDENCY) if code in codes), Code.LOADING)
+            waiter.cause = next(
+                (code for code in (Code.HELD, Code.RESIDENCY, *ranking.OUT) if code in codes), Code.LOADING
+            )
         return decision
 
     def _hold_one(self, waiter: Waiter, awaited: Mapping[Lane, Reason], now: float) -> None:

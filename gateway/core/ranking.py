@@ -7,7 +7,7 @@ from gateway.core.lane import Lane
 from gateway.core.prefill import cached_tokens
 from gateway.core.route import Route
 from gateway.core.rules import Offer, unable
-from gateway.domain import POOL_OUTPUT, Code, Demand, Prompt, Reason, Refusal, State
+from gateway.domain import POOL_OUTPUT, Code, Demand, Priority, Prompt, Reason, Refusal, State
 
 TYPICAL_REPLY = 256  # tokens
 UNKNOWN_STEP = 0.02  # seconds per token and stream, for ordering busy lanes of which nothing is known
@@ -15,6 +15,7 @@ LARGE_ROUTE, ENOUGH_OFFERS = 32, 16  # past so many lanes, the best of so many o
 HOMES_PER_LANE = 16
 RESTART = 12  # seconds for which waiters stay when their lane goes down: 10, and the time to notice its return
 UNPROVEN_PENALTY = 1.1  # on a lane that spans boards, until it and its rivals are measured
+OUT = (Code.DOWN, Code.RESTING, Code.DRAINED)
 EQUALLY_FAST = 0.9
 LONG_READ = 0.5  # seconds of prefill, for which all of a route's caches are looked at
 CROWDING_PRICE = 3  # times a long read's seconds, on a lane whose conversations fill its context pool
@@ -53,6 +54,9 @@ def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = Fal
             return Tier(tuple(lane for lane in speeds if speeds[lane] >= EQUALLY_FAST * max(speeds.values())), 0)
         reasons = [reason for reason in relaxed.values() if reason]
     restarting = {lane.name for lane in route.all_lanes if has_queued and _may_be_restarting(lane, demand, now)}
+    is_batch = demand.priority is Priority.LOW and not demand.synthetic
+    if is_batch and now < demand.deadline and any(reason.code in OUT for reason in reasons):
+        return Tier((), demand.floor)  # it outlasts a drain or a restart
     if any(r.code in (Code.LOADING, Code.SLOTS) or (r.code is Code.DOWN and r.lane in restarting) for r in reasons):
         return Tier((), demand.floor)
     return _refusal(demand, reasons)
@@ -82,7 +86,7 @@ def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:
     codes, why = {reason.code for reason in reasons}, describe(reasons)
     if Code.FAILED in codes:
         return Refusal(502, "lane_failed", f"Every lane that could be tried failed. {why}")
-    if codes & {Code.DOWN, Code.RESTING, Code.DRAINED} or not codes:
+    if codes.intersection(OUT) or not codes:
         return Refusal(503, "no_lane_available", f"No lane is available. {why}", retry_after=2)
     if Code.TOO_SLOW in codes:
         status = 400 if demand.own_floor else 503

@@ -1,11 +1,13 @@
 """A route: a model name that clients ask for, and the lanes that may serve it."""
 
 from collections import OrderedDict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from gateway.config import models
 from gateway.core.lane import Lane
+from gateway.domain import Api, ModelTie
 
 DEFAULT_SETTINGS = models.Route()
 REPLY_MEMORY = 8  # replies
@@ -31,6 +33,19 @@ class Route:
     def measure(self) -> None:
         """To be called when a lane's context changes."""
         self.least_context = min((lane.context for lane in self.all_lanes if lane.context), default=float("inf"))
+
+    def embedding_model(self, besides: Container[str]) -> ModelTie:
+        """That of its first lane that embeds, since two models' vectors cannot be compared.
+
+        `besides` names lanes that have turned out not to embed. While none of its `lanes` has told its model, no
+        fallback can be known to match.
+        """
+        for lanes in (self.lanes, self.fallback):
+            able = [lane for lane in lanes if Api.EMBEDDINGS not in lane.limits.lacks and lane.name not in besides]
+            if able:
+                name = next((lane.model_name for lane in able if lane.model_name), "")
+                return ModelTie(name, or_any_member=not name)
+        return ModelTie("", or_any_member=True)
 
     def note_reply(self, tokens: int) -> None:
         usual = tokens if self.usual_reply is None else self.usual_reply

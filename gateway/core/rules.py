@@ -9,7 +9,7 @@ from gateway.core.loading import READY, Loading
 from gateway.core.prefill import Read
 from gateway.core.reserves import DEFENCE_MARGIN, SPARE, first_reserve, reserve
 from gateway.core.speed.curve import Step
-from gateway.domain import GENERATING, Code, Demand, Lease, Priority, Reason, State
+from gateway.domain import GENERATING, Code, Demand, Lease, ModelTie, Priority, Reason, State
 
 SHORT_PROMPT = 64  # tokens; read too quickly to matter, at any speed
 DOUBT, WIDE_DOUBT = 1.1, 2  # contexts; a prompt that is estimated at more plainly cannot fit
@@ -84,7 +84,13 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float, resuming: bool 
     if name in demand.failed:
         return demand.failed[name]
     if demand.only is not None and lane.kin not in demand.only:
-        return Reason(Code.UNSUPPORTED, name, "cannot take over this conversation" if demand.retry else ONLY_ELSEWHERE)
+        return Reason(Code.UNSUPPORTED, name, ONLY_ELSEWHERE)
+    if demand.model and _has_another_model(lane, demand.model, demand):
+        whose = "began the answer" if demand.continues else "makes this route's embeddings"
+        message = f"is not known to have the model that {whose}; if it has, give both lanes the same `model`"
+        return Reason(Code.UNSUPPORTED, name, message)
+    if demand.continues and not lane.may_continue:
+        return Reason(Code.UNSUPPORTED, name, "cannot take over this conversation")
     if lane.limits.lacks and (missing := lane.limits.lacks & {demand.api, *demand.needs}):
         what = f"/v1/{demand.api}" if demand.api in missing else " or ".join(sorted(missing))
         return Reason(Code.UNSUPPORTED, name, f"does not serve {what}")
@@ -105,6 +111,11 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float, resuming: bool 
     if now < lane.breaker.busy_until and not lane.breaker.busy_with:
         return Reason(Code.SLOTS, name, "says that it is busy", lane.breaker.busy_until - now)
     return _unable_for_choices(lane, demand, floor) if demand.choices > 1 else None
+
+
+def _has_another_model(lane: Lane, tie: ModelTie, demand: Demand) -> bool:
+    """A lane that has not told its model is out anyway, and is left to say why."""
+    return lane.model_name not in (tie.name, "") and not (tie.or_any_member and demand.route in lane.member_of)
 
 
 def _unable_for_choices(lane: Lane, demand: Demand, floor: float) -> Reason | None:

@@ -38,7 +38,7 @@ from gateway.core.rules import Offer
 from gateway.core.server import ServerReport
 from gateway.core.speed.profile import Profile
 from gateway.core.waiter import Waiter
-from gateway.domain import Code, Demand, Hold, Kind, Lease, PauseCause, Purpose, Refusal
+from gateway.domain import Code, Demand, Hold, Kind, Lease, PauseCause, Priority, Purpose, Refusal, shutting_down
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
 PROBE_GRACE = 3  # seconds that the gateway's own probe may add to a short `max_wait`
@@ -88,6 +88,7 @@ class Scheduler:
         self._agenda: Agenda[Task] = Agenda()
         self._canaries: set[str] = set()  # the ids of the lanes that have one, waiting or running
         self._commands: list[Command] = []
+        self._stopping = False
 
     @property
     def next_wake(self) -> float:
@@ -107,6 +108,19 @@ class Scheduler:
     def left(self, demand: Demand, now: float) -> list[Command]:
         if waiter := self.queue.waiters.get(demand):
             self._dequeue(waiter, now)
+        return self._advance(now)
+
+    def crowded(self, priority: Priority, key: str, now: float) -> tuple[str | None, list[Command]]:
+        """A request lacks memory or a connection. Also returns the id of the waiter that gives way, if one does."""
+        if waiter := self.queue.to_shed(priority, key):
+            self._refuse(waiter, self.queue.refusal_when_shed(waiter, now), now)
+        return waiter.demand.id if waiter else None, self._advance(now)
+
+    def stopping(self, now: float) -> list[Command]:
+        """The gateway is to stop, and does not wait for a backlog to be worked off."""
+        self._stopping = True
+        for waiter in list(self.queue.waiters.values()):
+            self._send_back_if_stopping(waiter, now)
         return self._advance(now)
 
     def turned_away(self, demand: Demand, now: float) -> list[Command]:
@@ -290,6 +304,12 @@ class Scheduler:
         self._act(waiter, decision, now)
         if crowded_out := self.queue.crowded_out_by(waiter):
             self._refuse(crowded_out, self.queue.refusal_when_full(crowded_out, now), now)
+        if demand in self.queue.waiters:
+            self._send_back_if_stopping(waiter, now)
+
+    def _send_back_if_stopping(self, waiter: Waiter, now: float) -> None:
+        if self._stopping and waiter.demand.priority is Priority.LOW and not waiter.demand.continues:
+            self._refuse(waiter, shutting_down(), now)
 
     def _dequeue(self, waiter: Waiter, now: float) -> None:
         self.queue.remove(waiter, now)

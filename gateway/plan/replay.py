@@ -283,8 +283,7 @@ class Replay:
             return
         visit, resume = self._open.pop(grant.demand), pausing.resume_after(grant, self._now)
         visit.read_before_pause = job.read + job.whole_tokens
-        route = self.fleet.routes[self.fleet.names[visit.arrival.route]]
-        visit.ask_for_rest(resume, job.whole_tokens, not lease.floor, grant.lane, route)
+        visit.ask_for_rest(resume, job.whole_tokens, not lease.floor, grant.lane)
         self._end(job, Paused(Usage(job.prompt, None, job.cached) if job.written else Usage()))
         self._ask(visit)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gateway.config.models import Key
 from gateway.core.lane import Lane
 from gateway.core.route import Route
-from gateway.domain import FLOOR_TOKENS, Code, Demand, Priority, Prompt, Resume
+from gateway.domain import FLOOR_TOKENS, Code, Demand, ModelTie, Priority, Prompt, Resume
 from gateway.plan.traffic import Arrival, floor_of, priority_of, start_within_of
 
 LEFT = "client_left"
@@ -60,7 +60,7 @@ class Visit:
         )
         return cls(arrival, demand, min(arrival.reply, limit or arrival.reply), floor, now, now)
 
-    def ask_for_rest(self, resume: Resume, written: int, floor_lost: bool, lane: Lane, route: Route) -> None:
+    def ask_for_rest(self, resume: Resume, written: int, floor_lost: bool, lane: Lane) -> None:
         """After a pause, as `relay/retries.py` does. `written` is by the attempt that `lane` has just ended."""
         demand, now = self.demand, resume.paused_at
         self.written, self.pauses, self.asked_at = self.written + written, self.pauses + 1, now
@@ -74,7 +74,8 @@ class Visit:
             floor=0 if floor_lost else demand.floor,
             prompt=demand.prompt._replace(fixed=tokens, length=tokens),
             max_tokens=demand.max_tokens and demand.max_tokens - written,
-            only=demand.only or (_lanes_to_continue(lane, route) if written else None),
+            continues=self.written > 0,
+            model=ModelTie(lane.model_name) if self.written else None,
             counted={},
         )
 
@@ -107,9 +108,3 @@ class Visit:
         if self.start_kept is False or self.floor_kept is False:
             return False
         return None if self.error == LEFT else not self.error
-
-
-def _lanes_to_continue(first: Lane, route: Route) -> frozenset[str]:
-    any_model = route.settings.continuation == "any"
-    alike = (lane for lane in route.lanes if lane.may_continue and (any_model or lane.model_name == first.model_name))
-    return frozenset(lane.name for lane in (first, *alike))

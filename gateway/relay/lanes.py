@@ -4,9 +4,8 @@ import time
 from dataclasses import dataclass
 
 from gateway.core.commands import Dropped, Failed, Finished, Paused, Wait
-from gateway.core.lane import Lane
 from gateway.core.route import Route
-from gateway.domain import Kind, Refusal, Usage
+from gateway.domain import Api, Kind, ModelTie, Refusal, Usage
 from gateway.engines.faults import Fault, LaneRefusal
 from gateway.protocols.request import Request
 from gateway.relay import sizing
@@ -76,6 +75,8 @@ class _Job:
         """Returns the lease, released and with its outcome."""
         while True:
             await self._count_if_near_limit()
+            if self.answer.request.api is Api.EMBEDDINGS:
+                self.retries.tie_to(self.route.embedding_model(besides=self.retries.not_serving))
             self.asked_at = time.monotonic()
             try:
                 async with self.driver.lease(self.retries.next_demand(), self._note_wait) as held:
@@ -83,6 +84,8 @@ class _Job:
                     await self._use(held)
                 return held
             except Refusal as refusal:
+                if refusal.code == "lane_failed" and self.retries.forgive_restarts():
+                    continue
                 if self.answer.committed or not self.answer.continuation:
                     raise self._explained(refusal) from None
                 self._start_afresh()  # no lane can go on with it, but one may be able to write all of it
@@ -175,15 +178,17 @@ class _Job:
             api, prompt = await off_loop_if_large(
                 self.size, lambda: (answer.next_request().api, prompt_of(answer.next_prompt()))
             )
-            self.retries.ask_for_rest(api, prompt, answer.tokens_left, self._lanes_to_continue(held.lane))
+            self.retries.ask_for_rest(api, prompt, answer.tokens_left, self._model_to_continue(held))
             if held.watcher.engine.truncates:  # it has no tokenizer, and its own tokens beat an estimate of their text
                 self.retries.counted({held.lane.name: held.lease.prompt_tokens + round(progress.tokens)})
 
-    def _lanes_to_continue(self, first: Lane) -> frozenset[str]:
-        any_model = self.first_route.settings.continuation == "any"
-        able = (lane for lane in self.route.members if lane.may_continue)
-        others = frozenset(lane.kin for lane in able if any_model or lane.model_name == first.model_name)
-        return others | {first.kin} if first.may_continue else others
+    def _model_to_continue(self, held: HeldLease) -> ModelTie:
+        """A pause is the gateway's own choice, so only a failure may bring another model, and only if allowed."""
+        before = self.retries.demand.model
+        writer = before.name if before and not held.progress.events else held.lane.model_name
+        broke = isinstance(held.outcome, Failed) and bool(held.progress.events)
+        may_change = broke or bool(before and before.or_any_member and not held.progress.events)
+        return ModelTie(writer, or_any_member=may_change and self.first_route.settings.continuation == "any")
 
     def _explained(self, refusal: Refusal) -> Refusal:
         if refusal.code in ("client_too_slow", "quota_exceeded"):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -10,13 +11,29 @@ from gateway.core.commands import Wait
 from gateway.core.lane import Lane
 from gateway.core.ranking import describe
 from gateway.core.route import Route
-from gateway.domain import POOL_OUTPUT, Api, Code, Demand, Kind, Prompt, Reason, Refusal, Resume, State
+from gateway.domain import (
+    POOL_OUTPUT,
+    Api,
+    Code,
+    Demand,
+    Kind,
+    ModelTie,
+    Priority,
+    Prompt,
+    Reason,
+    Refusal,
+    Resume,
+    State,
+)
 from gateway.engines.faults import Fault
 from gateway.relay.errors import without_frames
 
 EXCLUSION_CODES = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED}
 NO_ROOM_YET = (Kind.BUSY, Kind.LOCAL, Kind.UNREACHABLE)
 REFUSES_THE_REST = (Kind.UNSUPPORTED, Kind.REFUSED, Kind.CONTEXT)  # of a continuation; it may take the request itself
+NO_SUCH_API = ("does not serve /", "does not serve this API")
+DEATHS = (Kind.BROKEN, Kind.UNREACHABLE)
+MOST_DEATHS = 3  # of one lane under one request, which may be what kills it
 RESUME_PATIENCE = 60  # seconds, at least, for which lanes may turn a paused request away before that is their failure
 QUOTED = 500  # characters of an engine's own words
 
@@ -30,7 +47,9 @@ class Retries:
         self._max_wait = demand.max_wait  # for the next lease
         self._wait = Wait()  # why it last waited
         self._faults: list[Fault] = []
+        self.not_serving: set[str] = set()  # the names of lanes that have turned out to lack its API
         self._refused_rest: set[str] = set()  # the names of lanes
+        self._deaths: Counter[str] = Counter()  # by lane name, while that lane's last fault was one
         self._turned_away_at: float | None = None  # first, since it last paused or wrote
 
     @property
@@ -68,18 +87,26 @@ class Retries:
             self._turned_away_at = time.monotonic()
         resume = self.demand.resume and (got_to or self.demand.resume)._replace(checked="")
         demand = self.demand = replace(self.demand.again(), resume=resume)
-        if demand.only is not None and fault.kind in REFUSES_THE_REST:
+        if demand.continues and fault.kind in REFUSES_THE_REST:
             self._refused_rest.add(lane.name)
+        if fault.kind is Kind.UNSUPPORTED and fault.summary.startswith(NO_SUCH_API):
+            self.not_serving.add(lane.name)
+        if fault.kind in DEATHS:
+            self._deaths[lane.name] += 1
+        else:
+            del self._deaths[lane.name]
         restarting = fault.kind is Kind.UNREACHABLE and demand.has_queued
         if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
             self.demand = replace(demand, set_aside=max(lane.context, POOL_OUTPUT + 1))
         elif fault.kind not in (Kind.BUSY, Kind.LOCAL, Kind.LOADING) and not restarting:
             self._give_up_on(Reason(EXCLUSION_CODES.get(fault.kind, Code.FAILED), lane.name, fault.summary))
 
-    def ask_for_rest(self, api: Api, prompt: Prompt, max_tokens: int | None, lanes: frozenset[str]) -> None:
-        """The `lanes` of the first join stand for all later ones."""
-        only = lanes if self.demand.only is None else self.demand.only
-        self.demand = replace(self.demand.again(), api=api, prompt=prompt, max_tokens=max_tokens, only=only, counted={})
+    def ask_for_rest(self, api: Api, prompt: Prompt, max_tokens: int | None, model: ModelTie) -> None:
+        rest = replace(self.demand.again(), api=api, prompt=prompt, max_tokens=max_tokens, counted={})
+        self.demand = replace(rest, continues=True, model=model)
+
+    def tie_to(self, model: ModelTie) -> None:
+        self.demand = replace(self.demand, model=model)
 
     def ask_for_all(self) -> None:
         """Undoes `ask_for_rest`. The answer is not paused in its middle again, or this could go on for ever."""
@@ -89,6 +116,15 @@ class Retries:
         kept = replace(self._first, failed=failed, set_aside=now.set_aside, has_queued=now.has_queued)
         self.demand = replace(kept.again(), resume=resume, pausable=False)
         self._refused_rest.clear()
+
+    def forgive_restarts(self) -> bool:
+        """Lets work of low priority go back to lanes that died under it. False if there is none to go back to."""
+        died = {name for name, count in self._deaths.items() if count < MOST_DEATHS and name in self.demand.failed}
+        if self.demand.priority is not Priority.LOW or not died:
+            return False
+        failed = {name: reason for name, reason in self.demand.failed.items() if name not in died}
+        self.demand = replace(self.demand, failed=failed)
+        return True
 
     def will_try_again(self, lane: Lane) -> bool:
         return lane.name not in self.demand.failed
@@ -140,7 +176,7 @@ class Retries:
 
     def broken(self, why: str) -> Refusal:
         """The error for an answer that the client has had part of."""
-        reasons = {reason.lane: reason for reason in self._wait.reasons} if self.demand.only is not None else {}
+        reasons = {reason.lane: reason for reason in self._wait.reasons} if self.demand.continues else {}
         reasons |= self.demand.failed
         message = f"The answer broke off and was not continued, as {why}. {describe(reasons.values())}{self._remedy()}"
         # A lane that was only unable to continue is not what broke the answer.

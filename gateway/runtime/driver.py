@@ -30,7 +30,7 @@ from gateway.core.lane import Lane
 from gateway.core.route import Route
 from gateway.core.scheduler import Scheduler
 from gateway.core.server import ServerReport
-from gateway.domain import Demand, Hold, Purpose
+from gateway.domain import Demand, Hold, Priority, Purpose
 from gateway.runtime import synthetic
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.hosts import Hosts
@@ -209,6 +209,16 @@ class Driver:
         del self._held[grant]
         self.ledger.release(grant.lease)
         self._carry_out(self.scheduler.ended(grant, outcome, self._now()))
+
+    def shed(self, below: Priority, key: str) -> str | None:
+        """Refuses the least important waiter, if it is less so than a newcomer on these terms. Returns its id."""
+        request, commands = self.scheduler.crowded(below, key, self._now())
+        self._carry_out(commands)
+        return request
+
+    def stop_waiting_work(self) -> None:
+        """From now on, work of low priority that has not begun is sent back instead of waiting."""
+        self._carry_out(self.scheduler.stopping(self._now()))
 
     def refuse_if_hopeless(self, demand: Demand) -> None:
         """Raises the Refusal that the request would get at once."""

@@ -73,12 +73,37 @@ async def test_an_answer_that_nobody_has_seen_starts_afresh_on_another_model(eng
 
 @STREAMED
 async def test_if_its_only_lane_dies_it_gets_an_error(engine, front, stream):
-    gateway = await front(lane_of(engine))
+    gateway = await front(lane_of(engine), max_wait=50)
     async with paused_work(gateway, engine, stream=stream) as work, asyncio.timeout(120):
         await engine.kill()
         reply = await work
     assert reply.code == ("lane_failed" if stream else "no_lane_available")
     assert "a: " in reply.error["message"]
+
+
+async def test_a_fallback_with_the_same_model_finishes_it(engine, engines, front):
+    gateway = await front(lane_of(engine), fallback=[lane_of(spare := await one_slot(engines))])
+    async with paused_work(gateway, engine) as work:
+        await engine.kill()
+        await assert_whole(work)
+    assert attempts(spare)[0].body["messages"][-1]["role"] == "assistant"
+
+
+async def test_it_outlives_a_new_name_for_its_lane(engine, front):
+    gateway = await front(lane_of(engine))
+    async with paused_work(gateway, engine) as work:
+        await gateway.reload({"lanes": {"z": lane_of(engine)}, "routes": {"chat": {"lanes": ["z"]}}})
+    await assert_whole(work)
+
+
+@pytest.mark.parametrize("continuation", ["same-model", "any"])
+async def test_no_other_model_finishes_it_under_its_lanes_name(engine, engines, front, continuation):
+    gateway, other = await front(lane_of(engine), continuation=continuation), await one_slot(engines, model="other")
+    async with paused_work(gateway, engine) as work:
+        await gateway.reload(chat_config(lane_of(other), continuation=continuation))
+        await asyncio.sleep(5)
+    await assert_whole(work)
+    assert not attempts(other)
 
 
 async def test_a_drained_lane_counts_it_and_takes_it_back(engine, front):
