@@ -1,7 +1,7 @@
 """llama-swap, a proxy that starts a server for whichever model is asked for.
 
 Anything that it passes on, /props included, loads the model and restarts its idle timer. So a model's settings are
-asked for once, while it runs, and remembered.
+asked for once, while it runs, and remembered. Its active profile may pin any name to another model, on /props too.
 """
 
 from dataclasses import replace
@@ -27,16 +27,22 @@ class LlamaSwap(Engine):
         super().__init__(connection)
         self._settings: dict[str, Settings] = {}  # by model
         self._seen_running: set[str] = set()  # it has run these under their own names, so they are no aliases
+        self._pins: dict[str, str] = {}  # of its active profile: a name -> the name that serves it, or "" for none
+        self._may_have_profiles = True
 
     async def survey(self) -> list[Facts]:
         cards, running = await self.cards(), await self._running()
-        if running is not None:
-            self._seen_running.update(running)
-            await self._learn_settings(running)
-        return [self._facts(card, self._is_loaded(card, cards, running)) for card in cards]
+        ready = _all_ready(running)
+        knows_pins = (ready or any(_type_of(card) == "profile" for card in cards)) and await self._learn_pins()
+        serving = {card["id"]: self._card_behind(card, cards) for card in cards}
+        self._seen_running.update(running or ())
+        if running and ready and knows_pins:
+            await self._learn_settings(running, serving)
+        return [self._facts(card, serving[card["id"]], cards, running) for card in cards]
 
     def forget(self) -> None:
         self._settings.clear()
+        self._pins, self._may_have_profiles = {}, True
 
     async def _running(self) -> Running | None:
         try:
@@ -44,17 +50,43 @@ class LlamaSwap(Engine):
         except (Fault, KeyError, TypeError):
             return None  # older versions lack the page, and a proxy may hide it
 
-    async def _learn_settings(self, running: Running) -> None:
-        if any(entry.get("state") != "ready" for entry in running.values()):
-            return  # in mid-swap, a model that is ready may be about to go, and asking would bring it back
+    async def _learn_pins(self) -> bool:
+        """Reads the pins of the active profile. False if they cannot be known for now."""
+        if not self._may_have_profiles:
+            return True
+        try:
+            page = await self.connection.json("/api/profiles")
+            active = (profile["pins"] for profile in page["profiles"] if profile["id"] == page["active"])
+            self._pins = dict(next(active, None) or {})
+        except Fault as fault:
+            if fault.kind not in (Kind.UNSUPPORTED, Kind.REFUSED) and fault.status not in (200, 401, 403):
+                return False
+            self._may_have_profiles = False  # older versions lack the page, and a proxy may hide it
+        except (KeyError, TypeError, ValueError):
+            self._may_have_profiles = False
+        return True
+
+    def _card_behind(self, card: Card, cards: list[Card]) -> Card:
+        """The card of what answers to this card's name. A model that is not listed gets a bare one."""
+        if (target := self._pins.get(card["id"])) is None:
+            return card
+        listed = (each for each in cards if target == each["id"] or target in _aliases_of(each))
+        return next(listed, {"id": target, "status": {"value": "unloaded"}})
+
+    async def _learn_settings(self, running: Running, serving: dict[str, Card]) -> None:
+        """`serving` has the card behind each listed name."""
         for model, entry in running.items():
-            if model not in self._settings or self._settings[model].command != entry.get("cmd"):
-                await self._ask_settings(model, entry.get("cmd"))
+            if model in self._settings and self._settings[model].command == entry.get("cmd"):
+                continue
+            other_names = (name for name, card in serving.items() if _model_behind(card) == model)
+            if name := next(other_names, None) if model in self._pins else model:
+                await self._ask_settings(model, name, entry.get("cmd"))
                 return  # by now `running` is too old to be trusted for another
 
-    async def _ask_settings(self, model: str, command: object) -> None:
+    async def _ask_settings(self, model: str, name: str, command: object) -> None:
+        """`name` is one that leads to `model`."""
         try:
-            props = await self.connection.json(f"/props?model={quote(model, safe='')}")
+            props = await self.connection.json(f"/props?model={quote(name, safe='')}")
         except Fault as fault:
             if fault.kind in (Kind.BUSY, Kind.LOCAL, Kind.LOADING):
                 return
@@ -64,6 +96,8 @@ class LlamaSwap(Engine):
     def _is_loaded(self, card: Card, cards: list[Card], running: Running | None) -> bool:
         """The `status` of a card says `loaded` from the moment that a load begins."""
         model = _model_behind(card)
+        if _type_of(card) == "peer":
+            return True  # its status is always `unloaded`, though no request for it loads anything here
         if running and model in running:
             return running[model].get("state") == "ready"
         if running is None or card.get("status"):
@@ -73,18 +107,32 @@ class LlamaSwap(Engine):
         by_id = {each["id"]: each for each in cards}
         return model not in self._seen_running and _title(card) in [_title(by_id.get(name, {})) for name in ready]
 
-    def _facts(self, card: Card, loaded: bool) -> Facts:
-        model = _model_behind(card)
-        facts = Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=loaded)
+    def _facts(self, card: Card, serving: Card, cards: list[Card], running: Running | None) -> Facts:
+        model, loaded = _model_behind(serving), self._is_loaded(serving, cards, running)
+        facts = Facts(card["id"], slots=self.default_slots, context=context_of(serving), loaded=loaded)
         if model in self._settings:
             facts = with_props(facts, self._settings[model].props)
-        return replace(facts, aliases=tuple(_own_fields(card).get("aliases") or ()), runner=model)
+        aliases = tuple(name for name in _aliases_of(card) if self._pins.get(name) == self._pins.get(card["id"]))
+        return replace(facts, aliases=aliases, runner=model)
+
+
+def _all_ready(running: Running | None) -> bool:
+    """Whether a model runs and no swap is under way. In mid-swap, asking about one that is to go brings it back."""
+    return bool(running and all(entry.get("state") == "ready" for entry in running.values()))
 
 
 def _own_fields(card: Card) -> dict[str, Any]:
     """They are mixed with the `metadata` of its configuration, and count only if it has marked the card's type."""
     fields: dict[str, Any] = (card.get("meta") or {}).get("llamaswap") or {}
-    return fields if fields.get("type") in ("model", "alias") else {}
+    return fields if fields.get("type") in ("model", "alias", "peer", "profile") else {}
+
+
+def _type_of(card: Card) -> str | None:
+    return _own_fields(card).get("type")
+
+
+def _aliases_of(card: Card) -> list[str]:
+    return _own_fields(card).get("aliases") or []
 
 
 def _model_behind(card: Card) -> str:
