@@ -12,6 +12,8 @@ from gateway.engines.wording import (
     NO_MODEL,
     NO_PATH,
     NO_ROOM,
+    NOT_SET_UP,
+    REFUSED_FIELD,
     TOO_LONG,
     TOO_LONG_CODES,
     Wording,
@@ -104,6 +106,8 @@ def _limit_of_lane(status: int, error: dict[str, Any], text: str, path: str) -> 
     for summary, pattern in CANNOT.items():
         if pattern.search(words):
             return Kind.UNSUPPORTED, summary
+    if REFUSED_FIELD.match(text) or (status < 500 and NOT_SET_UP.search(words)):
+        return Kind.UNSUPPORTED, "does not take one of this request's fields"
     if status in (400, 404) and (error.get("code") == "model_not_found" or NO_MODEL.match(words)):
         return Kind.ERROR, "does not have the model"
     return None

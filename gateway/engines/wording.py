@@ -27,7 +27,15 @@ class Wording:
     bad_request: re.Pattern[str] = NEVER  # the client's mistake, despite the status
 
 
-LLAMA_CPP = Wording(busy=_any_of("no slot available"), pool=_any_of(r"context size has been exceeded\.?$"))
+LLAMA_CPP = Wording(
+    busy=_any_of("no slot available"),
+    pool=_any_of(r"context size has been exceeded\.?$"),
+    bad_request=_any_of(
+        "cannot use both json_schema and grammar",
+        "failed to (download image|load image or audio file)",
+        "invalid base64 value",
+    ),
+)
 OLLAMA = Wording(
     busy=_any_of("server busy"),
     bad_request=_any_of(
@@ -47,6 +55,7 @@ ANY_SERVER = Wording(
     ),
     loading=_any_of(r"([\w./-]+ ){0,5}loading\b"),
     pool=LLAMA_CPP.pool,
+    bad_request=LLAMA_CPP.bad_request,
 )
 
 # These concern only the request that met them, so they are accepted from any server: forks and proxies mix them.
@@ -78,6 +87,8 @@ CANNOT = {
         r"does not support (image|vision|audio|video|multimodal)",
         r"at most \d+ \w+\(s\) may be provided",
         "missing data required for image input",
+        "^multimodal data provided, but model does not support",
+        "^this model only supports one image",  # Ollama
     ),
     "does not serve tools": _any_of(
         "requires --(enable-auto-tool-choice|tool-call-parser|jinja)", "does not support (tool|function)"
@@ -92,6 +103,25 @@ CANNOT = {
         r"^model (\S+ )?(is not loaded|(is )?unloaded)", "^no models? (is |are )?(currently )?loaded"
     ),
 }
+# A sound field that this lane's engine, version or set-up does not take. These are looked for in a 4xx's own words.
+NOT_SET_UP = _any_of(
+    r"(?<!\S)--[a-z]+-[a-z]",  # it names the flag that the server lacks, or has
+    "not (yet|currently) support",
+    "not supported with speculative decoding|speculative decoding does not support",  # vLLM, SGLang
+    "does not support matryoshka",  # `dimensions`
+    r"logprobs of \d+, which is greater than max allowed",  # vLLM's --max-logprobs
+    "^structured outputs requires a tokenizer",
+)
+# How such a refusal begins, where its status may be 500 or its telling part is quoted.
+REFUSED_FIELD = _any_of(
+    "unsupported param: (best_of|suffix)$|only no echo is supported|logprobs is not supported with tools",  # llama.cpp
+    "you must set `--|cannot load local files without|vLLM V1 does not support",
+    r"got priority -?\d+ but priority scheduling is not enabled",
+    r"\[\{'type': 'extra_forbidden'",  # an old vLLM, of a field that is newer than it
+    r"top_k must be -1 \(disable\),? or at least 1, got 0\b",  # SGLang and old vLLM; to the others 0 is off
+    "grammar-based generation .{0,60}is not supported",  # SGLang
+    "invalid image source type: url|invalid reasoning value: .(none|minimal|xhigh|max)\\b",  # Ollama
+)
 NO_MODEL = _any_of(r"(the )?model (\S+ )?(was )?(not found|does not exist)")
 NO_PATH = _any_of(r"(404 page |file )?not found\s*$")
 

@@ -17,7 +17,7 @@ POWERS = {
         "id_slot", "slot_id", "n_cmpl", "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank",
         "disagg_local_prefill",
     ),
-    "chooses other weights than the route's": ("lora", "lora_path"),
+    "chooses other weights than the route's": ("lora", "lora_path", "draft_model"),
     "has the engine contact another server": (
         "kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room",
     ),
