@@ -9,6 +9,7 @@ from collections.abc import Callable
 import httptools
 
 MAX_HEAD_BYTES = 64 * 1024
+HEAD_TOO_LARGE = f"The request's headers are over {MAX_HEAD_BYTES} bytes."
 LAST_CHUNK = b"0\r\n\r\n"
 
 
@@ -32,11 +33,15 @@ class RequestSplitter:
 
     def feed(self, data: bytes) -> None:
         """Raises BadRequest."""
-        self._held_bytes += len(data)
         while data:
-            data = self._parse(data)
-        if self._held_bytes > MAX_HEAD_BYTES:
-            raise BadRequest(f"The request's headers are over {MAX_HEAD_BYTES} bytes.")
+            # No more of a head is parsed than the limit allows, so that it is refused however its bytes arrive.
+            room = len(data) if self.in_body else MAX_HEAD_BYTES - self._held_bytes
+            piece, data = data[:room], data[room:]
+            self._held_bytes += len(piece)
+            while piece:
+                piece = self._parse(piece)
+            if self._held_bytes >= MAX_HEAD_BYTES:
+                raise BadRequest(HEAD_TOO_LARGE)
 
     def close(self) -> None:
         """Lets go of all that refers back to this or its owner."""
@@ -51,7 +56,9 @@ class RequestSplitter:
                 head, rest = self._head(), data[stop.args[0] :]
                 self._parser = self._new_parser()
                 return head + rest
-        except httptools.HttpParserError:
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, BadRequest):  # raised by a callback
+                raise BadRequest(str(error.__context__)) from None
             raise BadRequest("Invalid HTTP request received.") from None
         return b""
 
@@ -89,9 +96,13 @@ class RequestSplitter:
         self._header_lines.append(b"%b: %b\r\n" % (name, value))
 
     def on_headers_complete(self) -> None:
-        if not self._offers_upgrade():
-            self.in_body, self._held_bytes = True, 0
-            self._pass_head(self._parser.get_http_version(), self._head())
+        if self._offers_upgrade():
+            return
+        # `feed` does not count the part of a head that came in one piece with the end of the request before it.
+        if len(head := self._head()) > MAX_HEAD_BYTES:
+            raise BadRequest(HEAD_TOO_LARGE)
+        self.in_body, self._held_bytes = True, 0
+        self._pass_head(self._parser.get_http_version(), head)
 
     def on_body(self, part: bytes) -> None:
         self._held_bytes = 0
