@@ -42,6 +42,13 @@ class Access:
         if key and not key.admin:
             raise Refusal(403, "route_forbidden", f"The key `{name}` is not an admin key.")
 
+    def is_admin(self, headers: Mapping[str, str]) -> bool:
+        try:
+            self.authenticate_admin(headers)
+        except Refusal:
+            return False
+        return True
+
     def check_open_page(self, headers: Mapping[str, str]) -> None:
         """For what needs no key."""
         if not self._keys:

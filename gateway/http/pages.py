@@ -24,11 +24,21 @@ async def readyz(request: AnyRequest) -> Response[dict[str, str]]:
     return Response({"status": state}, status_code=200 if state == "ready" else 503)
 
 
+@get(["/health", "/v1/health"])
+async def health(request: AnyRequest) -> dict[str, str]:
+    """Readiness, where and how the clients of llama.cpp and vLLM look for it."""
+    if (state := gateway_of(request).state) != "ready":
+        code = "shutting_down" if state == "stopping" else "no_lane_available"
+        raise Refusal(503, code, f"This gateway is {state}.", retry_after=1)
+    return {"status": "ok"}
+
+
 @get("/metrics", guards=[no_foreign_page])
 async def metrics(request: AnyRequest) -> Response[bytes]:
     gateway = gateway_of(request)
     await gateway.snapshot()
-    return Response(await asyncio.to_thread(gateway.metrics.render), media_type="text/plain; version=0.0.4")
+    page = await asyncio.to_thread(gateway.metrics.render, name_keys=gateway.access.is_admin(request.headers))
+    return Response(page, media_type="text/plain; version=0.0.4")
 
 
 @get("/v1/models", guards=[any_key])
@@ -48,7 +58,7 @@ async def model(request: AnyRequest) -> dict[str, Any]:
     return _card(gateway, asked, gateway.driver.fleet.names[name])
 
 
-ROUTES = (healthz, readyz, metrics, models, model)
+ROUTES = (healthz, readyz, health, metrics, models, model)
 
 
 def no_such_model(name: str) -> Refusal:

@@ -11,7 +11,8 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics import Histogram as SdkHistogram
 from opentelemetry.sdk.metrics.export import ConsoleMetricExporter, MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.metrics.view import DropAggregation
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from gateway.domain import FLOOR_TOKENS, Api
 from gateway.telemetry.export import direct_session, exporters, resource, sdk_enabled
@@ -23,6 +24,7 @@ from gateway.telemetry.spans import OPERATIONS
 SECONDS = (0.01, 0.04, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 160, 320, 640, 1280)
 PER_TOKEN = (0.0025, 0.005, 0.0067, 0.01, 0.0125, 0.0167, 0.02, 0.025, 0.033, 0.04, 0.05, 0.067, 0.1, 0.2, 0.5, 1)
 ERROR_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
+KEY_LABEL = "key"  # the only label that may hold a key's name, since only an admin is shown it
 NOT_REFUSALS = ("client_left", "lane_failed", "lane_timeout", "step_rejected", "internal_error")
 
 # name -> (labels, description)
@@ -30,7 +32,7 @@ COUNTERS = {
     "requests": (("route", "lane", "code"), "Requests that have ended"),
     "floors": (("route", "lane", "outcome"), "Replies to which a floor applied: kept, missed, or served below it"),
     "tokens": (("route", "lane", "kind"), "Tokens read and written"),
-    "key_tokens": (("key", "kind"), "Tokens that each key has used, as its quota counts them"),
+    "key_tokens": ((KEY_LABEL, "kind"), "Tokens that each key has used, as its quota counts them"),
     "refusals": (("route", "code", "reason"), "Requests that no lane took, with the rule behind it"),
     "dispatch_defaults": (("route", "cause"), "Requests for which a dispatch route's small model made no choice"),
     "failovers": (("route", "lane"), "Failures before the first token after which another lane was tried"),
@@ -155,8 +157,9 @@ class Metrics:
         if below or kept is not None:
             self._counts["floors"][route, lane, "below" if below else "kept" if kept else "missed"] += 1
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, name_keys: bool) -> bytes:
+        """Prometheus's text format. Without `name_keys`, it leaves out every metric that is labelled by key."""
+        return generate_latest(self._registry if name_keys else _WithoutKeys(self._registry))
 
     def close(self) -> None:
         """Blocks while the last readings are sent."""
@@ -168,6 +171,16 @@ class Metrics:
 
     def _read(self, read: Reading, _: CallbackOptions) -> Iterator[Observation]:
         return (Observation(float(value), labels) for value, labels in read(self._status()) if value is not None)
+
+
+class _WithoutKeys(Collector):
+    def __init__(self, source: Collector) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._source.collect():
+            if not any(KEY_LABEL in sample.labels for sample in family.samples):
+                yield family
 
 
 def _verdict(record: Record) -> str:

@@ -183,3 +183,23 @@ async def test_an_expired_key_is_told_so_everywhere(engines, front):
                 assert (reply.status, reply.code) == (401, "invalid_api_key")
                 assert b"has expired, at 2020-01-31 23:59:59 UTC" in reply.body
         assert (await client.chat("chat", headers=bearer("app"))).whole
+
+
+async def test_metrics_name_keys_only_to_an_admin(engines, front):
+    expired = {"key": "old", "admin": True, "expires": "2020-01-01"}
+    gateway = await front(await engines(), keys=OPS | {"takeover": {"key": "app"}, "old": expired})
+    assert (await gateway.chat("chat", headers=bearer("app"))).whole
+    async with Client(gateway.url) as client:
+        for headers in (bearer("ops-secret"), {"x-api-key": "ops-secret"}):
+            assert b'key="takeover"' in (await client.get("/metrics", headers)).body
+        for headers in (None, bearer("app"), bearer("old"), bearer("wrong")):
+            page = (await client.get("/metrics", headers)).body
+            assert (b"pacelane_requests_total" in page, b"takeover" in page) == (True, False), headers
+
+
+async def test_the_health_pages_of_engines_need_no_key(engines, front):
+    gateway = await front(await engines(), keys=OPS)
+    async with Client(gateway.url) as client:
+        for path in ("/health", "/v1/health"):
+            reply = await client.get(path)
+            assert (reply.status, reply.json) == (200, {"status": "ok"})
