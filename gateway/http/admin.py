@@ -14,6 +14,7 @@ from gateway.domain import Prompt, Refusal
 from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, admin_key, gateway_of
+from gateway.http.overload import Claim
 from gateway.protocols.chat.request import Chat
 from gateway.protocols.fields import encode
 from gateway.protocols.stream import openai_error
@@ -41,11 +42,12 @@ async def status(request: AnyRequest) -> Response[bytes]:
 @post("/explain", status_code=200)
 async def dry_run(request: AnyRequest, prompt_tokens: PromptTokens = None) -> Response[bytes]:
     gateway = gateway_of(request)
-    body = await gateway.bodies.read(request.receive, request.headers, gateway.config)
+    claim = Claim("explain")
     try:
-        chat = await gateway.bodies.parse(body, Chat, gateway.config)
+        body = await gateway.bodies.read(claim, request.receive, request.headers, gateway.config)
+        chat = await gateway.bodies.parse(claim, body, Chat)
     finally:
-        gateway.bodies.forget(body)
+        gateway.capacity.release(claim)
     unwritten = Record("explain", Chat.api)
     call = Call(unwritten, Trace(unwritten, {}))
     route, suffix = await gateway.relay.resolve(call, chat.model, wait=False)

@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import TypeVar
 
 from gateway.config.models import Config
 from gateway.domain import Refusal, invalid
 from gateway.http.asgi import Receive
+from gateway.http.overload import Capacity, Claim
 from gateway.http.shape import check_shape
 
 T = TypeVar("T")
@@ -23,24 +23,17 @@ LARGE_BODY_BYTES = 128 * 1024  # a smaller one is parsed on the loop
 GZIP_SLICE_BYTES = 4096  # which unpack to 4 MiB at most
 
 
-@dataclass(slots=True)
-class HeldBody:
-    data: bytes = b""
-    weight: int = 0  # bytes that it counts as towards `limits.max_held_bytes`
-
-
 class Bodies:
-    """Counts the bytes that unfinished requests hold, and keeps long work on them off the loop."""
+    """Reads and parses bodies, adds their weight to their requests' claims, and keeps long work off the loop."""
 
-    def __init__(self) -> None:
-        self.held = 0
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
         # One thread: a parse takes several times its body's memory, and more would only compete with the loop.
         self._worker = ThreadPoolExecutor(1, "bodies")
 
     async def read(
-        self, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False
-    ) -> HeldBody:
-        """The caller must `forget` what is returned."""
+        self, claim: Claim, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False
+    ) -> bytes:
         limit, seconds = config.limits.max_body_bytes, config.timeouts.upload
         if int(headers.get("content-length") or 0) > limit:
             raise _too_large(limit)
@@ -62,33 +55,20 @@ class Bodies:
                     piece = await self._in_thread(inflater.feed, piece, limit - size)
                 buffer.write(piece)
                 size += len(piece)
-                self.held += len(piece)
                 if max(received, size) > limit:
                     raise _too_large(limit)
-                if self.held > max(config.limits.max_held_bytes, limit):
-                    raise _no_room(config)
+                self._capacity.grow(claim, len(piece))
             if inflater and not inflater.complete:
                 raise invalid("The gzip body is cut short.")
-            body = buffer.getvalue().removeprefix(codecs.BOM_UTF8)  # Windows tools write one
+            return buffer.getvalue().removeprefix(codecs.BOM_UTF8)  # Windows tools write one
         except TimeoutError:
             raise Refusal(408, "upload_timeout", f"The body stalled after {received} bytes.") from None
-        finally:
-            self.held -= size
-        self.held += len(body)
-        return HeldBody(body, len(body))
 
-    async def parse(self, body: HeldBody, parser: Callable[[bytes], T], config: Config) -> T:
+    async def parse(self, claim: Claim, body: bytes, parser: Callable[[bytes], T]) -> T:
         """`parser` must be safe to run in a thread."""
-        parts = await self._work_on(body.data, check_shape)
-        body.weight += parts
-        self.held += parts
-        alone = self.held == body.weight
-        if parts and self.held > config.limits.max_held_bytes and not alone:
-            raise _no_room(config)
-        return await self._work_on(body.data, parser)
-
-    def forget(self, body: HeldBody) -> None:
-        self.held -= body.weight
+        if parts := await self._work_on(body, check_shape):
+            self._capacity.grow(claim, parts)
+        return await self._work_on(body, parser)
 
     async def _work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
         return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(_without_collector, work, data)
@@ -129,11 +109,6 @@ def _without_collector(work: Callable[[bytes], T], data: bytes) -> T:
         return work(data)
     finally:
         gc.enable()
-
-
-def _no_room(config: Config) -> Refusal:
-    message = f"Unfinished requests already hold {config.limits.max_held_bytes} bytes."
-    return Refusal(429, "queue_full", message, retry_after=5)
 
 
 def _too_large(limit: int) -> Refusal:

@@ -12,6 +12,7 @@ from gateway.domain import State
 from gateway.hardware.findings import Finding
 from gateway.http.access import Access
 from gateway.http.body import Bodies
+from gateway.http.overload import Capacity
 from gateway.relay.relay import Relay
 from gateway.runtime import status
 from gateway.runtime.driver import Driver
@@ -48,7 +49,8 @@ class Gateway:
         self.config = source.config
         self.access = Access(source.config, on_loopback)
         self.relay = Relay(driver)
-        self.bodies = Bodies()
+        self.capacity = Capacity(source.config.limits, driver.shed)
+        self.bodies = Bodies(self.capacity)
         self.spans = Spans()
         self.metrics = Metrics(self._status_for_metrics)
         self.journal = Journal(records, self._recorded)
@@ -69,8 +71,14 @@ class Gateway:
     def configure(self, config: Config) -> None:
         self.config, self.access = config, Access(config, self._on_loopback)
         self.driver.configure(config)
+        self.capacity.limits = config.limits
         self.history.configure(config.limits)
         self._findings = (float("-inf"), [])
+
+    def stop(self) -> None:
+        """Refuses new requests, and sends waiting batch work back, or people would be shut out until it was done."""
+        self.stopping = True
+        self.driver.stop_waiting_work()
 
     @property
     def state(self) -> str:
@@ -95,7 +103,7 @@ class Gateway:
             "process": {
                 "tasks": len(asyncio.all_tasks()),
                 "requests": len(self.running),
-                "held": self.bodies.held,
+                "held": self.capacity.held,
                 "records_dropped": self.journal.dropped,
             },
             "history": self.history.status(),

@@ -12,18 +12,20 @@ from litestar import asgi
 from litestar.exceptions import MethodNotAllowedException
 from litestar.handlers import ASGIRouteHandler
 
-from gateway.domain import Api, Refusal
+from gateway.core.fleet import Fleet
+from gateway.core.route import Route
+from gateway.domain import Api, Priority, Refusal
 from gateway.http.asgi import Receive, Send
-from gateway.http.body import HeldBody
 from gateway.http.client import Client, id_headers
 from gateway.http.connection import connection_of
 from gateway.http.gateway import Gateway
 from gateway.http.ollama_client import OllamaClient
+from gateway.http.overload import Claim
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.ollama.requests import TRANSLATORS
 from gateway.protocols.reply_id import LONGEST_ID
 from gateway.protocols.request import Request
-from gateway.relay.call import Call
+from gateway.relay.call import PRIORITIES, Call
 from gateway.relay.errors import without_frames
 from gateway.runtime.quotas import Meter
 from gateway.telemetry.record import CLIENT_LEFT, Record
@@ -65,7 +67,7 @@ async def _serve(gateway: Gateway, api: type[Request], ollama: str, scope: Any, 
     parse: Callable[[bytes], Request] = api
     if isinstance(client, OllamaClient):
         parse = partial(client.read, ollama, gateway.driver.fleet.names)
-    task, body, refusal = asyncio.current_task(), HeldBody(), None
+    task, claim, refusal = asyncio.current_task(), Claim(record.id), None
     assert task
     connection.on_lost = task.cancel
     gateway.running[record.id] = Unfinished(record, lambda: client.reply_id, task.cancel)
@@ -73,8 +75,9 @@ async def _serve(gateway: Gateway, api: type[Request], ollama: str, scope: Any, 
         call.key_name, call.key = gateway.access.authenticate(headers)
         if gateway.stopping or connection.transport.is_closing():
             raise _shutting_down()
-        body = await gateway.bodies.read(receive, headers, gateway.config, connection.body_has_come)
-        client.request = request = await gateway.bodies.parse(body, parse, gateway.config)
+        claim.key, claim.priority = call.key_name, _stated_priority(call, headers)
+        body = await gateway.bodies.read(claim, receive, headers, gateway.config, connection.body_has_come)
+        client.request = request = await gateway.bodies.parse(claim, body, parse)
         record.api, record.stream = request.api, request.stream
         route, suffix = await gateway.relay.resolve(call, request.model)
         call.read_terms(headers, request.body, suffix)
@@ -82,6 +85,8 @@ async def _serve(gateway: Gateway, api: type[Request], ollama: str, scope: Any, 
             call.meter = Meter(gateway.quotas, call.key_name, call.key.quota, record)
             await call.meter.arrive()
         if client.needs_lane:
+            priority = _priority_of_route(gateway.driver.fleet, route) if call.priority is None else call.priority
+            await gateway.capacity.admit(claim, priority)
             await gateway.relay.serve(call, request, route.name, client)
         await client.finish()
     except Refusal as error:
@@ -96,7 +101,7 @@ async def _serve(gateway: Gateway, api: type[Request], ollama: str, scope: Any, 
     finally:
         connection.on_lost = None
         del gateway.running[record.id]
-        gateway.bodies.forget(body)
+        gateway.capacity.release(claim)
         client.close()
     if refusal:
         left = connection.transport.is_closing()
@@ -108,6 +113,21 @@ async def _serve(gateway: Gateway, api: type[Request], ollama: str, scope: Any, 
         call.meter.close()
     call.trace.end()
     gateway.journal.add(record)
+
+
+def _stated_priority(call: Call, headers: dict[str, str]) -> Priority | None:
+    """What the key and the header say, which is known before the body is read."""
+    names = (call.key and call.key.priority, headers.get("x-pacelane-priority", "").lower())
+    return min((PRIORITIES[name] for name in names if name and name in PRIORITIES), default=None)
+
+
+def _priority_of_route(fleet: Fleet, route: Route) -> Priority:
+    """A route that is made of others, and has no priority of its own, has the lowest of theirs."""
+    settings = route.settings
+    if settings.kind == "lanes" or "priority" in settings.model_fields_set:
+        return PRIORITIES[settings.priority]
+    parts = (fleet.routes[name] for name in settings.parts(asked=False) if name in fleet.routes)
+    return min((_priority_of_route(fleet, part) for part in parts), default=Priority.NORMAL)
 
 
 def _client_id(headers: dict[str, str]) -> str | None:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from gateway.http.connection import ClientConnection
+from gateway.http.overload import WANTED_DESCRIPTORS, most_connections
 
 log = logging.getLogger("pacelane")
 
 BACKLOG = 4096  # clients that may wait in the kernel, where they take no descriptor
-WANTED_DESCRIPTORS = 65536  # a stream takes two sockets, and the usual limit is 1,024
-OWN_DESCRIPTORS = 64  # kept for files, health probes, Redis and the like
 MOST_IN_ONE_PASS = 64  # clients, so that tokens are relayed between the parts of a crowd
 RETRY_SECONDS = 0.05
 WARNING_INTERVAL_SECONDS = 60
@@ -68,7 +67,7 @@ class Acceptor:
 
     def _accept_waiting(self, listener: socket.socket) -> None:
         """Called whenever a client waits."""
-        most = _most_clients()
+        most = most_connections()
         if (room := most - len(self._connections) - len(self._opening)) <= 0:
             self._make_room(most)
         for _ in range(min(room, MOST_IN_ONE_PASS)):
@@ -100,11 +99,3 @@ class Acceptor:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + WARNING_INTERVAL_SECONDS
             log.warning("%s", message)
-
-
-def _most_clients() -> int:
-    """Each may need a second descriptor, for its lane."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limit == resource.RLIM_INFINITY:
-        limit = WANTED_DESCRIPTORS
-    return max((limit - OWN_DESCRIPTORS) // 2, 1)

@@ -146,7 +146,7 @@ class Server:
         source.ask(when_done=lambda: self._notifier.reloaded(config_is_good=source.error is None))
 
     def _stop(self) -> None:
-        self._gateway.stopping = True
+        self._gateway.stop()
         self._signals += 1
         self._signalled.set()
 

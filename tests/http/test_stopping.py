@@ -1,8 +1,11 @@
 """Draining one lane, and stopping the gateway."""
 
 import asyncio
+import signal
 from contextlib import asynccontextmanager
 from urllib.parse import quote
+
+import pytest
 
 from gateway.simulator import Fault, words
 from tests.harness import chat_config, until
@@ -54,7 +57,7 @@ async def test_sigterm_turns_new_requests_away_and_lets_running_and_queued_ones_
     gateway = await serve(chat_config(engine))
     async with terminated_while_busy(gateway, engine) as (stream, whole, waiter):
         await gateway.until_status(lambda now: now["state"] == "stopping")
-        assert [(await gateway.get(path)).status for path in ("/readyz", "/healthz")] == [503, 200]
+        assert [(await gateway.get(path)).status for path in ("/readyz", "/health", "/healthz")] == [503, 503, 200]
         late = await gateway.chat("chat")
         assert (late.status, late.code) == (503, "shutting_down")
         engine.fault.release()
@@ -73,3 +76,19 @@ async def test_at_the_deadline_every_client_is_told(engines, serve):
         assert (reply.status, reply.code) == (503, "shutting_down")
     assert await gateway.exited() == 0
     assert stream.headers["x-request-id"] in gateway.log
+
+
+@pytest.mark.virtual_clock
+async def test_waiting_batch_work_is_sent_back_at_once_and_a_waiting_person_is_served(engines, serve):
+    engine, low = await engines(slots=1, fault=Fault("pause", after=1)), {"x-pacelane-priority": "low"}
+    gateway = await serve(chat_config(engine))
+    async with gateway.running("chat") as stream:
+        person, *batch = [asyncio.create_task(gateway.chat("chat", headers=each)) for each in (None, low, low)]
+        await gateway.until_queued(3)
+        gateway.send_signal(signal.SIGTERM)
+        async with asyncio.timeout(5):
+            assert [(reply.status, reply.code) for reply in await asyncio.gather(*batch)] == [
+                (503, "shutting_down")
+            ] * 2
+        engine.fault.release()
+        assert ((await stream.read()).whole, (await person).whole) == (True, True)
