@@ -27,11 +27,13 @@ def is_ik_llama(props: dict[str, Any]) -> bool:
 
 class IkLlama(LlamaCpp):
     truncates = limit_must_fit = True
-    keeps_prompts = slices = False
+    slices = False
+    may_continue = False  # its parser takes the rest for a new message, so it drops a space or adds think tags
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._context: int | None = None
+        self._own_limit: int | None = None  # its -n
 
     def attach(self, connection: Connection) -> None:
         super().attach(connection)
@@ -42,6 +44,10 @@ class IkLlama(LlamaCpp):
         self._context = models[0].context if models else None
         return models
 
+    def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
+        self._own_limit = positive((props.get("default_generation_settings") or {}).get("n_predict"))
+        return super()._facts(card, props, loaded)
+
     def survives_repeats(self, model: str) -> bool:
         return True  # it always reads a prompt's last token again
 
@@ -50,7 +56,7 @@ class IkLlama(LlamaCpp):
             return None
         asked = msgspec.json.decode(body, type=_Limits)
         limit = positive(asked.n_predict) or positive(asked.max_tokens) or positive(asked.max_completion_tokens)
-        return _TrueFinish(limit, self._context).mend
+        return _TrueFinish(min(filter(None, (limit, self._own_limit)), default=None), self._context).mend
 
 
 class _Limits(msgspec.Struct):

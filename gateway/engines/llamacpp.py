@@ -15,11 +15,14 @@ from gateway.domain import Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
-from gateway.engines.openai import Engine, positive
+from gateway.engines.openai import Engine, is_at_most, positive
 from gateway.engines.wording import LLAMA_CPP
 from gateway.protocols.fields import Body, field
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
+PER_SLOT = "--kv-unified-per-slot"  # caps each slot's context, and without --ctx-size sizes the pool for all of them
+USUAL_CONTEXT = 32768  # tokens, for a router's model that has not told its own yet
+THINKING_TEMPLATE = re.compile(r"<think>|\[THINK]|enable_thinking|reasoning_content|reasoning_effort")
 QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
 
 
@@ -37,6 +40,7 @@ class LlamaCpp(Engine):
         self._router = False
         self._last_loaded: dict[str, dict[str, Any]] = {}  # a router's models -> their /props
         self._caches: dict[str, Cache] = {}  # by model
+        self._contexts: dict[str, int | None] = {}  # by model
 
     async def survey(self) -> list[Facts]:
         props, cards = await self.connection.json("/props"), await self.cards()
@@ -83,8 +87,11 @@ class LlamaCpp(Engine):
             quantization=str(quantization) if quantization else None,
             loaded=loaded,
             size=positive(meta.get("size")),
+            width=positive(meta.get("n_embd")),
         )
-        return with_props(facts, props)
+        facts = with_props(facts, props)
+        self._contexts[self._key(model)] = facts.context
+        return facts
 
     def _key(self, model: str) -> str:
         return model if self._router else ""  # a lone model answers to any name
@@ -94,6 +101,9 @@ class LlamaCpp(Engine):
 
     def forget(self) -> None:
         self._caches.clear()
+
+    def adapt(self, body: Body, api: Api) -> None:
+        respell_for_llama_cpp(body, self._contexts.get(self._key(body["model"])))
 
     def ask_running_count(self, body: Body) -> None:
         body["timings_per_token"] = True
@@ -159,6 +169,14 @@ class LlamaCpp(Engine):
         return prompt
 
 
+def respell_for_llama_cpp(body: Body, context: int | None) -> None:
+    """To Ollama and older builds, -1 means the whole context, or no limit. New builds refuse it."""
+    if is_at_most(body, "repeat_last_n", -1):
+        body["repeat_last_n"] = context or USUAL_CONTEXT
+    if is_at_most(body, "top_k", -1):
+        body["top_k"] = 0
+
+
 def with_props(facts: Facts, props: dict[str, Any]) -> Facts:
     """Adds the slots, context and abilities that a /props page tells.
 
@@ -172,8 +190,11 @@ def with_props(facts: Facts, props: dict[str, Any]) -> Facts:
         Feature.AUDIO: modalities.get("audio"),
         Feature.TOOLS: template.get("supports_tools"),
     }
+    source = str(props.get("chat_template") or "")
     return replace(
         facts,
+        template=source,
+        abilities=frozenset({"thinking"} if THINKING_TEMPLATE.search(source) else ()),
         slots=slots or facts.slots,
         context=context,
         context_pool=context if slots == AUTOMATIC_SLOTS else None,
@@ -190,6 +211,8 @@ def _pool(facts: Facts, arguments: Sequence[str]) -> int | None:
     if facts.slots == 1 or not facts.context:
         return None
     total, slots = _number_after("--ctx-size", arguments), _number_after("--parallel", arguments)
+    if not total and _number_after(PER_SLOT, arguments):
+        return facts.slots * facts.context
     # LLAMA_ARG_KV_UNIFIED is not among the arguments, but shows in a slot that has the whole context.
     is_unified = "--kv-unified" in arguments or 0 < total <= facts.context
     is_shared = is_unified if slots else facts.slots == AUTOMATIC_SLOTS
@@ -202,6 +225,7 @@ def _from_arguments(arguments: list[str], router: dict[str, Any]) -> dict[str, A
     context, slots = _number_after("--ctx-size", arguments), _number_after("--parallel", arguments)
     is_split = slots > 0 and "--kv-unified" not in arguments
     per_slot = context // slots if is_split else context
+    per_slot = min(filter(None, (per_slot, _number_after(PER_SLOT, arguments))), default=0)
     settings = {"default_generation_settings": {"n_ctx": per_slot}, "total_slots": slots}
     return settings | {"build_info": router.get("build_info"), "model_path": dict(pairwise(arguments)).get("--model")}
 

@@ -1,22 +1,30 @@
 """A plain OpenAI-compatible server, and the base that the other engines refine."""
 
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 from gateway.core.server import Naming, Traits
-from gateway.domain import Api, Facts
+from gateway.domain import Api, Facts, Prompt
 from gateway.engines.connection import Connection
 from gateway.engines.wording import ANY_SERVER
 from gateway.protocols.fields import Body, field
 
 # Assembling a stream could lose or change what these ask for.
 NOT_ASSEMBLED = ("logprobs", "prompt_logprobs", "n_probs", "return_token_ids", "echo", "audio", "use_beam_search")
+ASLEEP = "is asleep"
+PAUSED_PROMPTS = 64  # more than an engine that must be kept from them has in its cache
 
 Card = dict[str, Any]  # a model's entry in /v1/models
 
 
 def positive(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
+
+
+def is_at_most(body: Body, name: str, limit: float) -> bool:
+    """Whether the request has this field, and it is a number that is no higher."""
+    return name in body and isinstance(value := field(body, name), int | float) and value <= limit
 
 
 class Engine:
@@ -35,12 +43,15 @@ class Engine:
     unique_ids = True
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true
+    may_sleep = False  # it can be put to sleep between two surveys, and a request would then hang or kill it
     limit_must_fit = False  # it refuses a token limit that the context has no room for
     counts_each_choice = False  # with `n` choices, its usage is that of one
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
 
     def __init__(self, connection: Connection) -> None:
         self.attach(connection)
+        self.failed_resumes: set[tuple[str, str]] = set()  # each a model and its build
+        self.paused_prompts: deque[Prompt] = deque(maxlen=PAUSED_PROMPTS)  # unless it `survives_repeats`
 
     def attach(self, connection: Connection) -> None:
         self.connection = connection
@@ -56,6 +67,9 @@ class Engine:
             Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=self.is_loaded(card))
             for card in await self.cards()
         ]
+
+    async def require_awake(self) -> None:
+        """Raises a Fault if an engine that `may_sleep` is asleep now."""
 
     def is_loaded(self, card: Card) -> bool:
         """A model whose state is unknown counts as loaded: only a loaded one is measured and held to a floor."""

@@ -7,10 +7,17 @@ from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.openai import Engine, context_of, positive
-from gateway.engines.vllm import ask_continuous_usage, count_at_tokenize
-from gateway.protocols.fields import Body
+from gateway.engines.vllm import (
+    NEVER_CONTINUES,
+    ask_continuous_usage,
+    count_at_tokenize,
+    last_reasoning,
+    respell_sampling,
+)
+from gateway.protocols.fields import Body, field
 
 INFO_PATHS = ("/server_info", "/get_server_info")  # the second is the older name
+CONTINUING_FLAGS = ("continue_final_message", "add_generation_prompt")
 
 
 class Sglang(Engine):
@@ -21,9 +28,11 @@ class Sglang(Engine):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._info: dict[str, Any] | None = None  # until it has been read
+        self._adapters: dict[str, str] = {}  # a LoRA adapter's name -> the name that selects it
 
     async def survey(self) -> list[Facts]:
         cards = await self.cards()
+        self._adapters = {card["id"]: f"{card['parent']}:{card['id']}" for card in cards if card.get("parent")}
         if self._info is None:
             self._info = await self._read_info()
         info = self._info or {}
@@ -57,11 +66,26 @@ class Sglang(Engine):
     def ask_running_count(self, body: Body) -> None:
         ask_continuous_usage(body)
 
+    def adapt(self, body: Body, api: Api) -> None:
+        body["model"] = self._adapters.get(body["model"], body["model"])  # the base model would answer to a bare name
+        respell_sampling(body)
+
     async def count(self, body: Body, api: Api) -> int | None:
+        if api is Api.CHAT and field(body, "continue_final_message"):
+            return await self._count_continuing(body)
         return await count_at_tokenize(self.connection, body) if api in (Api.CHAT, Api.COMPLETIONS) else None
+
+    async def _count_continuing(self, body: Body) -> int | None:
+        """Its /tokenize refuses the flags. In chat, it puts the last message's text after the prompt of the others."""
+        *earlier, last = field(body, "messages")
+        question = {name: value for name, value in body.items() if name not in CONTINUING_FLAGS}
+        asked = await count_at_tokenize(self.connection, question | {"messages": earlier})
+        said = await self.count_text(body["model"], last["content"]) if isinstance(last.get("content"), str) else None
+        return asked + said if asked and said else None
 
     async def count_text(self, model: str, text: str) -> int | None:
         return await count_at_tokenize(self.connection, {"model": model, "prompt": text, "add_special_tokens": False})
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
-        return not reasoning  # with the flag, it puts only the last message's content after the rendered prompt
+        """It drops the last message's reasoning, and puts the text into the think block that the template opens."""
+        return not (reasoning or last_reasoning(body) or NEVER_CONTINUES.search(body["model"]))

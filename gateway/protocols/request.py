@@ -1,7 +1,8 @@
 """What the relay needs to know of a client's request, whatever its API."""
 
+from contextlib import suppress
 from copy import copy
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from gateway.domain import NO_USAGE, Api, Refusal, Usage
 from gateway.protocols.chunks import Fields, read_object, read_usage
@@ -52,9 +53,24 @@ class NativeForm(Protocol):
     def request(self, translated: "Request") -> "Request": ...
 
 
+class Conversion(NamedTuple):
+    """How an engine reads Messages as chat. A resume converts them alike, so that its prompt is the same."""
+
+    billing_header: Literal["kept", "blanked", "dropped"] = "kept"  # Claude Code's, at the start of the system prompt
+    results_last: bool = False  # a turn's tool results come after its text
+    result_separator: str = ""  # between the texts of one tool result
+    passes_effort: bool = False  # as `reasoning_effort`
+    passes_thinking_off: bool = True
+    messages_form: NativeForm | None = None  # the engine's own API, if only that has the same defaults as Messages
+
+
+PLAIN_CONVERSION = Conversion()
+
+
 class Request:
     api: ClassVar[Api]
     limit_fields: ClassVar[tuple[str, ...]] = ()  # where a request gives its token limit
+    setting_groups: ClassVar[tuple[str, ...]] = ()  # fields that are objects of settings
 
     model: str
     stream = False
@@ -67,6 +83,7 @@ class Request:
     writer = Writer()
     native: NativeForm | None = None
     is_native = False  # it has been put into that form
+    rest_of: "tuple[Request, Prefix] | None" = None  # the client's request, and the answer that this one goes on with
 
     def __init__(self, data: bytes) -> None:
         """Raises a Refusal for a request that no lane should see."""
@@ -119,6 +136,18 @@ class Request:
     def _is_whole(self, fields: Fields) -> bool:
         raise NotImplementedError
 
+    def settings(self) -> Body:
+        """Its fields, not to be changed. Those in a group have names such as `thinking.type`."""
+        if not self.setting_groups:
+            return self.body
+        settings = dict(self.body)
+        for group in self.setting_groups:
+            with suppress(Refusal):  # a malformed group stays one field
+                if isinstance(members := field(settings, group), dict):
+                    del settings[group]
+                    settings |= {f"{group}.{name}": value for name, value in members.items()}
+        return settings
+
     @property
     def may_be_continued(self) -> bool:
         """As far as can be told at little cost."""
@@ -128,7 +157,9 @@ class Request:
         """What in the request rules out `continuing`, if anything."""
         return f"/v1/{self.api} is not continued"
 
-    def continuing(self, prefix: Prefix, max_tokens: int | None) -> "Request":
+    def continuing(
+        self, prefix: Prefix, max_tokens: int | None, conversion: Conversion = PLAIN_CONVERSION
+    ) -> "Request":
         """The streamed request for the rest of the answer. It may be of another API, whose deltas `writer` takes."""
         raise NotImplementedError
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from gateway.domain import NO_USAGE, Usage
+from gateway.engines.resuming import why_not_resumed
 from gateway.protocols.delta import Delta, Part
 from gateway.protocols.request import Prefix, Request, WholeReply
 from gateway.protocols.text import Text
@@ -48,6 +49,7 @@ class Answer:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.continuation: Continuation | None = None  # set once an attempt has left part of the answer
+        self.engine: str | None = None  # the name of the one that the current attempt runs on
         self._writer = request.writer
         self._said = _Said()
         self._stretch = _Stretch()
@@ -82,13 +84,21 @@ class Answer:
             return "it is a tool call"
         if self._said.ending:
             return "its ending could not be read"
-        return None if self._stretch.streamed else "its lane does not stream it"
+        if not self._stretch.streamed:
+            return "its lane does not stream it"
+        if self.engine and self._stretch.events:  # the engine that wrote it matters as much as the one that goes on
+            return why_not_resumed(self.request, self.engine, in_reasoning=self._in_reasoning)
+        return None
+
+    @property
+    def _in_reasoning(self) -> bool:
+        return bool(self._said.reasoning) and not any(map(str.strip, self._said.text))
 
     def next_request(self) -> Request:
         """What the next attempt asks of its lane."""
         if self.continuation is None:
             return self.request
-        return self.request.continuing(self.continuation.prefix, self.tokens_left)
+        return self._request_after(self.continuation.prefix)
 
     def next_prompt(self) -> Text:
         """The text of that request."""
@@ -98,7 +108,12 @@ class Answer:
         """What would be asked, but for its limit, if this attempt stopped now."""
         continuation = Continuation("".join(self._said.text), "".join(self._said.reasoning))
         prefix = continuation.prefix
-        return continuation, self.request.continuing(prefix, self.tokens_left), self._prompt_with(prefix)
+        return continuation, self._request_after(prefix), self._prompt_with(prefix)
+
+    def _request_after(self, prefix: Prefix) -> Request:
+        rest = self.request.continuing(prefix, self.tokens_left)
+        rest.rest_of = self.request, prefix
+        return rest
 
     def _prompt_with(self, prefix: Prefix) -> Text:
         asked = self.request.text

@@ -5,15 +5,12 @@ import time
 from gateway.core.prompts import measure
 from gateway.core.route import Route
 from gateway.domain import Demand, Feature, Prompt, Refusal, invalid
-from gateway.protocols.fields import any_set, field
+from gateway.engines.resuming import resumable_on
+from gateway.protocols.fields import field
 from gateway.protocols.request import NativeForm, Request
 from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
 from gateway.runtime.ledger.secret import PROMPT_SECRET
-
-# A resumed answer is a new request to its engine, so a `seed` would no longer fix it, and nor would these hold. Engines
-# hold back what may be the start of a `stop` string, so that no pause splits one, unless they are told to include it.
-SPOILT_BY_A_PAUSE = ("min_tokens", "include_stop_str_in_output")
 
 
 def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:
@@ -68,8 +65,7 @@ def _lanes_that_honour(native: NativeForm, route: Route) -> frozenset[str]:
 
 def _may_pause_answer(call: Call, request: Request, route: Route) -> bool:
     allowed = call.pausable and route.settings.pause == "auto" and route.settings.continuation != "never"
-    spoilt = field(request.body, "seed") is not None or any_set(request.body, SPOILT_BY_A_PAUSE)
-    return allowed and not spoilt and request.may_be_continued
+    return allowed and bool(resumable_on(request).engines)
 
 
 def prompt_of(text: Text) -> Prompt:

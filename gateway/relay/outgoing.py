@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gateway.engines.resuming import RESUMING
 from gateway.protocols.fields import Body
 from gateway.protocols.request import Request
 from gateway.runtime.lease import HeldLease
@@ -17,11 +18,17 @@ class Outgoing(NamedTuple):
     body: Body
     streamed: bool
     max_tokens: int | None  # in `body`
+    original: Request  # the client's, where `request` asks only for the rest of its answer
 
 
 def outgoing(request: Request, held: HeldLease) -> Outgoing:
     """Where it can, a lane streams even to a client that does not, so that its speed and its silence can be seen."""
     engine = held.watcher.engine
+    original = request
+    if request.rest_of:
+        original, prefix = request.rest_of
+        if original.api is not request.api:
+            request = original.continuing(prefix, request.max_tokens, RESUMING[engine.name].conversion)
     request = request.for_engine(engine.name)
     streamed = request.stream or (request.plain_stream and engine.can_assemble(request.body, request.prefilled))
     body = request.for_lane(held.lane.model, streamed)
@@ -32,7 +39,7 @@ def outgoing(request: Request, held: HeldLease) -> Outgoing:
         body |= {name: max_tokens for name in request.limit_fields if name in body}
     if not request.is_native:
         engine.adapt(body, request.api)
-    return Outgoing(request, body, streamed, max_tokens)
+    return Outgoing(request, body, streamed, max_tokens, original)
 
 
 def _limit_that_fits(max_tokens: int | None, held: HeldLease) -> int | None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.core.rules import needed_context
 from gateway.domain import Resume
 from gateway.engines.faults import Fault
-from gateway.relay import checks
+from gateway.relay import checks, repeats
 from gateway.relay.answer import Answer
 from gateway.relay.demand import prompt_of
 from gateway.relay.offload import off_loop_if_large
@@ -33,10 +33,16 @@ class Pauser:
         self._check: asyncio.Task[None] | None = None
 
     def __enter__(self) -> "Pauser":
-        self._held.when_asked_to_pause(self._asked)
+        held, answer = self._held, self._answer
+        answer.engine = held.watcher.engine.name
+        if held.lease.pausable and checks.why_not_here(held, answer.request):
+            held.cannot_pause()
+        held.when_asked_to_pause(self._asked)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if isinstance(error, Fault) and self._answer.continuation:
+            checks.learn_from(self._held, error)
         self._held.when_asked_to_pause(lambda: None)
         if self._check:
             self._check.cancel()
@@ -55,6 +61,7 @@ class Pauser:
 
     def _pause(self) -> None:
         self.resume = self._held.resume()
+        repeats.note_pause(self._held)
         self._stop()
 
     async def _pause_if_resumable(self) -> None:
@@ -88,5 +95,6 @@ class Pauser:
             sent = HEADROOM * (held.lease.prompt_tokens + held.progress.tokens)
             if max(needed_context(held.lane, demand), sent) >= context:
                 return False
-        await checks.require_continuing(held, outgoing(request, held), continuation)
+        asked = await off_loop_if_large(size, lambda: outgoing(request, held))
+        await checks.require_continuing(held, asked, continuation)
         return True

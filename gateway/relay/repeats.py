@@ -12,10 +12,18 @@ async def make_safe(held: HeldLease, asked: Outgoing) -> None:
     if api not in GENERATING or engine.survives_repeats(held.lane.model):
         return
     if engine.can_skip_cache(api):
-        if held.demand.resume and not await are_survived(held):
+        is_repeat = held.demand.resume or held.demand.prompt in engine.paused_prompts
+        if is_repeat and not await are_survived(held):
             engine.skip_cache(asked.body)
     elif held.lease.uncached <= SHORT_PROMPT or not await are_survived(held):  # a short read is not worth a trial
         held.cannot_stop_reading()
+
+
+def note_pause(held: HeldLease) -> None:
+    """Another client may send the same prompt, and find it cached just as a resume would."""
+    engine = held.watcher.engine
+    if not engine.survives_repeats(held.lane.model):
+        engine.paused_prompts.append(held.demand.prompt)
 
 
 async def are_survived(held: HeldLease) -> bool:

@@ -8,7 +8,7 @@ from gateway.domain import Refusal
 from gateway.protocols.chat.request import Chat
 from gateway.protocols.errors import NoChatForm
 from gateway.protocols.fields import Body, encode
-from gateway.protocols.request import Prefix, Request
+from gateway.protocols.request import PLAIN_CONVERSION, Conversion, Prefix, Request
 
 Json = dict[str, Any]
 
@@ -35,7 +35,7 @@ class ContinuedAsChat(Request):
     def why_not_continued(self) -> str | None:
         return self._chat if isinstance(self._chat, str) else self._chat.why_not_continued()
 
-    def continuing(self, prefix: Prefix, max_tokens: int | None) -> Request:
+    def continuing(self, prefix: Prefix, max_tokens: int | None, conversion: Conversion = PLAIN_CONVERSION) -> Request:
         assert isinstance(self._chat, Chat)
         return self._chat.continuing(prefix, max_tokens)
 
@@ -68,7 +68,7 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool_result(call_id: str, parts: list[Json]) -> Json:
+def tool_result(call_id: str, parts: list[Json], separator: str = "") -> Json:
     if any(part["type"] != "text" for part in parts):
         raise NoChatForm("a tool result that is not text")
-    return {"role": "tool", "tool_call_id": call_id, "content": "".join(part["text"] for part in parts)}
+    return {"role": "tool", "tool_call_id": call_id, "content": separator.join(part["text"] for part in parts)}

@@ -13,7 +13,7 @@ from gateway.protocols.chat.writer import ChatAssembler, ChatWriter
 from gateway.protocols.completions.reader import ChoiceReader
 from gateway.protocols.completions.request import Completions, Sampling
 from gateway.protocols.fields import any_set, encode, field, read
-from gateway.protocols.request import Prefix, Request, Source, WholeReply, usage_in
+from gateway.protocols.request import PLAIN_CONVERSION, Conversion, Prefix, Request, Source, WholeReply, usage_in
 from gateway.protocols.stream import Reader
 from gateway.protocols.text import Conversation
 
@@ -71,7 +71,7 @@ class Chat(Completions):
             return "its format is constrained"
         return "the request ends with an assistant message" if self.prefilled else None
 
-    def continuing(self, prefix: Prefix, max_tokens: int | None) -> Request:
+    def continuing(self, prefix: Prefix, max_tokens: int | None, conversion: Conversion = PLAIN_CONVERSION) -> Request:
         rest = copy(self)
         rest.body, rest.stream, rest.max_tokens = dict(self.body), True, max_tokens
         if prefix.text or prefix.reasoning:

@@ -29,6 +29,7 @@ class _Asked(Struct):
 class Responses(ContinuedAsChat):
     api = Api.RESPONSES
     limit_fields = ("max_output_tokens",)
+    setting_groups = ("reasoning", "text")
 
     def _read(self, data: bytes) -> None:
         asked = read(data, _Asked)

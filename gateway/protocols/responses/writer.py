@@ -26,8 +26,12 @@ class ResponsesWriter(Writer):
         self._announced: Fields | None = None  # the response of the first event that the client got
         self._items: list[Item] = []
         self._splitter = Splitter()
+        self._token_events = self._reasoning_events = 0
 
     def write(self, delta: Delta) -> bytes:
+        self._token_events += delta.token
+        if delta.reasoning:
+            self._reasoning_events += 1
         if not isinstance(delta, ResponsesEvent):
             return self._frames(event for piece in self._splitter.split(delta) for event in self._events_for(piece))
         self._follow(delta)
@@ -83,6 +87,8 @@ class ResponsesWriter(Writer):
         status = "incomplete" if finish in CUT_SHORT else "completed"
         events = self._close_items(status)
         prompt, completion = usage.prompt or 0, usage.completion or 0
+        # Chat does not count reasoning apart. Its share of the events is exact where each event holds one token.
+        reasoning = completion * self._reasoning_events // max(self._token_events, 1)
         response = self._response(status) | {
             "output": [item.fields for item in self._items],
             "incomplete_details": {"reason": CUT_SHORT[finish]} if finish in CUT_SHORT else None,
@@ -90,7 +96,7 @@ class ResponsesWriter(Writer):
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached or 0},
                 "output_tokens": completion,
-                "output_tokens_details": {"reasoning_tokens": 0},  # chat does not count them apart
+                "output_tokens_details": {"reasoning_tokens": reasoning},
                 "total_tokens": prompt + completion,
             },
         }

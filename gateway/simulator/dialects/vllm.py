@@ -5,7 +5,7 @@ from gateway.simulator.ask import Ask, Refusal, read_ask
 from gateway.simulator.dialects.plain import DONE, Dialect, Page, event
 from gateway.simulator.settings import Json
 from gateway.simulator.state import Received, State
-from gateway.simulator.text import count_tokens
+from gateway.simulator.text import detokenize, tokenize
 
 _VERSIONS = {"old": "0.10.2", "current": "0.32.0", "new": "0.35.0"}
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 503: "Service Unavailable"}
@@ -31,6 +31,7 @@ class Vllm(Dialect):
             "/v1/models": self.models,
             "/metrics": self.metrics,
             "/tokenize": self.tokenize,
+            "/detokenize": self.detokenize,
         }
 
     async def health(self, request: Received) -> str:
@@ -56,10 +57,12 @@ class Vllm(Dialect):
 
     async def tokenize(self, request: Received) -> Json:
         self.resolve(request.body)
-        count = count_tokens(
-            self.prompt(read_ask("chat" if "messages" in request.body else "completions", request.body))
-        )
-        return {"count": count, "max_model_len": self.state.context, "tokens": [1] * count, "token_strs": None}
+        tokens = tokenize(self.prompt(read_ask("chat" if "messages" in request.body else "completions", request.body)))
+        return {"count": len(tokens), "max_model_len": self.state.context, "tokens": tokens, "token_strs": None}
+
+    async def detokenize(self, request: Received) -> Json:
+        self.resolve(request.body)
+        return {"prompt": detokenize(request.body["tokens"])}
 
     def model_entry(self, name: str) -> Json:
         return super().model_entry(name) | {"owned_by": "vllm", "root": name, "max_model_len": self.state.context}
