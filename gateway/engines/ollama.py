@@ -10,17 +10,21 @@ from gateway.core.server import Naming
 from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.ollama_counting import counting_request
-from gateway.engines.openai import Engine, positive
+from gateway.engines.ollama_counting import OWN_WRITING_PATHS, counting_request
+from gateway.engines.openai import positive
+from gateway.engines.truncating import TruncatingEngine
 from gateway.engines.wording import OLLAMA
 from gateway.protocols.fields import Body, field
 
 OLD_DEFAULT_CONTEXT = 2048  # of the versions that are too old to tell theirs
 REFUSES_SINCE = (0, 13)  # an older version may ignore `truncate: false`, and count what is left of a cut prompt
-PATHS_THAT_REFUSE = ("/api/chat", "/api/generate", "/api/embed")  # /api/embeddings has no `truncate`
+# It then runs models in llama.cpp's server, which keeps prompts in RAM and takes `shift` as a flag at its start. So a
+# request for the other value loads the model again, and /v1 can only ask for the default.
+ON_LLAMA_SERVER_SINCE = (0, 30)
+PATHS_THAT_REFUSE = (*OWN_WRITING_PATHS, "/api/embed")  # /api/embeddings has no `truncate`
 MOST_LOADS = 4  # to learn one context
 # Architectures that Ollama runs with one slot whatever OLLAMA_NUM_PARALLEL is, as it does embedding models.
-ONE_SLOT_FAMILIES = re.compile("(mllama|qwen3vl|qwen35|qwen3next|lfm2|nemotron_h)(_?moe)?")
+ONE_SLOT_FAMILIES = re.compile("(mllama|qwen3vl|qwen35|qwen3next|lfm2|nemotron_h)(_?moe)?|nemotron_h_omni")
 NEVER_SERVED: frozenset[Api | Feature] = frozenset({Api.RERANK, Api.COUNT_TOKENS, Feature.CHOICES})
 CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
     "completion": frozenset(GENERATING),
@@ -30,12 +34,11 @@ CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
 }
 
 
-class Ollama(Engine):
+class Ollama(TruncatingEngine):
     name = "ollama"
     naming = Naming.LISTED
     default_slots = 1
     wording = OLLAMA
-    truncates = True
     read_step = 512
     buffers_tools = True
     evicts_idle_first = True
@@ -54,6 +57,7 @@ class Ollama(Engine):
     async def survey(self) -> list[Facts]:
         version = (await self.connection.json("/api/version")).get("version")
         self._version = tuple(map(int, re.findall(r"\d+", str(version))[:2]))
+        self.keeps_prompts = self._version >= ON_LLAMA_SERVER_SINCE
         # A cloud model would send prompts off the user's hardware.
         tags = [tag for tag in (await self.connection.json("/api/tags"))["models"] or () if not tag.get("remote_host")]
         self._tags = tags
@@ -86,7 +90,8 @@ class Ollama(Engine):
         family = info.get("general.architecture")
         parameter = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE)
         context = int(parameter[1]) if parameter else None
-        if context and (trained := positive(info.get(f"{family}.context_length"))):
+        trained = positive(info.get(f"{family}.context_length"))
+        if context and trained:
             context = min(context, trained)
         self._shown[_identity(tag)] = {
             "family": family,
@@ -95,6 +100,9 @@ class Ollama(Engine):
                 re.findall(r"^(?:FROM|ADAPTER) .*sha256.(\w+)", shown.get("modelfile") or "", re.MULTILINE)
             ),
             "context": context,
+            "trained_context": trained,
+            "template": str(shown.get("template") or ""),
+            "width": positive(info.get(f"{family}.embedding_length")),
             "experts": (
                 positive(info.get(f"{family}.expert_count")),
                 positive(info.get(f"{family}.expert_used_count")),
@@ -125,6 +133,9 @@ class Ollama(Engine):
             runner=str(self._runner(tag)),
             size=positive((running or tag).get("size")),
             size_vram=running.get("size_vram") if running else None,
+            abilities=frozenset(capabilities or ()),
+            template=shown.get("template", ""),
+            width=shown.get("width"),
         )
 
     def _context_in(self, running: dict[str, Any], tag: dict[str, Any]) -> int:
@@ -136,7 +147,13 @@ class Ollama(Engine):
         return model in self._foreign
 
     def context_seen(self, model: str) -> int | None:
-        return next((self._contexts.get(_identity(tag)) for tag in self._tags if tag["name"] == model), None)
+        return self._contexts.get(self._identity_of(model))
+
+    def context_granted(self, model: str, asked: int) -> int:
+        return min(asked, self._shown.get(self._identity_of(model), {}).get("trained_context") or asked)
+
+    def _identity_of(self, model: str) -> str:
+        return next((_identity(tag) for tag in self._tags if tag["name"] == model), "")
 
     def refuses_long_prompt(self, path: str) -> bool:
         return self._can_refuse and path in PATHS_THAT_REFUSE
@@ -146,8 +163,20 @@ class Ollama(Engine):
         """Whether it heeds `truncate: false` and `shift: false` on its own API."""
         return self._version >= REFUSES_SINCE
 
-    async def read_prompt(self, body: Body, api: Api, timeout: float) -> int | None:
-        if not self._can_refuse or not (request := counting_request(body, api)):
+    def end_at_context(self, body: Body, path: str) -> bool:
+        if able := path in OWN_WRITING_PATHS and self._can_refuse and self._version < ON_LLAMA_SERVER_SINCE:
+            body["shift"] = False
+        return able
+
+    def set_limit(self, body: Body, path: str, tokens: int) -> None:
+        """Not on Responses, where it reports an answer that a limit has ended as complete."""
+        if path in OWN_WRITING_PATHS:
+            body["options"] = body["options"] | {"num_predict": tokens}
+        elif path != f"/v1/{Api.RESPONSES}":
+            body["max_tokens"] = tokens
+
+    async def count_by_reading(self, body: Body, api: Api, path: str, timeout: float) -> int | None:
+        if not self._can_refuse or not (request := counting_request(body, api, path)):
             return None
         try:
             reply = await self.connection.json(*request, timeout)
@@ -162,6 +191,10 @@ class Ollama(Engine):
         self._contexts.clear()
 
     def adapt(self, body: Body, api: Api) -> None:
+        # Ollama reads a name in any case, so a client's `Model` or `Max_Tokens` would undo what the route has set.
+        for name in [name for name in body if name != name.casefold()]:
+            if name.casefold() in body or name.casefold() == "stream":
+                del body[name]
         turns = {Api.CHAT: "messages", Api.RESPONSES: "input"}.get(api)
         if turns and b'"developer"' in bytes(body[turns]) and isinstance(messages := field(body, turns), list):
             for message in messages:
@@ -172,9 +205,14 @@ class Ollama(Engine):
             return
         if (limit := field(body, "max_completion_tokens")) is not None:
             body["max_tokens"] = limit  # the newer name is ignored
-        options = field(body, "chat_template_kwargs")
-        if isinstance(options, dict) and options.get("enable_thinking") is False:
-            body.setdefault("reasoning_effort", "none")  # the other engines' way to say so is ignored
+        if isinstance(options := field(body, "chat_template_kwargs"), dict):  # the other engines' way, and ignored
+            if options.get("enable_thinking") is False:
+                body.setdefault("reasoning_effort", "none")
+            elif options.get("reasoning_effort") and self._thinks(body["model"]):  # or it would refuse the request
+                body.setdefault("reasoning_effort", options["reasoning_effort"])
+
+    def _thinks(self, model: str) -> bool:
+        return "thinking" in (self._shown.get(self._identity_of(model), {}).get("capabilities") or ())
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         rendered = await self._render("/v1/chat/completions", body | {"stream_options": None, "max_tokens": 1})

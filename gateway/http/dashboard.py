@@ -20,8 +20,12 @@ PAGE_HEADERS = [
 
 
 @get("/")
-async def home() -> Redirect:
-    return Redirect("ui")
+async def home(request: AnyRequest) -> Response[Any]:
+    """A browser gets the dashboard. Ollama's clients test their connection here, and look for Ollama's words."""
+    headers = {"vary": "accept"}
+    if "text/html" in request.headers.get("accept", "").lower():
+        return Redirect("ui", headers=headers)
+    return Response("Ollama is running", media_type="text/plain", headers=headers)
 
 
 @get("/ui")

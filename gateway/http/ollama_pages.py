@@ -2,10 +2,10 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from litestar import Router, get, post, route
-from litestar.params import JSONBody
 from msgspec import Struct
 
 from gateway.core.fleet import Fleet
@@ -15,9 +15,12 @@ from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, any_key, gateway_of
 from gateway.http.ollama_client import route_name
 from gateway.http.pages import allowed_names, context_of, listed_names, no_such_model
+from gateway.protocols.fields import read
+from gateway.protocols.ollama.casing import in_usual_case
+from gateway.protocols.ollama.native import ENGINE
 from gateway.protocols.ollama.replies import timestamp
 
-API_VERSION = "0.12.0"  # clients go by it to know which fields they may send
+API_VERSION = "0.13.4"  # clients go by it to know what they may send; Codex wants this one for /v1/responses
 KEEP_ALIVE = 300  # seconds; Ollama's default, given as each loaded model's expiry since the real one is not known
 CAPABILITIES: dict[str, Api | Feature] = {"completion": Api.CHAT, "tools": Feature.TOOLS, "vision": Feature.IMAGES}
 MANAGING = ["/pull", "/push", "/create", "/copy", "/delete", "/blobs/{digest:str}"]
@@ -32,6 +35,7 @@ class Show(Struct):
 
 @get("/version")
 async def version() -> Json:
+    """It needs no key: it is the same on every gateway, and clients ask it to see whether a server is there."""
     return {"version": API_VERSION}
 
 
@@ -54,18 +58,34 @@ async def running(request: AnyRequest) -> Json:
 
 
 @post("/show", status_code=200, request_max_body_size=2**16)
-async def show(request: AnyRequest, data: JSONBody[Show]) -> Json:
+async def show(request: AnyRequest) -> Json:
+    data = read(in_usual_case(await request.body()), Show)
     gateway, names = gateway_of(request), allowed_names(request)
     fleet, name = gateway.driver.fleet, route_name(data.model or data.name, names)
     if name not in names:
         raise no_such_model(name)
     lanes, entry = _lanes(fleet, name), _entry(gateway, name)
-    able = [word for word, need in CAPABILITIES.items() if any(need not in lane.limits.lacks for lane in lanes)]
+    known = [lane.facts for lane in lanes if lane.facts]
     info: Json = {"general.architecture": "pacelane"}
     if context := context_of(fleet, fleet.names[name]):
         info["pacelane.context_length"] = context
-    capabilities = able if "completion" in able else ["embedding"]
-    return {"details": entry["details"], "model_info": info, "capabilities": capabilities, "template": ""}
+    if width := next((facts.width for facts in known if facts.width), None):
+        info["pacelane.embedding_length"] = width
+    template = next((facts.template for facts in known if facts.template), "")
+    able = _capabilities(lanes, own=fleet.routes[fleet.names[name]].all_lanes)
+    return {"details": entry["details"], "model_info": info, "capabilities": able, "template": template}
+
+
+def _capabilities(lanes: list[Lane], own: Sequence[Lane]) -> list[str]:
+    """`lanes` include those of a route's steps, which serve only chat."""
+    able = [word for word, need in CAPABILITIES.items() if any(need not in lane.limits.lacks for lane in lanes)]
+    if "completion" not in able:
+        return ["embedding"]
+    fill_in = [lane for lane in own if lane.server.engine.name == ENGINE]  # no other lane is sent a `suffix`
+    for word, among in (("thinking", lanes), ("audio", lanes), ("insert", fill_in), ("embedding", own)):
+        if any(lane.facts and word in lane.facts.abilities for lane in among):
+            able.append(word)
+    return able
 
 
 @route(MANAGING, http_method=["POST", "DELETE"], status_code=200)
@@ -96,4 +116,5 @@ def _entry(gateway: Gateway, name: str) -> Json:
     }
 
 
-router = Router("/api", route_handlers=[version, tags, running, show, manage], guards=[any_key])
+_with_key = Router("/", route_handlers=[tags, running, show, manage], guards=[any_key])
+router = Router("/api", route_handlers=[version, _with_key])

@@ -1,17 +1,21 @@
 """/v1/embeddings and /v1/rerank, which read and do not write."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Raw, Struct
+import msgspec
+from msgspec import Meta, Raw, Struct
 
-from gateway.domain import Api, invalid
+from gateway.domain import Api, Usage, invalid
+from gateway.protocols import vectors
 from gateway.protocols.chunks import NULL, Fields
 from gateway.protocols.errors import BadReply, ErrorReply
-from gateway.protocols.fields import Inputs, encode, read
+from gateway.protocols.fields import Inputs, encode, field, read
 from gateway.protocols.request import Request, Source, WholeReply, usage_in
+from gateway.protocols.text import Text
 
 LARGE_REPLY = 2**20  # bytes
+BYTES_PER_TOKEN = 4
 
 
 class _Embeddings(Struct):
@@ -19,6 +23,7 @@ class _Embeddings(Struct):
     input: Inputs | None = None
     content: Inputs | None = None  # llama.cpp's other name for it
     messages: list[Any] | None = None  # vLLM's
+    dimensions: Annotated[float, Meta(multiple_of=1, ge=0)] | None = None
 
 
 class _Rerank(Struct):
@@ -28,12 +33,25 @@ class _Rerank(Struct):
     texts: Inputs | None = None  # with this, llama.cpp answers with a bare array
 
 
+class _Total(Struct):
+    total_tokens: int | None = None
+
+
+def _usage(fields: Fields) -> Usage:
+    """Nothing is written, so a total is all prompt. vLLM gives only that for a rerank."""
+    usage = usage_in(fields)
+    if usage.prompt is None and "usage" in fields:
+        with suppress(ValueError):
+            return usage._replace(prompt=msgspec.json.decode(fields["usage"], type=_Total).total_tokens or None)
+    return usage
+
+
 class Embeddings(Request):
     api = Api.EMBEDDINGS
 
     def _read(self, data: bytes) -> None:
         request = read(data, _Embeddings)
-        self.model = request.model
+        self.model, self._dimensions = request.model, int(request.dimensions or 0)
         inputs = request.content if request.input is None else request.input
         if inputs is not None and inputs != []:
             self.text.add_inputs(inputs)
@@ -43,11 +61,26 @@ class Embeddings(Request):
             raise invalid("Give at least one text in `input`.", "input")
 
     def read_whole(self, data: bytes, source: Source) -> WholeReply:
+        fields = self._read_reply(data)
+        if self._dimensions:
+            fields["data"] = self._with_dimensions(fields["data"])
+        return WholeReply(encode(fields | {"model": self.model}), _usage(fields))
+
+    def _with_dimensions(self, data: Raw) -> Raw:
+        width = vectors.width_of(data)
+        if width > self._dimensions:
+            return vectors.shortened(data, self._dimensions)
+        if width < self._dimensions and not field(self.body, "embed_dtype"):  # with that, vLLM packs smaller numbers
+            problem = f"`dimensions` is {self._dimensions}, and the model's embeddings have only {width}."
+            raise ErrorReply(encode({"error": {"message": problem, "type": "invalid_request_error"}}))
+        return data
+
+    def _read_reply(self, data: bytes) -> Fields:
         if len(data) > LARGE_REPLY:
             with suppress(BadReply, ErrorReply):  # the cut may be to blame, so all of it is read after all
                 if fields := self._read_round_vectors(data):
-                    return WholeReply(encode(fields | {"model": self.model}), usage_in(fields))
-        return super().read_whole(data, source)
+                    return fields
+        return self._whole_fields(data)
 
     def _read_round_vectors(self, data: bytes) -> Fields | None:
         """Reading a hundred megabytes of vectors would freeze every stream, so only what surrounds them is read."""
@@ -72,10 +105,23 @@ class Rerank(Request):
         if not (documents := request.documents or request.texts):
             raise invalid("Give at least one text in `documents`.", "documents")
         self.text.add_inputs([request.query, documents])
+        if isinstance(documents, list) and len(documents) > 1:
+            self._count_query_for_each(request.query, documents)
+
+    def _count_query_for_each(self, query: Inputs, documents: list[Any]) -> None:
+        """A cross-encoder reads the query once for each document. It is counted, since copies could fill the memory."""
+        alone = Text()
+        alone.add(query)
+        size = sum(len(piece.encode(errors="replace")) for piece in alone.pieces)
+        del self.text.pieces[: len(alone.pieces)]
+        self.text.tokens += [size // BYTES_PER_TOKEN + 1] * len(documents)
 
     def read_whole(self, data: bytes, source: Source) -> WholeReply:
         is_array = "texts" in self.body and data.startswith(b"[") and data.rstrip().endswith(b"]")
-        return WholeReply(data) if is_array else super().read_whole(data, source)
+        if is_array:
+            return WholeReply(data)
+        fields = self._whole_fields(data)
+        return WholeReply(encode(fields | {"model": self.model}), _usage(fields))
 
     def _is_whole(self, fields: Fields) -> bool:
         return bool(fields.get("results", NULL) != NULL)

@@ -37,7 +37,7 @@ class About(Struct):
     quantization: str | None = None
     gpus: list[str] | None = None  # card names; None if unknown, and empty for a CPU lane
     context: int | None = None
-    # So that a plan can simulate the lane without asking its engine. Release 0.1 wrote none of these.
+    # So that a plan can simulate the lane without asking its engine. A stored profile may lack them.
     slots: Annotated[int, Meta(ge=1)] | None = None
     context_pool: int | None = None
     experts: tuple[Batch, Batch] | None = None  # total, active

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.virtual_clock
         ("qwen35", "completion", 1),
         ("qwen3vlmoe", "completion", 1),
         ("nemotron_h_moe", "completion", 1),
+        ("nemotron_h_omni", "completion", 1),
         ("bert", "embedding", 1),
     ],
 )

@@ -76,7 +76,7 @@ def calling(*arguments, finish="tool_calls"):
 async def test_thinking_and_a_tool_call_come_in_ollamas_form(engines, front):
     thought, call, last = lines(await chat(await front(await engines(scripts=calling('{"a"', ":1}"))), tools=TOOLS))
     assert thought["message"]["thinking"] == "Hm"
-    assert call["message"]["tool_calls"][0]["function"] == {"name": "weather", "arguments": {"a": 1}}
+    assert call["message"]["tool_calls"][0]["function"] == {"index": 0, "name": "weather", "arguments": {"a": 1}}
     assert last["done_reason"] == "stop"
 
 
@@ -122,7 +122,7 @@ async def test_errors_are_one_sentence_as_ollama_gives_them(engines, front, path
     assert (reply.status, says in lines(reply)[0]["error"], engine.requests) == (status, True, [])
 
 
-async def test_a_request_to_load_a_model_takes_no_lane(engines, front):
+async def test_a_request_to_load_a_loaded_model_takes_no_lane(engines, front):
     engine = await engines()
     [reply] = lines(await (await front(engine)).post("/api/generate", {"model": "chat"}))
     assert (reply["done"], reply["done_reason"], engine.requests) == (True, "load", [])

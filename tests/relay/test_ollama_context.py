@@ -6,7 +6,8 @@ import pytest
 
 from gateway.engines.watcher import INTERVAL
 from gateway.simulator import Script
-from tests.harness import CHAT, chunk, sse
+from tests.harness import CHAT, chunk, sse, user
+from tests.http.test_ollama_api import lines
 
 pytestmark = pytest.mark.virtual_clock
 
@@ -71,3 +72,39 @@ async def test_an_answer_whose_limit_just_fits_is_left_for_ollama_to_end(engines
     engine.scripts[CHAT] = Script([sse(*tokens), 0.05, sse(ending, "[DONE]")])
     reply = await gateway.chat("chat", prompt, max_tokens=len(tokens), stream=True)
     assert (await gateway.record(reply))["prompt_tokens"] == read  # the lane's own count, from its last event
+
+
+async def ask_natively(gateway, prompt, path="chat", **fields):
+    asked = {"messages": [user(prompt)]} if path == "chat" else {"prompt": prompt}
+    return lines(await gateway.post(f"/api/{path}", {"model": "chat"} | asked | fields))[-1]
+
+
+async def test_a_new_ollama_is_never_sent_the_shift_that_would_load_its_model_again(engines, front):
+    gateway = await front(engine := await engines(dialect="ollama", version="new", context=CONTEXT))
+    assert (await gateway.chat("chat", "cat " * 900, max_tokens=200)).whole
+    assert (await ask_natively(gateway, "cat " * 900, shift=False))["done"]
+    assert [each.path for each in engine.requests if "shift" in each.body] == []
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": False}, {"path": "generate", "raw": True, "stream": False}])
+@pytest.mark.parametrize(("num_ctx", "context"), [(None, 300), (600, 600), (9000, 1200)])
+@pytest.mark.parametrize("share", [0.1, 0.8])
+async def test_a_new_ollamas_own_answer_ends_within_the_context(engines, front, fields, num_ctx, context, share):
+    gateway = await front(await engines(dialect="ollama", version="new", context=300))  # trained for 1,200
+    prompt = "[[tokens=1500]]" + " cat" * int(share * context)
+    last = await ask_natively(gateway, prompt, options={"num_ctx": num_ctx}, **fields)
+    assert last["done_reason"] == "length"
+    assert 0.85 * context < last["prompt_eval_count"] + last["eval_count"] <= context
+
+
+async def test_a_new_ollama_still_refuses_a_prompt_that_does_not_fit(engines, front):
+    gateway = await front(await engines(dialect="ollama", version="new", context=CONTEXT))
+    assert (await ask_natively(gateway, "cat " * 1100))["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_completion_ends_at_the_context_too(engines, front, stream):
+    gateway = await front(await engines(dialect="ollama", context=300))
+    asked = {"model": "chat", "prompt": "[[tokens=900]]", "stream": stream}
+    reply = await gateway.post("/v1/completions", asked)
+    assert (reply.finish_reason, 250 < (await gateway.record(reply))["completion_tokens"] < 300) == ("length", True)

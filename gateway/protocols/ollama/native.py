@@ -13,6 +13,7 @@ from gateway.protocols.ollama.lines import LineReader, as_openai_reply
 from gateway.protocols.request import Request, Source, WholeReply
 from gateway.protocols.stream import Reader
 
+ENGINE = "ollama"
 # Options that have the same name and meaning on llama.cpp and, most of them, on vLLM.
 SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "presence_penalty", "frequency_penalty",
@@ -32,7 +33,8 @@ class OllamaForm:
     options: Json
     context: int | None = None
     essential: str = ""
-    engine: str = "ollama"
+    engine: str = ENGINE
+    only_loads: bool = False  # it has no prompt; the translation has a token of one, to load other engines' models
 
     def request(self, translated: Request) -> Request:
         return _Native(translated, self)
@@ -47,6 +49,7 @@ class _Native(Request):
         # /api/generate cannot be given the start of an answer.
         continues = form.endpoint == "generate" and "continue_final_message" in self.body
         self._endpoint = "chat" if continues else form.endpoint
+        self.plain_stream = self.plain_stream and not form.only_loads
 
     @property
     def path(self) -> str:
@@ -56,6 +59,8 @@ class _Native(Request):
         body = self._form.fields | {"model": model, "options": self._options()}
         if self._endpoint.startswith("embed"):
             return body | {"truncate": field(body, "truncate") or False}  # to Ollama, a null means true
+        if self._form.only_loads:
+            return body | {"stream": False}
         if self._endpoint == "chat":
             body = {name: value for name, value in body.items() if name not in OF_GENERATE}
             body["messages"] = messages_of(self.body, parts_apart=False)
@@ -63,7 +68,7 @@ class _Native(Request):
         body |= {"format": _format(field(self.body, "response_format")), "think": _think(self.body)}
         asked = {name: value for name, value in body.items() if value is not None}
         # Left to itself, Ollama would drop the start of a long conversation, and not say so.
-        return asked | {"stream": stream, "truncate": False, "shift": False}
+        return asked | {"stream": stream, "truncate": False}
 
     def _options(self) -> Json:
         options = self._form.options | {name: field(self.body, name) for name in SAMPLING if name in self.body}

@@ -82,7 +82,7 @@ class Reply:
             more["thinking"] = thinking
         if calls := written.get("tool_calls"):
             whole = calls[:-1] if self._finish == "length" else calls  # the limit may have cut the last
-            more["tool_calls"] = [_call(call) for call in whole]
+            more["tool_calls"] = [_call(call, index) for index, call in enumerate(whole)]
         said = {"message": {"role": "assistant", "content": text} | more} if self._endpoint == "chat" else None
         head = {"model": self._model, "created_at": timestamp(now)}
         return head | (said or {"response": text} | more) | {"done": False}
@@ -115,7 +115,7 @@ def _nanoseconds(seconds: float) -> int:
     return max(round(seconds * 1e9), 1)  # clients divide by them
 
 
-def _call(call: Json) -> Json:
+def _call(call: Json, index: int) -> Json:
     function = call["function"]
     try:
         arguments = msgspec.json.decode(function.get("arguments") or "{}", type=dict)
@@ -123,4 +123,4 @@ def _call(call: Json) -> Json:
         raise Refusal(
             502, "lane_failed", "The model wrote a tool call whose arguments are not a JSON object."
         ) from None
-    return {"id": call.get("id"), "function": {"name": function.get("name"), "arguments": arguments}}
+    return {"id": call.get("id"), "function": {"index": index, "name": function.get("name"), "arguments": arguments}}

@@ -1,5 +1,6 @@
 """Reads a request on Ollama's API, and writes the OpenAI request that asks the same."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from gateway.protocols.chat.form import content_of, image_part, text_part
 from gateway.protocols.chat.request import Chat
 from gateway.protocols.completions.request import Completions
 from gateway.protocols.fields import Body, encode, field, read, read_body, token_limit
+from gateway.protocols.ollama.casing import in_usual_case
 from gateway.protocols.ollama.native import SAMPLING, OllamaForm
 from gateway.protocols.request import Request
 from gateway.protocols.scores import Embeddings
@@ -18,15 +20,27 @@ from gateway.protocols.surrogates import without_lone_surrogates
 
 # Only an Ollama lane honours these, and the answer would have another form without them.
 ESSENTIAL = ("suffix", "template", "context", "logprobs")
-# Of a request's fields, those that an Ollama lane is sent from the translation.
-TRANSLATED = ("model", "stream", "options", "format", "think", "messages", "tools", "throughput_floor")
+# Of a request's fields, those that an Ollama lane is sent from the translation, or as the gateway sees fit.
+TRANSLATED = ("model", "stream", "options", "format", "think", "messages", "tools", "throughput_floor", "shift")
 MOST_CONTEXT = 2**31 - 1
+NO_TIME = re.compile(r"[+-]?(0|((0+(\.0*)?|\.0+)([nuµμm]?s|m|h))+)")  # as Go writes durations
+LEAST_PROMPT = "Hi"
 
 
 class Translated(NamedTuple):
     protocol: type[Request]
     body: Body
-    form: OllamaForm | None  # None if it has no prompt, which is how a client asks Ollama to load a model
+    form: OllamaForm
+
+
+class _ChatWithLevel(Chat):
+    """Some engines give a template only what is in `chat_template_kwargs`, so the level of thinking goes there too."""
+
+    def for_lane(self, model: str, stream: bool) -> Body:
+        body = super().for_lane(model, stream)
+        if level := field(body, "reasoning_effort"):  # by now the route's, if that overrides the client's
+            body["chat_template_kwargs"] = {"reasoning_effort": level} | (field(body, "chat_template_kwargs") or {})
+        return body
 
 
 class _Function(Struct):
@@ -90,16 +104,16 @@ class _OldEmbed(_Asking):
 def _chat(data: bytes) -> Translated:
     asked = read(data, _Chat)
     if not asked.messages:
-        return _load(asked)
+        return _load(asked, data, "generate")
     tools = {"tools": asked.tools} if asked.tools else {}
     body = _settings(asked) | tools | {"messages": _conversation(asked.messages)}
-    return Translated(Chat, body, _form("chat", data, asked.options))
+    return Translated(_ChatWithLevel, body, _form("chat", data, asked.options))
 
 
 def _generate(data: bytes) -> Translated:
     asked = read(data, _Generate)
     if not (asked.prompt or asked.images):
-        return _load(asked)
+        return _load(asked, data, "generate")
     form = _form("generate", data, asked.options)
     if asked.raw:
         # OpenAI's completions take no image and no format, and write 16 tokens unless they are told otherwise.
@@ -111,14 +125,14 @@ def _generate(data: bytes) -> Translated:
         return Translated(Completions, _settings(asked) | {"prompt": parts, "suffix": asked.suffix}, form)
     system = [_Message("system", asked.system)] if asked.system else []
     messages = _conversation([*system, _Message("user", asked.prompt, images=asked.images)])
-    return Translated(Chat, _settings(asked) | {"messages": messages}, form)
+    return Translated(_ChatWithLevel, _settings(asked) | {"messages": messages}, form)
 
 
 def _embed(data: bytes) -> Translated:
     asked = read(data, _Embed)
     if not asked.input:
-        return _load(asked)
-    dimensions = {"dimensions": asked.dimensions} if asked.dimensions else {}
+        return _load(asked, data, "embed")
+    dimensions = {"dimensions": asked.dimensions} if asked.dimensions and asked.dimensions > 0 else {}
     body = {"model": asked.model, "input": asked.input} | dimensions
     return Translated(Embeddings, body, _form("embed", data, asked.options))
 
@@ -126,7 +140,7 @@ def _embed(data: bytes) -> Translated:
 def _old_embed(data: bytes) -> Translated:
     asked = read(data, _OldEmbed)
     if not asked.prompt:
-        return _load(asked)
+        return _load(asked, data, "embed")
     body = {"model": asked.model, "input": asked.prompt}
     return Translated(Embeddings, body, _form("embeddings", data, asked.options))
 
@@ -141,7 +155,7 @@ TRANSLATORS: dict[str, Callable[[bytes], Translated]] = {
 
 def translate(endpoint: str, data: bytes) -> Translated:
     """`endpoint` is what follows /api/. Raises a Refusal for a request that no lane should see."""
-    return TRANSLATORS[endpoint](without_lone_surrogates(data))
+    return TRANSLATORS[endpoint](in_usual_case(without_lone_surrogates(data)))
 
 
 def _form(endpoint: str, data: bytes, options: dict[str, Any] | None) -> OllamaForm:
@@ -166,10 +180,17 @@ def _limit(num_predict: object) -> int | None:
     return token_limit(num_predict) or None
 
 
-def _load(asked: _Asking) -> Translated:
-    if asked.keep_alive in (0, "0", "0s"):
+def _load(asked: _Asking, data: bytes, endpoint: str) -> Translated:
+    """With no prompt, a client asks Ollama to load a model. Other engines load one only to answer."""
+    if asked.keep_alive == 0 or NO_TIME.fullmatch(str(asked.keep_alive)):
         raise invalid("Pacelane does not unload models. Do that on the lane's own server.", "keep_alive")
-    return Translated(Chat, {"model": asked.model, "messages": [{"role": "user", "content": ""}]}, None)
+    kept: Body = {} if asked.keep_alive is None else {"keep_alive": asked.keep_alive}
+    form = replace(_form(endpoint, data, asked.options), fields=kept, essential="", only_loads=True)
+    if endpoint == "embed":
+        text = {"input": LEAST_PROMPT}
+        return Translated(Embeddings, {"model": asked.model} | text, replace(form, fields=kept | text))
+    messages = [{"role": "user", "content": LEAST_PROMPT}]
+    return Translated(Chat, {"model": asked.model, "messages": messages, "max_tokens": 1}, form)
 
 
 def _settings(asked: _Writing) -> Body:
@@ -197,8 +218,8 @@ def _settings(asked: _Writing) -> Body:
 
 
 def _conversation(messages: list[_Message]) -> list[Body]:
-    """Ollama's clients need not give calls an id, so a result goes with the earliest open call of its name."""
-    turns, open_calls = [], dict[str, str]()  # id -> the function's name
+    """Ollama's clients need not give calls an id, nor different ones, which other engines insist on."""
+    turns, open_calls = [], dict[str, _Call]()  # by the id that the lane gets
     for number, message in enumerate(messages):
         # Engines go by an image's bytes, whatever type it is said to have.
         images = [image_part(f"data:image/png;base64,{image}") for image in message.images or ()]
@@ -207,17 +228,29 @@ def _conversation(messages: list[_Message]) -> list[Body]:
         if message.thinking:
             turn |= {"reasoning_content": message.thinking, "reasoning": message.thinking}
         if message.tool_calls:
-            # Nine letters and digits, which Mistral's templates insist on.
-            calls = {call.id or f"c{number:05}{i:03}": call.function for i, call in enumerate(message.tool_calls)}
-            open_calls = {call_id: function.name for call_id, function in calls.items()}
-            turn["tool_calls"] = [_call(call_id, function) for call_id, function in calls.items()]
+            open_calls = {}
+            for index, call in enumerate(message.tool_calls):
+                # Nine letters and digits, which Mistral's templates insist on.
+                open_calls[call.id if call.id and call.id not in open_calls else f"c{number:05}{index:03}"] = call
+            turn["tool_calls"] = [_call(call_id, call.function) for call_id, call in open_calls.items()]
         elif role == "tool":
-            named = (call_id for call_id, name in open_calls.items() if message.tool_name in (None, "", name))
-            turn["tool_call_id"] = call_id = message.tool_call_id or next(named, f"c{number:05}000")
+            call_id = _call_answered(message, open_calls) or message.tool_call_id or f"c{number:05}000"
+            turn["tool_call_id"] = call_id
             if open_calls.pop(call_id, None) is None and message.tool_name:
                 turn["name"] = message.tool_name  # nothing else says whose result it is
         turns.append(turn)
     return turns
+
+
+def _call_answered(result: _Message, open_calls: dict[str, _Call]) -> str | None:
+    """The earliest open call that has the result's id and name, or failing that its id."""
+    by_id = None
+    for call_id, call in open_calls.items():
+        if result.tool_call_id in (None, "", call.id):
+            if result.tool_name in (None, "", call.function.name):
+                return call_id
+            by_id = by_id or (result.tool_call_id and call_id)
+    return by_id
 
 
 def _call(call_id: str, function: _Function) -> Body:

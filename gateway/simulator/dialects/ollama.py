@@ -10,6 +10,7 @@ _VERSIONS = {"old": "0.12.0", "current": "0.24.0", "new": "0.33.0"}
 _ERROR_TYPES = {400: "invalid_request_error", 404: "not_found_error"}
 _CAPABILITIES = {"tools": "tools", "thinking": "thinking", "vision": "vision", "embeddings": "embedding"}
 _SIZE = 271_082_910
+_WIDTH = 8
 
 
 class Ollama(Dialect):
@@ -57,12 +58,14 @@ class Ollama(Dialect):
     async def show(self, request: Received) -> Json:
         name = self.resolve({"model": request.body.get("model") or request.body.get("name")})
         info: Json = {"general.architecture": "llama", "llama.context_length": self._training_context()}
+        info["llama.embedding_length"] = _WIDTH
         if self.state.experts:
             info["llama.expert_count"], info["llama.expert_used_count"] = self.state.experts
         return {
             "parameters": 'stop                           "<|im_end|>"',
             "details": self._entry(name)["details"],
             "model_info": info,
+            "template": "{{ .Prompt }}",
             "capabilities": self._capabilities(),
         }
 
@@ -73,7 +76,7 @@ class Ollama(Dialect):
         if unload:
             self.state.unload(name)
         else:
-            await self.state.load(name)
+            await self.state.load(name, (request.body.get("options") or {}).get("num_ctx"))
         return {"model": name, "response": "", "done": True, "done_reason": "unload" if unload else "load"}
 
     def _entry(self, name: str) -> Json:
