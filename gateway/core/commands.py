@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gateway.core.lane import Lane
 from gateway.core.speed.sampler import StreamProgress
-from gateway.domain import NO_USAGE, CacheChange, Code, Demand, Kind, Lease, PauseCause, Reason, Refusal, Usage
+from gateway.domain import NO_USAGE, Api, CacheChange, Code, Demand, Kind, Lease, PauseCause, Reason, Refusal, Usage
 
 
 class Grant(Struct, frozen=True, eq=False):
@@ -52,6 +52,19 @@ class Probe(NamedTuple):
     grants: tuple[Grant, ...]
 
 
+class Ask(NamedTuple):
+    """Ask the lane for one token, with no lease, for as long as `lane.silence.asked`. Report if it has `answered`."""
+
+    lane: Lane
+    api: Api
+
+
+class Abandon(NamedTuple):
+    """End this attempt as `Failed`, since its lane has hung."""
+
+    grant: Grant
+
+
 class ShareCache(NamedTuple):
     """Tell the other replicas."""
 
@@ -68,7 +81,7 @@ class Warn(NamedTuple):
     message: str
 
 
-Command = Start | Refuse | Pause | Probe | ShareCache | SaveProfile | Warn
+Command = Start | Refuse | Pause | Probe | Ask | Abandon | ShareCache | SaveProfile | Warn
 
 
 class Finished(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gateway.config import models
 from gateway.core.device import GpuFaults, hosts_of
-from gateway.core.lane import Condition, Health, Lane, Spec, digest, limits_of
+from gateway.core.lane import Condition, Health, Lane, Silence, Spec, digest, limits_of
 from gateway.core.route import DEFAULT_SETTINGS, Route
 from gateway.core.server import Server, ServerReport, server_name
 from gateway.core.speed.profile import Profile
@@ -112,6 +112,7 @@ class Fleet:
             server.residency.take_report(report.models, {lane.model for lane in lanes if lane.leases})
         for lane in lanes if restarted else ():
             lane.cache.clear()
+            lane.silence = Silence()
         if listed != server.listing or not all(lane.facts for lane in lanes):
             return None
         for lane in lanes:
@@ -160,6 +161,8 @@ class Fleet:
             return State.DOWN, f"the server does not list {lane.settings.model or 'any model'}"
         if self.sharers == 0:
             return State.DOWN, "Redis cannot be reached, and --redis-outage is refuse"
+        if lane.silence.hung:
+            return State.DOWN, "has hung: it does not answer a request for one token"
         if lane.breaker.resting(now):
             return State.RESTING, lane.breaker.detail
         return State.UP, ""

@@ -90,6 +90,21 @@ class Condition(NamedTuple):
     allowed: int | None = None  # fewer streams than its slots: on trial, or while replicas cannot see each other
 
 
+@dataclass(slots=True)
+class Silence:
+    """How long a lane has given no sign of life. `silence` judges it."""
+
+    heard_at: float = 0  # its last sign
+    seconds: float = 0  # since then in which it has had work of ours. Clients that give up do not start it anew.
+    since: float = 0  # when the first of those began
+    asked: float = 0  # `seconds` when it was asked a question, if it has been
+    hung: bool = False
+
+    def note_life(self, at: float) -> None:
+        if at > self.heard_at:
+            self.heard_at, self.seconds, self.asked, self.hung = at, 0, 0, False
+
+
 @dataclass(slots=True, eq=False)
 class Lane:
     id: str  # from its server's address and its model, so that it outlives a change of name
@@ -119,7 +134,8 @@ class Lane:
     cache: PromptCache = field(default_factory=PromptCache)
     conversations: Conversations = field(default_factory=Conversations)
     profile: Profile = field(default_factory=Profile)
-    # Kept by `health` and `probing`:
+    # Kept by `health`, `silence` and `probing`:
+    silence: Silence = field(default_factory=Silence)
     breaker: Breaker = field(default_factory=Breaker)
     overflowed: bool = False  # its slots have turned out to share one context
     probes_paused: bool = False

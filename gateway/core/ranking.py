@@ -53,7 +53,7 @@ def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = Fal
         if speeds:
             return Tier(tuple(lane for lane in speeds if speeds[lane] >= EQUALLY_FAST * max(speeds.values())), 0)
         reasons = [reason for reason in relaxed.values() if reason]
-    restarting = {lane.name for lane in route.all_lanes if has_queued and _may_be_restarting(lane, demand, now)}
+    restarting = {lane.name for lane in route.all_lanes if _may_be_back_soon(lane, demand, has_queued, now)}
     is_batch = demand.priority is Priority.LOW and not demand.synthetic
     if is_batch and now < demand.deadline and any(reason.code in OUT for reason in reasons):
         return Tier((), demand.floor)  # it outlasts a drain or a restart
@@ -77,9 +77,11 @@ def any_able(route: Route | None, demand: Demand, now: float) -> Lane:
     raise Refusal(503, "no_lane_available", f"The lanes of `{demand.route}` are loading.", retry_after=2)
 
 
-def _may_be_restarting(lane: Lane, demand: Demand, now: float) -> bool:
-    """Only a lane that went down under a request is waited for."""
-    return lane.server.state is State.DOWN and lane.condition.since > max(demand.arrived, now - RESTART)
+def _may_be_back_soon(lane: Lane, demand: Demand, has_queued: bool, now: float) -> bool:
+    """It went down under this request and may be restarting, or is silent and may be busy with a direct client."""
+    if lane.server.state is State.DOWN:
+        return has_queued and lane.condition.since > max(demand.arrived, now - RESTART)
+    return lane.silence.hung and lane.server.report.responsive
 
 
 def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:

@@ -211,6 +211,8 @@ def _room(lane: Lane, scene: Scene, demand: Demand, prompt: int) -> Reason | Non
         return Reason(Code.SLOTS, lane.name, f"{batch} of {lane.slots} slots are taken")
     if scene.now < breaker.busy_until and load.batch >= breaker.busy_with:
         return Reason(Code.SLOTS, lane.name, f"says that it is busy with {breaker.busy_with} streams")
+    if lane.silence.asked:
+        return Reason(Code.SLOTS, lane.name, "has gone silent, and is being asked whether it still answers")
     for partner in lane.partners:
         if scene.leases(partner):
             return Reason(Code.EXCLUSIVE, lane.name, f"its exclusive partner {partner.name} is running")

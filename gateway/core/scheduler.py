@@ -9,9 +9,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gateway.config.models import Config
-from gateway.core import defence, health, pausing, rules
+from gateway.core import defence, health, pausing, rules, silence
 from gateway.core.agenda import Agenda
 from gateway.core.commands import (
+    Abandon,
+    Ask,
     Command,
     Dropped,
     Failed,
@@ -38,12 +40,13 @@ from gateway.core.rules import Offer
 from gateway.core.server import ServerReport
 from gateway.core.speed.profile import Profile
 from gateway.core.waiter import Waiter
-from gateway.domain import Code, Demand, Hold, Kind, Lease, PauseCause, Priority, Purpose, Refusal, shutting_down
+from gateway.domain import Api, Code, Demand, Hold, Kind, Lease, PauseCause, Priority, Purpose, Refusal, shutting_down
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
 PROBE_GRACE = 3  # seconds that the gateway's own probe may add to a short `max_wait`
 ASKS_AGAIN_WITHIN = 10  # seconds after a pause; a request that has not is gone
 STRANDED_FOR = 120  # seconds past its deadline that a paused request waits for a lane to come back
+REPLIES = (Kind.REFUSED, Kind.CONTEXT, Kind.UNSUPPORTED, Kind.POOL)  # failures that show the engine to be running
 CAUSES = {cause.value: cause for cause in PauseCause}
 REBUILD_DELAY = 0.0005  # seconds for each server: a large fleet reports all at once, and one rebuild will do
 
@@ -71,9 +74,10 @@ class Gone(NamedTuple):
 class Chore(Enum):
     REBUILD = auto()  # the fleet
     DEFEND = auto()  # the floors
+    LISTEN = auto()  # for lanes that have hung
 
 
-REBUILD, DEFEND = Chore
+REBUILD, DEFEND, LISTEN = Chore
 Task = Look | Refresh | Gone | Chore | Waiter  # a waiter is due at its deadline
 
 
@@ -87,6 +91,7 @@ class Scheduler:
         self._energy = EnergyMeter()
         self._agenda: Agenda[Task] = Agenda()
         self._canaries: set[str] = set()  # the ids of the lanes that have one, waiting or running
+        self._listening: dict[Lane, Api] = {}  # those with work of ours or a question, and the API to ask them on
         self._commands: list[Command] = []
         self._stopping = False
 
@@ -149,6 +154,7 @@ class Scheduler:
 
     def sliced(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> list[Command]:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
+        self._note_life(grant.lane, now, now)
         self.book.note_slice(grant, done, total, read, seconds, now)
         self.queue.touch(grant.lane)
         return self._advance(now)
@@ -176,6 +182,8 @@ class Scheduler:
 
     def ended(self, grant: Grant, outcome: Outcome, now: float) -> list[Command]:
         lane, demand = grant.lane, grant.demand
+        has_replied = isinstance(outcome, Finished) or (isinstance(outcome, Failed) and outcome.kind in REPLIES)
+        self._note_life(lane, now if has_replied else grant.progress.last_at, now)
         canary = self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
         if change := self.book.release(grant, outcome, now):
             self._commands.append(ShareCache(change))
@@ -235,6 +243,11 @@ class Scheduler:
         self.queue.touch(lane)
         return self._advance(now)
 
+    def answered(self, lane: Lane, now: float) -> list[Command]:
+        """The lane has answered what it was asked by an `Ask`."""
+        self._note_life(lane, now, now)
+        return self.disturbed(lane, now)
+
     def profile_found(self, lane: Lane, profile: Profile) -> None:
         """The lane has not been measured here, but it has by another replica, or another pod has been."""
         if not lane.profile.count and profile.identity == lane.identity:
@@ -278,6 +291,8 @@ class Scheduler:
                     self._forget_pause(task, now)
                 case Chore.DEFEND:
                     self._defend(now)
+                case Chore.LISTEN:
+                    self._listen(now)
                 case Chore.REBUILD:
                     self._rebuild(now)
                     everyone = True
@@ -374,6 +389,39 @@ class Scheduler:
             for victim in self._defence.victims(lane, floored, now, self.book.leaving) if floored else ():
                 self._pause(victim, PauseCause.FLOOR, now)
 
+    def _listen(self, now: float) -> None:
+        grants: dict[Lane, list[Grant]] = {lane: [] for lane in self._listening}
+        for grant in self.book.own.values():
+            grants[grant.lane].append(grant)
+        for lane, its_grants in grants.items():
+            was_asked = lane.silence.asked
+            verdict = silence.look(lane, its_grants, now)
+            if verdict is silence.Verdict.ASK:
+                self._commands.append(Ask(lane, self._listening[lane]))
+            elif verdict is silence.Verdict.HUNG:
+                self._commands.append(Warn(f"{lane.name} has hung, and is out until it answers"))
+            if verdict or was_asked != lane.silence.asked:
+                self._refresh([lane], now)
+            if lane.silence.hung:
+                self._commands += [Abandon(grant) for grant in its_grants if self._should_abandon(grant, now)]
+            if not (its_grants or (lane.silence.asked and not lane.removed)):
+                del self._listening[lane]
+        if self._listening:
+            self._agenda.add(LISTEN, now + silence.LOOK_EVERY)
+
+    def _should_abandon(self, grant: Grant, now: float) -> bool:
+        """With nowhere else to go, a request waits out its own timeout, since direct clients may have the slots."""
+        demand, lane = grant.demand, grant.lane
+        if demand.synthetic or self.queue.able_lanes(demand, now):
+            return True
+        return bool(grant.progress.events) and lane.silence.heard_at < now - lane.timeouts.idle
+
+    def _note_life(self, lane: Lane, at: float, now: float) -> None:
+        was_asked = lane.silence.asked
+        lane.silence.note_life(at)
+        if was_asked:
+            self._refresh([lane], now)
+
     def _follow_up(self, waiter: Waiter, decision: Decision, now: float) -> None:
         """Sees to it that what kept a request off a lane is looked into, or looked at again."""
         for lane, reason in decision.obstacles.items():
@@ -387,6 +435,8 @@ class Scheduler:
         grant, change = self.book.grant(offer, waiter, now)
         if grant.lease.floor:
             self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
+        self._listening[grant.lane] = grant.demand.api
+        self._agenda.add(LISTEN, now + silence.LOOK_EVERY)
         self._commands.append(ShareCache(change))
         return grant
 

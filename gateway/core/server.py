@@ -42,6 +42,7 @@ class ServerReport(NamedTuple):
     models: tuple[Facts, ...] = ()  # the last known, which outlive an outage
     starts: int = 0  # how often it has come up
     pod: str = ""  # its address, if it is one of those of a lane with `discover`
+    responsive: bool = True  # False while its health checks time out
 
 
 def server_name(entry: str, pod: str) -> str:

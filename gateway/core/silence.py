@@ -1,57 +1,78 @@
-"""Tells a lane that has stopped from one that is reading a long prompt. It is reported, and decides nothing."""
+"""Tells a lane that has hung from one that is busy with a long prefill or a tool call.
 
-from collections.abc import Mapping
+Silence alone proves nothing, so a lane whose work is overdue is asked a question: a request for one token. If that goes
+unanswered too, the lane is out until it answers.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
 
 from gateway.core.commands import Grant
 from gateway.core.lane import Lane
-from gateway.domain import Feature, Lease
+from gateway.domain import Feature
 
-SHARE_OF_TIMEOUT = 0.1  # of the timeout that would end an attempt: by default 12 s in mid-stream, and 60 s before
-LEAST_PATIENCE = 1  # seconds
-OVERRUN = 3  # how many times as long as predicted the engine's work may take
-SLOWEST_PREFILL = 20  # tokens a second, assumed of a lane that has not been measured
+LOOK_EVERY = 1  # seconds, while a lane has work of ours or owes an answer
+ASK_AFTER, ANSWER_WITHIN = 4, 6  # seconds, each on top of the time allowed for prefill
+OVERRUN = 1.5  # each of those two waits allows this many times the predicted prefill
+SLOWEST_PREFILL = 20  # tokens a second, assumed for a size of prompt that has not been measured
+SLOWEST_DECODE = 3  # times the predicted time to a token limit, after which a slot must have come free
+SHORTEST_WAIT_IN_STEPS = 4  # a very slow lane is silent between any two tokens
 
 
-def silent_since(lane: Lane, own: Mapping[Lease, Grant], heard_at: Mapping[Lease, float]) -> float | None:
-    """When its last token came, if one of its streams is well overdue and no other has had a token meanwhile.
+class Verdict(Enum):
+    ASK = auto()
+    HUNG = auto()
 
-    `own` are this replica's leases, and `heard_at` has the moment up to which each lease's tokens are known.
-    """
-    watched = [lease for lease in lane.leases if lease.watched and lease.writes]
-    last_token = max((lease.counted_at for lease in watched if lease.first_at is not None), default=0)
-    overdue = []
-    for lease in watched:
-        if lease.first_at is None and not lane.is_loaded_with(lease.context):
-            continue  # a load takes any time
-        since = max(last_token, lease.admitted_at)
-        if (excess := heard_at[lease] - since - _patience(lane, lease, own.get(lease))) > 0:
-            overdue.append((since, excess - OVERRUN * lease.step))
-    if not overdue:
+
+def look(lane: Lane, grants: Sequence[Grant], now: float) -> Verdict | None:
+    """Counts another LOOK_EVERY of silence, and returns any news. `grants` are this replica's on the lane."""
+    silence = lane.silence
+    tokens_at = [grant.progress.last_at for grant in grants]
+    tokens_at += [lease.counted_at for lease in lane.leases if lease.watched]
+    silence.note_life(max(tokens_at, default=0))
+    if silence.hung:
         return None
-    reading = OVERRUN * _reading_seconds(lane, last_token)
-    return min((since for since, excess in overdue if excess > reading), default=None)
+    if grants and not silence.seconds:
+        silence.since = max(silence.heard_at, min(grant.lease.admitted_at for grant in grants))
+    if grants or silence.asked:
+        silence.seconds += LOOK_EVERY
+    allowance = _allowance(lane)
+    if silence.seconds <= ASK_AFTER + allowance or (lane.server.report.responsive and _has_excuse(lane, grants)):
+        return None
+    if not silence.asked:
+        silence.asked = silence.seconds
+        return Verdict.ASK
+    # A server whose pages time out has left a question unanswered already.
+    waited = silence.seconds - (silence.asked if lane.server.report.responsive else ASK_AFTER)
+    silence.hung = waited >= ANSWER_WITHIN + allowance
+    return Verdict.HUNG if silence.hung else None
 
 
-def _patience(lane: Lane, lease: Lease, grant: Grant | None) -> float:
-    """An engine may hold a tool's argument back until it is complete, which is like waiting for a first token."""
-    timeouts = lane.timeouts
-    if lease.first_at is None:
-        timeout = timeouts.first_token
-    elif grant and Feature.TOOLS in grant.demand.needs:
-        timeout = max(timeouts.idle, timeouts.first_token)
-    else:
-        timeout = timeouts.idle
-    return max(timeout * SHARE_OF_TIMEOUT, LEAST_PATIENCE)
-
-
-def _reading_seconds(lane: Lane, since: float) -> float:
-    """Of the prompts that its hardware has had to read since then, if none of them was cached."""
-    seconds = 0.0
+def _allowance(lane: Lane) -> float:
+    """Seconds for which its hardware may be silent over the prompts that it has, if none of them is cached."""
+    seconds = SHORTEST_WAIT_IN_STEPS * max((lease.step for lease in lane.leases), default=0)
     for each in (lane, *lane.neighbours):
         paused_at, step_ends_by = each.paused_read
-        if step_ends_by > since:
+        if step_ends_by > lane.silence.heard_at:
             seconds += step_ends_by - paused_at
         for lease in each.leases:
-            if lease.first_at is None or lease.first_at > since:
-                seconds += each.profile.prefill_seconds(lease.prompt_tokens) or lease.prompt_tokens / SLOWEST_PREFILL
-    return seconds
+            if lease.first_at is None or lease.first_at > lane.silence.heard_at:
+                predicted = each.profile.prefill_seconds(lease.prompt_tokens) or 0
+                is_guess = not each.profile.knows_prefill(lease.prompt_tokens) and lane.server.report.responsive
+                seconds += max(predicted, lease.prompt_tokens / SLOWEST_PREFILL * is_guess)
+    return OVERRUN * seconds
+
+
+def _has_excuse(lane: Lane, grants: Sequence[Grant]) -> bool:
+    """Whether a sound lane might not answer: it is loading its model, or every slot may be writing unseen."""
+    if not lane.loaded or any(grant.predicted_load is not None and not grant.progress.events for grant in grants):
+        return True
+    leases = [lease for each in (lane, *lane.mates) for lease in each.leases]
+    if sum(lease.slots for lease in leases) < lane.slots:
+        return False
+    streamed = {grant.lease for grant in grants if Feature.TOOLS not in grant.demand.needs}
+    if any(lease.watched and lease.writes and lease in streamed for lease in leases):
+        return False
+    limits = (lease.max_tokens * lease.step for lease in leases if lease.max_tokens and lease.step)
+    return lane.silence.seconds < _allowance(lane) + SLOWEST_DECODE * min(limits, default=math.inf)

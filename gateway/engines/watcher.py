@@ -78,6 +78,7 @@ class Watcher:
         self.starts = 0  # how often it has come up
         self.identified = address.engine is not None
         self._failing_since: float | None = None  # while checks fail and the server still counts as up
+        self._responsive = True  # its last check did not time out
         self._on_change = on_change
         self._asked = asyncio.Event()
         self._jitter = random.Random(number)
@@ -85,7 +86,8 @@ class Watcher:
     @property
     def report(self) -> ServerReport:
         traits, models, pod = self.engine.traits, tuple(self.models), self.address.pod or NO_POD
-        return ServerReport(self.id, self.state, self.detail, traits, self.identified, models, self.starts, pod)
+        state, detail, starts = self.state, self.detail, self.starts
+        return ServerReport(self.id, state, detail, traits, self.identified, models, starts, pod, self._responsive)
 
     def inherit(self, other: "Watcher") -> None:
         """Starts from what is known of the same process under other settings."""
@@ -108,7 +110,7 @@ class Watcher:
             self._asked.clear()
             await self.check()
             # Fast after a change, slower while nothing happens; jittered so that a fleet is not asked in step.
-            sound = self.state is State.UP and not self._failing_since
+            sound = self.state is State.UP and self._responsive and not self._failing_since
             pause = INTERVAL if sound else min(pause * 1.1, 2) if pause < INTERVAL else INTERVAL_WHEN_OUT
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause * self._jitter.uniform(0.8, 1)):
@@ -120,11 +122,13 @@ class Watcher:
 
     async def check(self) -> None:
         now, since, self._failing_since = time.monotonic(), self._failing_since, None
+        responsive = True
         try:
             if self.state is not State.UP:
                 await self._identify()
             self._set(State.UP, "", await self.engine.survey())
         except Fault as fault:
+            responsive = fault.kind is not Kind.TIMEOUT
             if fault.kind in (Kind.BUSY, Kind.LOCAL):
                 # Neither says whether the server is up.
                 self._set(self.state, "" if self.state is State.UP else fault.summary)
@@ -140,6 +144,9 @@ class Watcher:
                     self._set(State.DOWN, fault.summary)
         except Exception:  # if checking ended here, the lane would never be heard of again
             self._set(State.DOWN, f"its answers are not those of {self.engine.name}; check `url` and `engine`")
+        if responsive != self._responsive:
+            self._responsive = responsive
+            self._on_change(self.report)
         self.checked.set()
 
     def note_failure(self, kind: Kind, summary: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gateway.core import pausing
 from gateway.core.agenda import Agenda
-from gateway.core.commands import Command, Finished, Grant, Outcome, Pause, Paused, Probe, Refuse, Start, Wait
+from gateway.core.commands import Ask, Command, Finished, Grant, Outcome, Pause, Paused, Probe, Refuse, Start, Wait
 from gateway.core.lane import Lane
 from gateway.core.scheduler import Scheduler
 from gateway.core.speed.profile import Profile
@@ -256,6 +256,8 @@ class Replay:
                 self._pause(self._jobs[grant])
             case Probe(grants):
                 self._probe(grants)
+            case Ask(lane):
+                self._commands += self._scheduler.answered(lane, self._now)
 
     def _start(self, grant: Grant, wait: Wait) -> None:
         visit, demand, lane = self._open[grant.demand], grant.demand, grant.lane

@@ -104,18 +104,33 @@ class Attempt:
             patience += expected_decode_seconds(asked, self._held)
         try:
             async with asyncio.timeout(None) as limit:
-                timer = IdleTimer(patience, lambda: None if limit.expired() else limit.reschedule(0))
+
+                def give_up() -> None:
+                    if not limit.expired():
+                        limit.reschedule(0)
+
+                timer = IdleTimer(patience, lambda: None if self._slice_has_come(timer) else give_up())
+                self._held.on_abandoned = give_up
                 try:
                     await self._exchange(asked, headers, timer)
                 finally:
+                    self._held.on_abandoned = None
                     timer.stop()
         except TimeoutError:
             if not self._finished:
                 what = "was silent" if self._held.progress.events else "sent no token"
-                raise Fault(Kind.TIMEOUT, f"{what} for {timer.seconds:g} s") from None
+                summary = "has hung" if self._lane.silence.hung else f"{what} for {timer.seconds:g} s"
+                raise Fault(Kind.TIMEOUT, summary) from None
         except Fault as fault:
             if fault.kind is not Kind.BROKEN or not self._finished:
                 raise
+
+    def _slice_has_come(self, timer: IdleTimer) -> bool:
+        """A prompt that is read in slices may take any time, as long as each slice comes within the timeout."""
+        if self._held.progress.events or self._held.sliced_at <= time.monotonic() - timer.seconds:
+            return False
+        timer.since = self._held.sliced_at
+        return True
 
     @property
     def _finished(self) -> bool:

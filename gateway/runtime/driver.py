@@ -10,6 +10,8 @@ from typing import Any, Self
 from gateway.config.models import Config
 from gateway.core import ranking
 from gateway.core.commands import (
+    Abandon,
+    Ask,
     Command,
     Dropped,
     Failed,
@@ -30,7 +32,7 @@ from gateway.core.lane import Lane
 from gateway.core.route import Route
 from gateway.core.scheduler import Scheduler
 from gateway.core.server import ServerReport
-from gateway.domain import Demand, Hold, Priority, Purpose
+from gateway.domain import Api, Demand, Hold, Priority, Purpose
 from gateway.runtime import synthetic
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.hosts import Hosts
@@ -98,6 +100,10 @@ class Driver:
                     self.spawn(synthetic.probe([self._hold(grant) for grant in grants]))
                 case Pause(grant, cause):
                     self._held[grant].ask_to_pause(cause)
+                case Ask(lane, api):
+                    self.spawn(self._ask_silent_lane(lane, api))
+                case Abandon(grant):
+                    self._held[grant].abandon()
                 case SaveProfile(lane):
                     self._snapshot(lane)
                 case Warn(message):
@@ -109,6 +115,10 @@ class Driver:
         self.ledger.claim(grant.lease, _scopes(grant))
         self._held[grant] = held = HeldLease(self, grant)
         return held
+
+    async def _ask_silent_lane(self, lane: Lane, api: Api) -> None:
+        if await synthetic.ask_until_answered(lane, self.discovery.watcher_of(lane), api):
+            self._carry_out(self.scheduler.answered(lane, self._now()))
 
     def _answer(self, demand: Demand, command: Start | Refuse) -> None:
         self._waiting[demand].set_result(command)

@@ -23,6 +23,8 @@ class HeldLease:
         self.outcome: Outcome = Dropped()
         self.floor = grant.lease.floor  # as admitted; the lease's falls to 0 if it is lost for good
         self.pause_cause: PauseCause | None = None  # while a pause is asked for
+        self.sliced_at = 0.0  # when its last slice ended
+        self.on_abandoned: Callable[[], object] | None = None  # set by a holder that can be interrupted
         self._on_pause: Callable[[], object] | None = None
         self._driver = driver
         self._grant = grant
@@ -72,6 +74,7 @@ class HeldLease:
 
     def sliced(self, done: int, total: int, read: int, seconds: float) -> None:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
+        self.sliced_at = time.monotonic()
         self._driver.sliced(self._grant, done, total, read, seconds)
 
     def cannot_slice(self) -> None:
@@ -102,6 +105,11 @@ class HeldLease:
         self.pause_cause = None
         if not self._released:
             self._driver.cannot_pause(self._grant)
+
+    def abandon(self) -> None:
+        """Its lane has hung. The scheduler repeats this until the lease ends."""
+        if self.on_abandoned:
+            self.on_abandoned()
 
     def resume(self) -> Resume:
         """For the next demand of a request that is being paused now."""

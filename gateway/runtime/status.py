@@ -10,7 +10,6 @@ from gateway.core.lane import Lane
 from gateway.core.loading import room_of
 from gateway.core.reserves import reserve
 from gateway.core.route import Route
-from gateway.core.silence import silent_since
 from gateway.core.waiter import Waiter
 from gateway.domain import OWN_ROUTE, Api, Lease, Priority, Resume
 from gateway.hardware.findings import Finding, Seen, find
@@ -55,7 +54,7 @@ def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:
     profile, sparsity, gpus = lane.profile, lane.limits.sparsity, lane.placement.gpus
     floor = max(_floors(lane, driver.fleet.routes).values(), default=0)
     heard_at = {lease: _heard_at(lease, driver, now) for lease in lane.leases}
-    silent = silent_since(lane, driver.scheduler.book.own, heard_at)
+    silent = lane.silence.since if lane.silence.asked else None
     alone = profile.curve.predict(1, min(TYPICAL_PROMPT, profile.curve.longest))
     prefill = profile.prefill_seconds(TYPICAL_PROMPT) if profile.declared_prefill or any(profile.prefills) else None
     slow = profile.solos and profile.solos[-1].step * floor > 1 and profile.steady_since

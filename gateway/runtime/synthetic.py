@@ -10,8 +10,10 @@ from collections.abc import Callable
 import msgspec
 
 from gateway.core.commands import Dropped, Failed, Finished
-from gateway.domain import NO_USAGE, Api, Kind, Purpose, Usage
+from gateway.core.lane import Lane
+from gateway.domain import GENERATING, NO_USAGE, Api, Kind, Purpose, Usage
 from gateway.engines.faults import Fault, ReadingReply
+from gateway.engines.watcher import Watcher
 from gateway.protocols.completions.reader import ChoiceReader
 from gateway.protocols.stream import Stage
 from gateway.runtime.lease import HeldLease
@@ -23,6 +25,8 @@ TASK = "Write a long story that uses these words, at least a thousand words of i
 TASK_TOKENS = 40  # with the template
 SPEED_PROBE_PATIENCE, ENOUGH_EVENTS = 1.5, 12  # on a slow lane, a speed probe ends after so many seconds and events
 SILENCE = {Purpose.SPEED_PROBE: 20, Purpose.CANARY: 30}  # seconds, on a lane whose model is loaded
+ASK_AGAIN_AFTER, SHORT_WAIT = 1, 4  # seconds, for the repeats of a question to a lane that has hung
+PROXY_GAVE_UP = (502, 504)
 SMALL_REQUESTS: dict[Api, dict[str, object]] = {
     Api.COMPLETIONS: {"prompt": "river", "max_tokens": 16},
     Api.EMBEDDINGS: {"input": "river"},
@@ -62,6 +66,40 @@ async def send(held: HeldLease) -> None:
         held.outcome = Failed(fault.kind, fault.summary)
     finally:
         held.release()
+
+
+async def ask_until_answered(lane: Lane, watcher: Watcher, api: Api) -> bool:
+    """Carries out an `Ask`. False if the answer is no longer wanted.
+
+    The first question keeps its place in the engine's queue. It is repeated too, since a hang may have swallowed it.
+    """
+    silence, heard_at = lane.silence, lane.silence.heard_at
+    watcher.check_soon()
+    first = asyncio.create_task(_answers(lane, watcher, api, lane.timeouts.first_token))
+    try:
+        while lane.silence is silence and silence.heard_at == heard_at and not lane.removed:
+            if first.done():
+                await asyncio.sleep(ASK_AGAIN_AFTER)
+            else:
+                await asyncio.wait([first], timeout=ASK_AGAIN_AFTER)
+            if (first.done() and first.result()) or (silence.hung and await _answers(lane, watcher, api, SHORT_WAIT)):
+                return True
+    finally:
+        first.cancel()
+    return False
+
+
+async def _answers(lane: Lane, watcher: Watcher, api: Api, timeout: float) -> bool:
+    if not lane.loaded:  # a question would load it, so its server's pages must do
+        return lane.server.report.responsive
+    api = api if api in SMALL_REQUESTS else Api.CHAT
+    limit = {"max_tokens": 1} if api in GENERATING else {}
+    fields = SMALL_REQUESTS.get(api) or {"messages": [{"role": "user", "content": WORDS[0]}]}
+    try:
+        await watcher.connection.fetch(f"/v1/{api}", {"model": lane.model, **fields, **limit}, timeout)
+    except Fault as fault:
+        return fault.kind is Kind.LOCAL or (bool(fault.status) and fault.status not in PROXY_GAVE_UP)
+    return True
 
 
 async def _chat(held: HeldLease, timeout: float) -> Usage:

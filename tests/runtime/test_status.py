@@ -8,8 +8,6 @@ from gateway.simulator import Curve, Fault
 
 pytestmark = pytest.mark.virtual_clock
 
-TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}]
-
 
 async def only_lane(gateway):
     return (await gateway.status())["lanes"][0]
@@ -21,17 +19,17 @@ async def test_speed_counts_up_to_now_and_new_arrivals_do_not_hide_silence(engin
     engine.fault = Fault("hang", after=41)
     async with gateway.stream("chat", max_tokens=1000) as running:
         await running.read(41)
+        engine.fault = Fault("hang")
         healthy = await gateway.status()
         assert healthy["lanes"][0]["streams"][0]["speed"] == pytest.approx(20, rel=0.01)
         assert healthy["lanes"][0]["silent_since"] is None
-        await asyncio.sleep(68)
-        engine.fault = Fault("hang")
+        await asyncio.sleep(2)
         late = asyncio.create_task(gateway.chat("chat", stream=True))
-        await asyncio.sleep(1)
+        await asyncio.sleep(67)
         lane = await only_lane(gateway)
         late.cancel()
     assert lane["streams"][0]["speed"] == pytest.approx(40 / 71, rel=0.01)
-    assert (lane["state"], len(lane["streams"])) == ("up", 2)
+    assert (lane["state"], len(lane["streams"])) == ("down", 2)
     assert lane["silent_since"] == pytest.approx(healthy["time"], abs=0.2)
 
 
@@ -44,30 +42,6 @@ async def test_a_long_prefill_is_not_silence_for_itself_or_the_streams_that_it_f
         assert (await reader).whole
     assert [stream["tokens"] > 0 for stream in lane["streams"]] == [True, False]
     assert lane["silent_since"] is None
-
-
-@pytest.mark.parametrize(
-    ("after", "fields", "silent"),
-    [
-        (5, {"stream": True}, [True, True]),
-        (0, {"stream": True}, [False, True]),
-        (5, {"stream": True, "tools": TOOLS}, [False, True]),
-        (5, {"n": 2, "logprobs": True}, [False, False]),
-    ],
-    ids=["mid-stream", "no first token", "an argument may be held back", "unwatched"],
-)
-async def test_how_long_a_lane_may_send_nothing_depends_on_what_is_awaited(engines, front, after, fields, silent):
-    engine = await engines(slots=2)
-    gateway = await front(engine)
-    engine.fault = Fault("hang", after=after)
-    request, seen = asyncio.create_task(gateway.chat("chat", max_tokens=100, **fields)), []
-    for seconds in (30, 60):
-        await asyncio.sleep(seconds)
-        lane = await only_lane(gateway)
-        assert len(lane["streams"]) == 1
-        seen.append(lane["silent_since"] is not None)
-    request.cancel()
-    assert seen == silent
 
 
 async def test_draining_and_resuming_a_lane_that_is_down_keep_its_cause_and_time(engines, front):

@@ -123,6 +123,10 @@ class Profile:
         alone = self.curve.predict(1, 0)
         return tokens * alone.likely / ASSUMED_PREFILL_TOKENS_PER_STEP if alone else None
 
+    def knows_prefill(self, tokens: float) -> bool:
+        """Whether `prefill_seconds` is more than a guess from shorter prompts, which can be ten times too low."""
+        return bool(self.declared_prefill or any(self._prefill_medians[bisect(PROMPT_CLASS_TOKENS, tokens) :]))
+
     def add_step(self, sample: Sample, trusted: bool = False) -> None:
         change = self.curve.add(sample, trusted)
         self.count += 1

@@ -45,6 +45,23 @@ def prompt_tokens_on(*engines):
     return {greedy(engine, NAME, max_tokens=1)[0].usage.prompt_tokens for engine in engines}
 
 
+async def test_a_stopped_llama_cpp_is_left_until_it_answers_again(model, own, ollama, serve):
+    frozen = own(model.on_llama_cpp())
+    gateway = await serve(two_lanes(frozen, ollama))
+    assert greedy(gateway, "chat", max_tokens=1)[1] == "first"
+    process = psutil.Process(frozen.process.pid)
+
+    process.suspend()
+    try:
+        reply = await gateway.chat("chat", max_tokens=1)
+        assert (reply.whole, reply.lane, (await gateway.lanes())["first"]["state"]) == (True, "second", "down")
+        record = (await gateway.get(f"/admin/requests/{reply.headers['x-request-id']}")).json
+        assert record["attempts"][0]["outcome"] == "has hung"
+    finally:
+        process.resume()
+    await gateway.until_state("first", "up")
+
+
 async def test_after_llama_cpp_is_killed_the_next_requests_are_served_by_ollama(model, own, ollama, serve):
     doomed = own(model.on_llama_cpp())
     gateway = await serve(two_lanes(doomed, ollama))

@@ -1,0 +1,89 @@
+"""A lane that stops answering is left, and one that is only busy is not."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import pytest
+
+from gateway.simulator import Curve, Fault, words
+from tests.harness import TOOLS
+
+pytestmark = pytest.mark.virtual_clock
+
+WITHIN = 15  # seconds
+KINDS = pytest.mark.parametrize(
+    "fields",
+    [{"stream": True}, {"stream": True, "tools": TOOLS}, {"tools": TOOLS}],
+    ids=["streamed", "tools", "unseen"],
+)
+
+
+@pytest.fixture
+async def fleet(engines, front):
+    """A lane that has served a request, and its fallback."""
+    engine = await engines(slots=4, curve=Curve({1: 50}, 2000))
+    gateway = await front(engine, fallback=[await engines()])
+    assert (await gateway.chat("chat", "river " * 100)).lane == "a"
+    return gateway, engine
+
+
+@KINDS
+async def test_a_waiting_request_goes_elsewhere(fleet, fields):
+    gateway, engine = fleet
+    engine.fault = Fault("hang")
+    async with asyncio.timeout(WITHIN):
+        reply = await gateway.chat("chat", **fields)
+    assert reply.whole and (reply.text == words(16) or reply.tool_calls)
+
+
+@KINDS
+@pytest.mark.parametrize("gap", [0.5, 3])
+async def test_it_is_left_though_every_client_gives_up_first(fleet, fields, gap):
+    gateway, engine = fleet
+    engine.fault, began = Fault("hang"), time.monotonic()
+    while time.monotonic() < began + WITHIN:
+        with suppress(TimeoutError):
+            await asyncio.gather(asyncio.wait_for(gateway.chat("chat", **fields), gap), asyncio.sleep(gap))
+    assert (await asyncio.wait_for(gateway.chat("chat"), 1)).lane == "b"
+
+
+async def test_it_stays_out_until_it_answers_and_shows_in_outages(fleet):
+    gateway, engine = fleet
+    engine.fault = Fault("hang")
+    await gateway.chat("chat")
+    await asyncio.sleep(300)
+    assert (await gateway.lanes())["a"]["state"] == "down"
+    assert b"has hung" in (await gateway.get("/admin/outages")).body
+    engine.fault = None
+    await gateway.until_state("a", "up")
+    assert (await gateway.chat("chat")).lane == "a"
+
+
+async def test_a_long_prefill_on_a_lanes_only_slot_is_not_cut(engines, front):
+    engine = await engines(slots=1, dialect="ollama", curve=Curve({1: 50}, 2000))
+    gateway = await front(engine, fallback=[await engines()])
+    await gateway.chat("chat", "river " * 100)
+    engine.curve = Curve({1: 50}, 40)  # as deep in a context on a CPU
+    assert (await gateway.chat("chat", "stone " * 4000)).lane == "a"
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+async def test_a_long_reply_that_cannot_be_seen_is_not_cut(engines, front, slots):
+    engine = await engines(slots=slots, curve=Curve({1: 10, 4: 10}))
+    gateway = await front(engine, fallback=[await engines()])
+    reply = await gateway.chat("chat", "[[tokens=1000]]", tools=TOOLS, tool_choice="none")
+    assert reply.text == words(1000)
+    assert (reply.whole, reply.lane, engine.peak <= slots) == (True, "a", True)
+
+
+async def test_a_routes_only_lane_is_waited_for(engines, front):
+    engine = await engines(slots=1)
+    gateway = await front(engine, max_wait=100)
+    engine.fault = Fault("pause")  # as while a direct client has its slot
+    first = asyncio.create_task(gateway.chat("chat"))
+    await asyncio.sleep(30)
+    second = asyncio.create_task(gateway.chat("chat"))
+    await asyncio.sleep(30)
+    engine.fault.release()
+    assert (await first).whole and (await second).whole
