@@ -121,6 +121,8 @@ class Prompt(NamedTuple):
     length: int = 0  # bytes of text
     prefixes: tuple[tuple[int, bytes], ...] = ()  # (bytes covered, keyed hash), shortest first
     longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
+    unsure: int = 0  # tokens that are counted above and may not be there: media, and the last turn's thinking
+    old_thinking: int = 0  # tokens that are not counted above, as most templates leave out earlier turns' thinking
 
 
 class CacheChange(Struct, frozen=True):
@@ -265,7 +267,7 @@ class Lease:
     request: str = ""  # the id of its request
     set_aside: int = POOL_OUTPUT
     context: int | None = None  # as in Demand, if its lane heeds it
-    # For pausing. The defaults are those of a lease that cannot be paused, as a replica of release 0.1 writes them.
+    # For pausing. By default a lease cannot be paused.
     priority: int = Priority.NORMAL
     stoppable: bool = False  # it may be paused before its first token
     pausable: bool = False  # and after it
@@ -350,6 +352,7 @@ class Facts:
     abilities: frozenset[str] = frozenset()  # for clients, in Ollama's words, such as `thinking` and `insert`
     template: str = ""  # the model's own, which holds no client's text
     width: int | None = None  # the length of its embeddings
+    remote: bool = False  # its server passes requests on to another, so it takes none of this one's room for models
 
 
 class Refusal(Exception):

@@ -44,6 +44,6 @@ class Leaving:
                     del self._asked[name]
 
     def as_holds(self) -> list[Hold]:
-        """Asks travel with the holds, where a release that cannot pause ignores them."""
+        """The asks to other replicas, in the form of holds, with which they travel through Redis."""
         elsewhere = ((name, ask) for name, ask in self._asked.items() if ask.elsewhere)
         return [Hold(ask.lane_id, False, BINDS_NOBODY, ask.at, name, ask.cause) for name, ask in elsewhere]

@@ -314,7 +314,8 @@ class Queue:
             self._let_lane_go(waiter)
             codes = {reason.code for reason in waiter.reasons.values()} or {Code.HELD}
             waiter.cause = next(
-                (code for code in (Code.HELD, Code.RESIDENCY, *ranking.OUT) if code in codes), Code.LOADING
+                (code for code in (Code.HELD, Code.RESIDENCY, Code.LOADING, *ranking.OUT) if code in codes),
+                Code.LOADING,
             )
         return decision
 

@@ -89,7 +89,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float, resuming: bool 
         whose = "began the answer" if demand.continues else "makes this route's embeddings"
         message = f"is not known to have the model that {whose}; if it has, give both lanes the same `model`"
         return Reason(Code.UNSUPPORTED, name, message)
-    if demand.continues and not lane.may_continue:
+    if demand.continues and not (lane.may_continue and (demand.resume or demand.route in lane.member_of)):
         return Reason(Code.UNSUPPORTED, name, "cannot take over this conversation")
     if lane.limits.lacks and (missing := lane.limits.lacks & {demand.api, *demand.needs}):
         what = f"/v1/{demand.api}" if demand.api in missing else " or ".join(sorted(missing))
@@ -145,7 +145,7 @@ def needed_context(lane: Lane, demand: Demand) -> int:
     counts_under_lease = engine.name == "ollama" and countable
     if engine.truncates and not counts_under_lease:
         return tokenizer.at_most(demand.prompt)
-    estimate = int(tokenizer.estimate(demand.prompt) * demand.prompt.longest)
+    estimate = int((tokenizer.estimate(demand.prompt) - demand.prompt.unsure) * demand.prompt.longest)
     doubt = WIDE_DOUBT if engine.counts or counts_under_lease else DOUBT
     return estimate if estimate > doubt * (lane.context_for(demand) or 0) else 0
 

@@ -379,7 +379,7 @@ def test_another_replica_is_asked_to_pause_its_stream_and_does():
     assert (person.lane, here.scheduler.book.leaving.as_holds()) == ("a", [])
 
 
-def test_a_lease_of_a_release_that_cannot_pause_is_waited_for():
+def test_another_replicas_lease_that_cannot_be_paused_is_waited_for():
     world = World(only := engine())
     world.hear(leases={"theirs": Lease("1", only.id, world.now)}, holds=[Hold("elsewhere", False, 0, 0)])
     assert world.ask(priority=HIGH).cause is Code.SLOTS

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gateway.config.models import Config
 from gateway.core import pausing
-from gateway.core.commands import Dropped, Failed, Finished, Pause, Paused, Probe, Refuse, Start
+from gateway.core.commands import Ask, Dropped, Failed, Finished, Pause, Paused, Probe, Refuse, Start
 from gateway.core.leases import Replicas
 from gateway.core.prompts import measure
 from gateway.core.scheduler import Scheduler
@@ -249,3 +249,5 @@ class World:
                     next(each for each in self.running if each.grant is grant).asked_to_pause = cause
                 case Probe(grants):
                     self.probes += grants
+                case Ask(lane):
+                    self._note(self.scheduler.answered(lane, self.now))
