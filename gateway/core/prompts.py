@@ -15,6 +15,7 @@ PREFIX_GROWTH = 1.3
 SHARED_PROMPTS = 64
 COUNTS_KEPT = 64  # prompts, for each lane
 PLAUSIBLE = 1.5  # a count further from the guess than this factor may be of something else, and is not built on
+MOST_OLD_THINKING = 0.05  # of a prompt whose count teaches the rates, since its template may have kept that thinking
 CACHE_MEMORY = 8  # requests over which a hit rate or a loss is averaged
 LEAST_HIT_RATE = 0.5
 
@@ -25,23 +26,36 @@ _KINDS = bytes(
 
 
 def measure(texts: Sequence[str], messages: int, media: int, secret: bytes, batch: bool = False) -> Prompt:
-    """`texts` are in template order. With `batch`, each is a prompt of its own.
+    """`texts` are in template order. With `batch`, each is a prompt of its own."""
+    pieces = [text.encode(errors="replace") for text in texts]
+    data = b"".join(pieces)
+    words, symbols, foreign = _cautious_count(data)
+    if batch:
+        longest = max(map(len, pieces), default=0) / len(data) if data else 1
+        return Prompt(words, symbols, foreign, 2 * len(pieces), len(data), (), longest)
+    allowance = MEDIA_TOKENS * media
+    fixed = TEMPLATE_TOKENS + MESSAGE_TOKENS * messages + allowance
+    return Prompt(words, symbols, foreign, fixed, len(data), _prefixes(data, pieces, secret), unsure=allowance)
+
+
+def with_thinking(prompt: Prompt, recent: Sequence[str], old: Sequence[str]) -> Prompt:
+    """Notes what a template may or may not render. `recent` was measured with the prompt, and `old` was not."""
+    recent_bytes, old_bytes = ("".join(texts).encode(errors="replace") for texts in (recent, old))
+    old_tokens = math.ceil(sum(_cautious_count(old_bytes)))
+    return prompt._replace(unsure=prompt.unsure + len(recent_bytes), old_thinking=old_tokens)  # a token a byte at most
+
+
+def _cautious_count(data: bytes) -> tuple[float, int, int]:
+    """Tokens for words, symbols and foreign bytes.
 
     The weights are a little above what small vocabularies need, where a digit or a foreign byte is a whole token.
     """
-    pieces = [text.encode(errors="replace") for text in texts]
-    data = b"".join(pieces)
     kinds = data.translate(_KINDS)
     letters, spaces, foreign = kinds.count(b"a"), kinds.count(b" "), kinds.count(b"f")
     symbols = len(data) - letters - spaces - foreign
     spaces -= round(1.7 * kinds.count(b"  "))  # indentation merges
     unbroken = max(letters - 5.5 * (spaces + symbols), 0)  # long words split into short pieces
-    words = 0.8 * spaces + 0.16 * letters + 0.5 * unbroken
-    if batch:
-        longest = max(map(len, pieces), default=0) / len(data) if data else 1
-        return Prompt(words, symbols, foreign, 2 * len(pieces), len(data), (), longest)
-    fixed = TEMPLATE_TOKENS + MESSAGE_TOKENS * messages + MEDIA_TOKENS * media
-    return Prompt(words, symbols, foreign, fixed, len(data), _prefixes(data, pieces, secret))
+    return 0.8 * spaces + 0.16 * letters + 0.5 * unbroken, symbols, foreign
 
 
 def _prefixes(data: bytes, pieces: list[bytes], secret: bytes) -> tuple[tuple[int, bytes], ...]:
@@ -95,7 +109,7 @@ class Tokenizer:
         words, symbols, foreign = (rate * 1.1 for rate in self.rates)
         foreign = max(foreign * 1.15, 0.3) if self.seen[2] >= 2 else 1
         tokens = prompt.words * max(words, 1) + prompt.symbols * max(symbols, 1) + prompt.foreign * foreign
-        return math.ceil((tokens + prompt.fixed) * prompt.longest)
+        return math.ceil((tokens + prompt.fixed + prompt.old_thinking) * prompt.longest)
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
         guess, self._last = self._guess(prompt), None
@@ -106,6 +120,8 @@ class Tokenizer:
         parts = [prompt[kind] * self.rates[kind] for kind in (0, 1, 2)]  # type: ignore[operator]
         total = sum(parts)
         if total < max(64, 2 * prompt.fixed) or tokens <= prompt.fixed:  # else the template would be what is learned
+            return
+        if prompt.old_thinking > total * MOST_OLD_THINKING:
             return
         error = min(max(math.log((tokens - prompt.fixed) / total), -1), 1)
         shares = [part / total for part in parts]

@@ -15,6 +15,7 @@ MEDIA = {
     "input_audio": Feature.AUDIO, "audio_url": Feature.AUDIO,
 }  # fmt: skip
 OTHER_MEDIA = ("base64", "video_url", "input_video", "image_embeds", "audio_embeds")
+THINKING = ("thinking", "reasoning")  # the types of Messages' blocks and Responses' items
 NOT_TEXT = frozenset({"type", "id", "role", "status", "cache_control", "signature", "encrypted_content", "file_data"})
 
 
@@ -23,14 +24,24 @@ class Message(Struct, gc=False):
     content: str | list[Any] | dict[str, Any] | None = None
     tool_calls: Raw = Raw()
     reasoning: Any = None
+    reasoning_content: Raw = Raw()
 
 
 Conversation = Annotated[list[Message], Meta(min_length=1)]
 
 
+def has_tool_result(content: Any) -> bool:
+    """Whether a message's content has such a block. On Messages it comes as the user's, but starts no turn."""
+    blocks = content if isinstance(content, list) else ()
+    return any(isinstance(block, dict) and block.get("type") == "tool_result" for block in blocks)
+
+
 @dataclass(slots=True)
 class Text:
-    """What a prompt is made of, in template order."""
+    """What a prompt is made of, in template order.
+
+    Most templates keep the thinking that follows the user's last message, and leave out any before it.
+    """
 
     pieces: list[str] = field(default_factory=list)
     messages: int = 0
@@ -39,6 +50,13 @@ class Text:
     needs: set[Feature] = field(default_factory=set)
     tokens: list[int] = field(default_factory=list)  # the lengths of inputs that came as token ids
     batch: bool = False  # each piece is a prompt of its own
+    thinking_at: list[int] = field(default_factory=list)  # which of the pieces are thinking, in order
+    old_thinking: list[str] = field(default_factory=list)  # it is not among the pieces
+    unread_bytes: int = 0  # of `reasoning_content`, which only an engine's own count takes in
+
+    @property
+    def thinking(self) -> list[str]:
+        return [self.pieces[index] for index in self.thinking_at]
 
     def add_tools(self, tools: list[Raw] | None) -> None:
         if tools:
@@ -46,13 +64,30 @@ class Text:
             self.pieces.append(b"".join(tools).decode(errors="replace"))
 
     def add_messages(self, messages: list[Message]) -> None:
-        """`reasoning_content` is left out: Ollama never reads it, and other engines refuse what is too long."""
+        """`reasoning_content` is no piece: Ollama never reads it, and other engines count or refuse a long prompt."""
         self.messages += len(messages)
         for message in messages:
-            self.add(message.reasoning)
+            if self.thinking_at and message.role == "user" and not has_tool_result(message.content):
+                self.end_turn()
+            if message.reasoning:
+                self._add_thinking(message.reasoning)
+            elif message.reasoning_content:
+                self.unread_bytes += len(message.reasoning_content)
             self.add(message.content)
             if len(message.tool_calls) > len("null"):
                 self.pieces.append(bytes(message.tool_calls).decode(errors="replace"))
+
+    def end_turn(self) -> None:
+        """Makes the thinking so far old."""
+        self.old_thinking += (self.pieces.pop(index) for index in reversed(self.thinking_at))
+        self.thinking_at.clear()
+
+    def _add_thinking(self, content: Any) -> None:
+        inner = Text()
+        inner.add(content)
+        self.thinking_at += range(len(self.pieces), len(self.pieces) + len(inner.pieces))
+        self.pieces += inner.pieces
+        self.has_links = self.has_links or inner.has_links
 
     def add(self, content: Any) -> None:
         """Every string in it counts, whatever the API calls the part, except media and bookkeeping."""
@@ -75,10 +110,14 @@ class Text:
             self.media += 1
             if kind in MEDIA:
                 self.needs.add(MEDIA[kind])
+        elif kind in THINKING:
+            self._add_thinking([value for name, value in part.items() if name not in NOT_TEXT])
         elif urls:
             self.media += sum(bool(part[name]) for name in urls)
             self.add([value for name, value in part.items() if name not in NOT_TEXT and name not in urls])
-        else:
+        elif kind != "redacted_thinking":  # no engine can read it
+            if self.thinking_at and part.get("role") == "user" and not has_tool_result(part.get("content")):
+                self.end_turn()
             self.add([value for name, value in part.items() if name not in NOT_TEXT])
 
     def add_inputs(self, inputs: Inputs) -> None:

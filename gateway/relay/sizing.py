@@ -13,12 +13,14 @@ from gateway.protocols.request import Request
 from gateway.runtime.discovery import Discovery
 
 NEAR = 0.8  # of a context
+BYTES_PER_TOKEN = 3  # of thinking that has not been read
 HOPELESS = 8  # a prompt estimated at this many contexts is not worth an exact count
 
 
 def worth_counting(request: Request, demand: Demand, route: Route) -> bool:
     """A quick test, which nearly every request fails: no token is shorter than a byte."""
-    most = demand.prompt.length + demand.prompt.fixed + (demand.max_tokens or 0)
+    prompt = demand.prompt
+    most = prompt.length + prompt.fixed + prompt.old_thinking + request.text.unread_bytes + (demand.max_tokens or 0)
     return most >= route.least_context and not (demand.counted or request.text.media or request.text.batch)
 
 
@@ -26,7 +28,9 @@ async def count_prompt(request: Request, demand: Demand, route: Route, discovery
     """The prompt's tokens on each lane whose limit it is near. Lanes of one model and build are asked once."""
     alike: defaultdict[object, list[Lane]] = defaultdict(list)
     for lane in route.all_lanes:
-        if lane.state is State.UP and _is_near_limit(demand, lane, engine := discovery.watcher_of(lane).engine):
+        if lane.state is State.UP and _is_near_limit(
+            request, demand, lane, engine := discovery.watcher_of(lane).engine
+        ):
             alike[engine.name, lane.model, lane.facts and lane.facts.build].append(lane)
     counted: dict[str, int] = {}
 
@@ -40,9 +44,11 @@ async def count_prompt(request: Request, demand: Demand, route: Route, discovery
     return counted
 
 
-def _is_near_limit(demand: Demand, lane: Lane, engine: Engine) -> bool:
+def _is_near_limit(request: Request, demand: Demand, lane: Lane, engine: Engine) -> bool:
     if not (lane.context and lane.loaded and engine.counts):
         return False
-    prompt = lane.profile.tokenizer.at_most(demand.prompt)
+    at_most = lane.profile.tokenizer.at_most(demand.prompt)
+    without_thinking = at_most - demand.prompt.unsure - demand.prompt.old_thinking
+    with_thinking = at_most + request.text.unread_bytes / BYTES_PER_TOKEN
     output = (demand.max_tokens or 0) if engine.limit_must_fit else 0
-    return prompt + output >= NEAR * lane.context and prompt < HOPELESS * lane.context
+    return with_thinking + output >= NEAR * lane.context and without_thinking < HOPELESS * lane.context

@@ -9,12 +9,12 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from gateway.core.lane import Lane
-from gateway.core.prompts import TEMPLATE_TOKENS, Tokenizer
+from gateway.core.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, Tokenizer
 from gateway.core.route import Route
 from gateway.domain import Api, Prompt, Refusal, State
 from gateway.protocols.fields import field
 from gateway.protocols.request import Request
-from gateway.protocols.text import Text
+from gateway.protocols.text import Text, has_tool_result
 from gateway.relay.demand import prompt_of
 from gateway.relay.offload import off_loop_if_large
 
@@ -86,7 +86,9 @@ def _window_of(route: Route, request: Request) -> Window | None:
 
 
 def _fits(request: Request, window: Window) -> bool:
-    return window.holds(window.tokenizer.estimate(prompt_of(request.text)), request.max_tokens)
+    """Media may be far smaller than its allowance, so it alone drops no turn unless a lane refuses the prompt."""
+    tokens = window.tokenizer.estimate(prompt_of(request.text)) - MEDIA_TOKENS * request.text.media
+    return window.holds(tokens, request.max_tokens)
 
 
 def trim(request: Request, window: Window | None, least: int) -> Trimmed | None:
@@ -143,7 +145,8 @@ def _earlier_turns(messages: list[Message]) -> list[Turn]:
     for end in _turn_starts(messages):
         if own := [message for message in messages[start:end] if message.get("role") not in KEPT_ROLES]:
             text = Text(messages=len(own))
-            text.add([message | {"reasoning_content": None} for message in own])  # as in `Text.add_messages`
+            text.add([message | {"reasoning": None, "reasoning_content": None} for message in own])
+            text.end_turn()
             prompt = prompt_of(text)
             turns.append(Turn(end, len(own), prompt._replace(fixed=prompt.fixed - TEMPLATE_TOKENS)))
         start = end
@@ -167,5 +170,4 @@ def _is_tool_result(message: Message) -> bool:
     """In chat it has a role of its own, in Responses a type, and in Messages it is a block of the user's."""
     if message.get("role") in ("tool", "function") or str(message.get("type")).endswith("_call_output"):
         return True
-    blocks = content if isinstance(content := message.get("content"), list) else []
-    return any(isinstance(block, dict) and block.get("type") == "tool_result" for block in blocks)
+    return has_tool_result(message.get("content"))
