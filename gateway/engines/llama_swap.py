@@ -113,7 +113,7 @@ class LlamaSwap(Engine):
         if model in self._settings:
             facts = with_props(facts, self._settings[model].props)
         aliases = tuple(name for name in _aliases_of(card) if self._pins.get(name) == self._pins.get(card["id"]))
-        return replace(facts, aliases=aliases, runner=model)
+        return replace(facts, aliases=aliases, runner=model, remote=_type_of(serving) == "peer")
 
 
 def _all_ready(running: Running | None) -> bool:

@@ -34,7 +34,7 @@ async def survey(engines):
 
 async def test_a_peer_needs_no_load_nor_does_a_name_that_is_pinned_to_one(survey):
     engine, models = await survey([], {"coder": "far/c"})
-    assert [name for name, facts in models.items() if facts.loaded] == ["far/c", "coder"]
+    assert [name for name, facts in models.items() if facts.loaded and facts.remote] == ["far/c", "coder"]
     assert not asked(engine, "/props")
 
 
