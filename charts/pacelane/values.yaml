@@ -97,7 +97,7 @@ extraObjects: []
 
 # Keeps each pod's state folder, with its history and profiles, on a volume of its own. The pods are then a StatefulSet.
 persistence:
-  enabled: false
+  enabled: auto     # auto: for a new release, if there is a storage class. An installed release stays as it is
   size: 3Gi         # more than limits.history_bytes
   storageClass: ""  # default: the cluster's
 
@@ -151,13 +151,14 @@ redis:
     tolerations: []
     affinity: {}
 
-# ---- Traffic from outside. /metrics needs no key, so only /v1 is routed. Add /ui and /admin for the dashboard.
+# ---- Traffic from outside. Add /ui and /admin for the dashboard. With /api, the bare / that Ollama's clients ask for is
+# routed too. /metrics needs no key, so it is left out.
 
 ingress:
   enabled: false
   className: ""
   hosts: []
-  paths: [/v1]
+  paths: [/v1, /api, /health]
   tls: []
   # The longest silence, which for a reply that is not streamed is the whole request.
   timeoutSeconds: 3600
@@ -168,7 +169,7 @@ httpRoute:
   enabled: false
   parentRefs: []
   hostnames: []
-  paths: [/v1]
+  paths: [/v1, /api, /health]
   # The longest request, from its arrival to its last token. 0: no limit.
   timeoutSeconds: 3600
   annotations: {}
@@ -186,6 +187,9 @@ networkPolicy:
 serviceMonitor:
   enabled: false
   interval: 15s
+  # A Secret of your own that holds an admin key, without which /metrics has no series by key.
+  # Default: an admin key that `config` reads from the chart's Secret or from existingSecret.
+  keySecret: {name: "", key: key}
   labels: {}
 
 # files/alerts.yaml, narrowed to this release.

@@ -162,8 +162,11 @@ def test_proxies_wait_longer_than_the_queue_and_expose_only_the_api(helm):
     assert int(annotations[f"{NGINX}/proxy-body-size"]) == Limits().max_body_bytes
     assert annotations[f"{NGINX}/proxy-buffering"] == "off"
     assert int(rule["timeouts"]["request"].removesuffix("s")) > longest
-    assert [path["path"] for path in ingress["spec"]["rules"][0]["http"]["paths"]] == ["/v1"]
-    assert [match["path"]["value"] for match in rule["matches"]] == ["/v1"]
+    exposed = [("/v1", "Prefix"), ("/api", "Prefix"), ("/health", "Prefix"), ("/", "Exact")]
+    assert [(path["path"], path["pathType"]) for path in ingress["spec"]["rules"][0]["http"]["paths"]] == exposed
+    assert [
+        (match["path"]["value"], match["path"]["type"].removeprefix("Path")) for match in rule["matches"]
+    ] == exposed
     assert rule["backendRefs"] == [{"name": "pacelane", "port": objects.one("Service")["spec"]["ports"][0]["port"]}]
 
 
@@ -197,6 +200,42 @@ def test_monitoring_objects_carry_the_shipped_files(helm):
     for group in objects.one("PrometheusRule")["spec"]["groups"]:
         for rule in group["rules"]:
             assert rule["expr"].count("{") == rule["expr"].count('{job="pacelane", namespace="llm"') > 0
+
+
+def test_the_root_is_exposed_only_with_ollamas_api(helm):
+    ingress = helm.render(LEAST | {"ingress": INGRESS | {"paths": ["/v1"]}}).one("Ingress")
+    assert [path["path"] for path in ingress["spec"]["rules"][0]["http"]["paths"]] == ["/v1"]
+
+
+OWN_KEYS = {
+    "app": {"key": "${APP}"},
+    "guest": {"key": "${GUEST}", "admin": True, "expires": "2099-01-01"},
+    "ops": {"key": "${OPS}", "admin": True},
+}
+WITH_OWN_KEYS = {"config": {"lanes": LANES, "keys": OWN_KEYS}}
+HASHED = {"config": {"lanes": LANES, "keys": {"ops": {"key": "sha256:" + "ab" * 32, "admin": True}}}}
+
+
+@pytest.mark.parametrize(
+    ("values", "given", "entry"),
+    [
+        (LEAST, {}, ("pacelane-env", "PACELANE_API_KEY")),
+        ({"config": {"lanes": LANES}, "existingSecret": "mine"}, {}, ("mine", "PACELANE_API_KEY")),
+        (WITH_OWN_KEYS | {"secretEnv": {"APP": "a", "GUEST": "g", "OPS": "o"}}, {}, ("pacelane-env", "OPS")),
+        (WITH_OWN_KEYS | {"existingSecret": "mine"}, {}, ("mine", "OPS")),
+        (WITH_OWN_KEYS | {"existingSecret": "mine", "extraEnv": [{"name": "OPS", "value": "o"}]}, {}, None),
+        ({"existingConfigMap": "routes", "apiKey": "k"}, {}, ("pacelane-env", "PACELANE_API_KEY")),
+        ({"existingConfigMap": "routes", "existingSecret": "mine"}, {}, None),
+        ({"config": {"lanes": LANES}, "allowAnonymous": True}, {}, None),
+        (HASHED, {}, None),
+        (HASHED, {"keySecret": {"name": "scrape"}}, ("scrape", "key")),
+    ],
+)
+def test_prometheus_is_given_an_admin_key_wherever_one_is_known(helm, values, given, entry):
+    objects = helm.render(values | {"serviceMonitor": {"enabled": True} | given})
+    [endpoint] = objects.one("ServiceMonitor")["spec"]["endpoints"]
+    expected = entry and {"type": "Bearer", "credentials": {"name": entry[0], "key": entry[1]}}
+    assert endpoint.get("authorization") == expected
 
 
 def test_the_manual_names_every_value():

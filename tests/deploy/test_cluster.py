@@ -152,7 +152,7 @@ def test_a_stateful_set_with_extras_is_installed_upgraded_and_turned_into_a_depl
     before, after = installed.one("StatefulSet"), cluster.objects(namespace).one("StatefulSet")
     assert (after["metadata"]["uid"], after["spec"]["replicas"]) == (before["metadata"]["uid"], 3)
 
-    cluster.helm("upgrade", "pacelane", CHART, namespace, values=LEAST)
+    cluster.helm("upgrade", "pacelane", CHART, namespace, values=LEAST | {"persistence": {"enabled": False}})
     plain = cluster.objects(namespace)
     assert not plain.of("StatefulSet") and "pacelane" in plain.of("Deployment")
     assert "engine-a" not in plain.of("Service")
@@ -176,3 +176,21 @@ def test_pods_are_restricted_unless_the_values_say_otherwise(cluster, name, chan
     result = cluster.kubectl("create", namespace, *check, input=manifest, check=not violation)
     assert bool(result.returncode) == bool(violation)
     assert (violation or "") in result.stderr
+
+
+def test_a_new_release_gets_volumes_if_it_can_and_an_installed_one_stays_as_it_is(cluster):
+    def kinds_after_upgrade(namespace):
+        cluster.helm("upgrade", "--install", "pacelane", CHART, namespace, values=LEAST)
+        objects = cluster.objects(namespace)
+        return [kind for kind in ("Deployment", "StatefulSet") if "pacelane" in objects.of(kind)]
+
+    old, new = cluster.namespace("before-storage"), cluster.namespace("with-storage")
+    assert kinds_after_upgrade(old) == ["Deployment"]
+    metadata = {"name": "disks", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
+    disks = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, "provisioner": "none"}
+    cluster.kubectl("create", "--filename", "-", input=json.dumps(disks))
+    try:
+        assert (kinds_after_upgrade(old), kinds_after_upgrade(new)) == (["Deployment"], ["StatefulSet"])
+    finally:
+        cluster.kubectl("delete", "storageclass", "disks")
+    assert kinds_after_upgrade(new) == ["StatefulSet"]

@@ -61,9 +61,42 @@ securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
 {{- end }}
 {{- end -}}
 
+{{/* (PATHS), as a list of {path, exact}. Ollama's command line asks for / before anything under /api. */}}
+{{- define "pacelane.exposedPaths" -}}
+{{- range . }}
+- {path: {{ quote . }}, exact: false}
+{{- end }}
+{{- if and (has "/api" .) (not (has "/" .)) }}
+- {path: /, exact: true}
+{{- end }}
+{{- end -}}
+
+{{/*
+"true" if each pod gets a volume. With `auto`, an installed release stays as it is, since a change of kind would replace
+all its pods at once. A new one gets volumes if a storage class can provide them. `helm template` sees no cluster.
+*/}}
+{{- define "pacelane.persists" -}}
+{{- $persistence := .Values.persistence | default dict -}}
+{{- $name := include "pacelane.fullname" . -}}
+{{- if ne (toString $persistence.enabled) "auto" -}}
+  {{- if $persistence.enabled }}true{{ end -}}
+{{- else if lookup "apps/v1" "StatefulSet" .Release.Namespace $name -}}
+  true
+{{- else if and .Release.IsInstall (not (lookup "apps/v1" "Deployment" .Release.Namespace $name)) -}}
+  {{- if or $persistence.storageClass (include "pacelane.hasDefaultStorageClass" .) }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Text, or nothing. */}}
+{{- define "pacelane.hasDefaultStorageClass" -}}
+{{- range (lookup "storage.k8s.io/v1" "StorageClass" "" "").items -}}
+{{- if eq (dig "metadata" "annotations" "storageclass.kubernetes.io/is-default-class" "" .) "true" }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+
 {{/* A history has one writer, so each pod needs a volume of its own, which only a StatefulSet gives. */}}
 {{- define "pacelane.workloadKind" -}}
-{{- (.Values.persistence).enabled | default false | ternary "StatefulSet" "Deployment" -}}
+{{- include "pacelane.persists" . | empty | ternary "Deployment" "StatefulSet" -}}
 {{- end -}}
 
 {{- define "pacelane.mostReplicas" -}}

@@ -42,3 +42,31 @@
 {{- define "pacelane.checksumOf" -}}
 checksum/secret: {{ get (include "pacelane.secrets" (first .) | fromJson) (last .) | sha256sum | quote }}
 {{- end -}}
+
+{{/*
+The Secret's entry that holds an admin key for Prometheus, as YAML, or nothing. It is never a guess, since the
+Prometheus Operator drops a ServiceMonitor whose entry does not exist.
+*/}}
+{{- define "pacelane.scrapeKey" -}}
+{{- $keys := (include "pacelane.routes" . | fromYaml).keys -}}
+{{- $variables := .Values.existingConfigMap | empty | ternary list (list "PACELANE_API_KEY") -}}
+{{- range kindIs "map" $keys | ternary $keys dict -}}
+  {{- if and (kindIs "map" .) (eq (toString .admin) "true") (not .expires) (regexMatch `^\$\{\w+\}$` (toString .key)) -}}
+    {{- $variables = append $variables (trimAll "${}" .key) -}}
+  {{- end -}}
+{{- end -}}
+{{- range .Values.extraEnv }}{{ $variables = without $variables .name }}{{ end -}}
+{{- $found := list -}}
+{{- with .Values.serviceMonitor.keySecret }}{{ if .name }}{{ $found = list . }}{{ end }}{{ end -}}
+{{- $own := include "pacelane.secrets" . | fromJson -}}
+{{- range $variables -}}
+  {{- if hasKey $own . -}}
+    {{- if not (hasPrefix "sha256:" (get $own .)) -}}
+      {{- $found = append $found (dict "name" (include "pacelane.nameOf" (list $ "env")) "key" .) -}}
+    {{- end -}}
+  {{- else if and $.Values.existingSecret (not $.Values.extraEnvFrom) (not $.Values.existingConfigMap) -}}
+    {{- $found = append $found (dict "name" $.Values.existingSecret "key" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- with $found }}{{ first . | toYaml }}{{ end -}}
+{{- end -}}

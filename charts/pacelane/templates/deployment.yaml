@@ -29,6 +29,7 @@
 {{- $secrets := include "pacelane.secrets" . | fromJson -}}
 {{- /* `helm upgrade --reuse-values` from a chart that had no such value leaves it out. */ -}}
 {{- $persistence := .Values.persistence | default dict -}}
+{{- $persists := include "pacelane.persists" . -}}
 apiVersion: apps/v1
 kind: {{ include "pacelane.workloadKind" . }}
 metadata: {{- include "pacelane.metadata" (list . "gateway" $name) | nindent 2 }}
@@ -36,7 +37,7 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicaCount }}
   {{- end }}
-  {{- if $persistence.enabled }}
+  {{- if $persists }}
   serviceName: {{ $name }}
   podManagementPolicy: Parallel
   updateStrategy: {type: RollingUpdate}
@@ -126,7 +127,7 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ .Values.existingConfigMap | default $name | quote }}}
-        {{- if not $persistence.enabled }}
+        {{- if not $persists }}
         - name: state
           emptyDir: {}
         {{- end }}

@@ -15,8 +15,8 @@ spec:
   {{- end }}
   rules:
     - matches:
-        {{- range .paths }}
-        - path: {type: PathPrefix, value: {{ quote . }}}
+        {{- range include "pacelane.exposedPaths" .paths | fromYamlArray }}
+        - path: {type: {{ .exact | ternary "Exact" "PathPrefix" }}, value: {{ quote .path }}}
         {{- end }}
       timeouts: {request: {{ int .timeoutSeconds }}s}
       backendRefs:

@@ -26,9 +26,9 @@ spec:
     - host: {{ quote . }}
       http:
         paths:
-          {{- range $ingress.paths }}
-          - path: {{ quote . }}
-            pathType: Prefix
+          {{- range include "pacelane.exposedPaths" $ingress.paths | fromYamlArray }}
+          - path: {{ quote .path }}
+            pathType: {{ .exact | ternary "Exact" "Prefix" }}
             backend:
               service: {name: {{ $name }}, port: {name: http}}
           {{- end }}

@@ -8,7 +8,14 @@ spec:
   selector:
     matchLabels: {{- include "pacelane.selector" (list . "gateway") | nindent 6 }}
   endpoints:
-    - {port: http, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: http
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- with include "pacelane.scrapeKey" . }}
+      authorization:
+        type: Bearer
+        credentials: {{- . | nindent 10 }}
+      {{- end }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 {{- /* A ServiceMonitor's job is named after the Service. */}}
