@@ -15,11 +15,15 @@ from click.core import ParameterSource
 from gateway.cli.admin import Admin, Denied, Unreachable, admin_options
 from gateway.cli.terminal import printable
 from gateway.telemetry.history.database import FILE_NAME, Database
+from gateway.telemetry.history.gaps import Gaps
 from gateway.telemetry.history.query import parse_time
 
 Json = dict[str, Any]
-Reading = Callable[[Database], Json]
+Reading = Callable[[Database, Gaps], Json]
 
+INCOMPLETE = (
+    "This may be incomplete: part of the history could not be written or was lost, or not all replicas could be asked."
+)
 KEY_HINT = "--key is the admin secret. To filter by a key's name, give --key-name."
 
 
@@ -30,6 +34,12 @@ class Source:
 
     def ask(self, path: str, query: Json, read: Reading) -> Json:
         """The gateway's answer at `path`, or else what `read` makes of the file, which must have the same shape."""
+        answer = self._answer(path, query, read)
+        if answer.get("incomplete"):
+            note(INCOMPLETE)
+        return answer
+
+    def _answer(self, path: str, query: Json, read: Reading) -> Json:
         if self._state_dir and _typed("state_dir"):
             return _read(self._state_dir, read)
         given = {name: value for name, value in query.items() if value is not None}
@@ -51,8 +61,6 @@ class Source:
             raise Denied(f"{error.message} {KEY_HINT}" if _typed("key") else error.message) from None
         if _typed("key") and not self._needs_key():  # so a name given as --key would pass unnoticed
             note(f"This gateway needs no key. {KEY_HINT}")
-        if answer.get("incomplete"):
-            note("Not all replicas could be asked, so this may be incomplete.")
         return answer
 
     def _needs_key(self) -> bool:
@@ -68,7 +76,7 @@ def _read(folder: Path, read: Reading) -> Json:
     try:
         path.stat()  # SQLite would not say why it cannot open it
         with closing(Database.read_only(folder)) as database:
-            return read(database)
+            return read(database, Gaps(folder))
     except FileNotFoundError:
         message = f"There is no history in {folder}. Give the gateway's --state-dir, or its --url."
     except OSError as error:

@@ -13,6 +13,7 @@ import msgspec
 from gateway.cli.history import Json, Source, checked_name, epoch, history_options, note
 from gateway.cli.terminal import print_columns, printable
 from gateway.telemetry.history.database import Database
+from gateway.telemetry.history.gaps import Gaps, caveat
 from gateway.telemetry.history.query import MOST_RECORDS, USUAL_LIMIT, Filter
 from gateway.telemetry.record import Attempt, Record
 
@@ -48,20 +49,23 @@ def command(source: Source, request_id: str | None, key_name: str | None, as_jso
 
 
 def _find(source: Source, request_id: str) -> Json:
-    def read(database: Database) -> Json:
+    def read(database: Database, gaps: Gaps) -> Json:
         if (line := database.find(request_id)) is None:
-            raise click.ClickException(f"The history has no request with the id {printable(request_id)}.")
+            doubt = " Some of its records are missing." if gaps.in_records(None, None) else ""
+            raise click.ClickException(f"The history has no request with the id {printable(request_id)}.{doubt}")
         return msgspec.json.decode(line, type=Json)
 
     return source.ask(f"/admin/requests/{quote(request_id, safe='')}", {}, read)
 
 
 def _search(source: Source, query: Json) -> Json:
-    def read(database: Database) -> Json:
+    def read(database: Database, gaps: Gaps) -> Json:
         limit = query["limit"]
         times: Json = {"since": epoch(query.get("since")), "until": epoch(query.get("until"))}
-        lines = database.search(Filter(**query | times | {"limit": limit + 1}))  # one over, to tell if there are more
-        return {"requests": [msgspec.json.decode(line) for line in lines[:limit]], "more": len(lines) > limit}
+        wanted = Filter(**query | times | {"limit": limit + 1})  # one over, to tell if there are more
+        lines = database.search(wanted)
+        page = {"requests": [msgspec.json.decode(line) for line in lines[:limit]], "more": len(lines) > limit}
+        return page | caveat(not gaps.in_search(wanted, lines))
 
     return source.ask("/admin/requests", query, read)
 

@@ -8,6 +8,7 @@ from gateway.cli import spreadsheet
 from gateway.cli.history import Json, Source, epoch, history_options, note
 from gateway.cli.terminal import print_columns
 from gateway.telemetry.history.database import Database
+from gateway.telemetry.history.gaps import Gaps, caveat
 from gateway.telemetry.history.query import Grouping
 from gateway.telemetry.history.usage import TOTALS
 
@@ -33,26 +34,31 @@ def command(
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
 
-    def read(database: Database) -> Json:
+    def read(database: Database, gaps: Gaps) -> Json:
         first, last = epoch(since), epoch(until)
-        return {"by": by, "since": first, "until": last, "usage": database.usage(by, first, last, key_name)}
+        rows = database.usage(by, first, last, key_name)
+        return {"by": by, "since": first, "until": last, "usage": rows} | caveat(not gaps.in_usage(first, last))
 
     answer = source.ask("/admin/usage", {"by": by, "since": since, "until": until, "key": key_name}, read)
     if as_json:
         click.echo(json.dumps(answer, indent=2))
     elif as_csv:
-        click.echo(_csv(by, answer["usage"]), nl=False)
+        click.echo(_csv(by, answer["usage"], bool(answer.get("incomplete"))), nl=False)
     elif answer["usage"]:
         _print_table(by, answer["usage"])
     else:
         note("No request matches.")
 
 
-def _csv(by: str, rows: list[Json]) -> bytes:
+def _csv(by: str, rows: list[Json], incomplete: bool) -> bytes:
+    """An incomplete answer has one more column, since the file travels without the note."""
+
     def label(row: Json) -> str:
         return spreadsheet.as_text(row[by] or "") if by in NAMES else str(row[by])
 
-    return spreadsheet.encode((by, *TOTALS), ([label(row), *(round(row[name], 3) for name in TOTALS)] for row in rows))
+    mark = {"incomplete": "yes"} if incomplete else {}
+    lines = ([label(row), *(round(row[name], 3) for name in TOTALS), *mark.values()] for row in rows)
+    return spreadsheet.encode((by, *TOTALS, *mark), lines)
 
 
 def _print_table(by: str, rows: list[Json]) -> None:

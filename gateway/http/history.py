@@ -14,6 +14,7 @@ from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, admin_key, gateway_of
 from gateway.runtime.ledger.local import Kept
+from gateway.telemetry.history.gaps import caveat
 from gateway.telemetry.history.query import MOST_RECORDS, USUAL_LIMIT, Filter, Grouping, Promise, parse_time
 
 RECORD_DELAY_SECONDS = 1.3  # that another replica may take to hand a record to Redis
@@ -29,9 +30,8 @@ async def record(request: AnyRequest) -> Response[bytes]:
         await asyncio.sleep(0.1)
         line = await _recent(gateway, name)
     if line is None:
-        raise Refusal(
-            404, "request_not_found", "No request in the history has this id. One that still runs is not in it."
-        )
+        message = "No request in the history has this id. One that still runs is not in it."
+        raise Refusal(404, "request_not_found", f"{message} {gateway.history.status()['problem'] or ''}".rstrip())
     return json(msgspec.Raw(line))
 
 
@@ -62,7 +62,7 @@ async def records(
     wanted = Filter(key, route, lane, model, status, missed, _time(since, "since"), _time(until, "until"), limit + 1)
     found, complete = await gateway_of(request).lookup.search(wanted)
     page = {"requests": [msgspec.Raw(line) for line in found[:limit]], "more": len(found) > limit}
-    return json(page | _caveat(complete))
+    return json(page | caveat(complete))
 
 
 @get("/usage")
@@ -71,21 +71,23 @@ async def usage(
 ) -> Response[bytes]:
     _refuse_unknown(request, "by", "since", "until", "key")
     start, end = _time(since, "since"), _time(until, "until")
-    complete = await gateway_of(request).lookup.gather_usage()
-    rows = await gateway_of(request).ask_history(lambda database: database.usage(by, start, end, key))
-    return json({"by": by, "since": start, "until": end, "usage": rows} | _caveat(complete))
+    gateway = gateway_of(request)
+    gathered = await gateway.lookup.gather_usage()
+    gateway.journal.flush()
+    rows, whole = await gateway.history.ask_about(
+        lambda database: database.usage(by, start, end, key), lambda gaps, _: gaps.in_usage(start, end)
+    )
+    return json({"by": by, "since": start, "until": end, "usage": rows} | caveat(gathered and whole))
 
 
 @get("/outages")
 async def outages(request: AnyRequest, since: Text = None, until: Text = None) -> Response[bytes]:
     _refuse_unknown(request, "since", "until")
     start, end = _time(since, "since"), _time(until, "until")
-    return json({"outages": await gateway_of(request).ask_history(lambda database: database.outages(start, end))})
-
-
-def _caveat(complete: bool) -> dict[str, bool]:
-    """For an answer that Redis or another replica did not add to in time."""
-    return {} if complete else {"incomplete": True}
+    rows, whole = await gateway_of(request).history.ask_about(
+        lambda database: database.outages(start, end), lambda gaps, _: gaps.in_records(start, end)
+    )
+    return json({"outages": rows} | caveat(whole))
 
 
 def _time(text: str | None, name: str) -> float | None:

@@ -39,7 +39,7 @@ Question = Find | FindUnfinished | Search | ShareUsage
 
 class Found(NamedTuple):
     lines: list[bytes]  # records, newest first
-    complete: bool  # False if Redis or a replica did not answer
+    complete: bool  # False if Redis or a replica did not answer, or a history lacks some
 
 
 class _Heading(Struct):
@@ -49,6 +49,8 @@ class _Heading(Struct):
     time: float
     reply_id: str | None = None
 
+
+INCOMPLETE = b"null"  # ends the answer of a replica whose history lacks some of what was asked for
 
 _read_question = msgspec.json.Decoder(Question).decode
 _read_lines = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -77,7 +79,7 @@ class Lookup:
     async def find(self, name: str) -> bytes | None:
         """By the gateway's id, else the reply's, else the client's. Of several with that id, the newest."""
         try:
-            own = await self._look_here(Find(name))
+            own = (await self._look_here(Find(name))).lines
         except Refusal:
             own = []  # status tells of the trouble
         if own and _read_heading(own[0]).id == name:
@@ -91,12 +93,12 @@ class Lookup:
 
     async def find_unfinished(self, name: str) -> list[bytes]:
         question = FindUnfinished(name)
-        return await self._look_here(question) + (await self._ask_others(question)).lines
+        return (await self._look_here(question)).lines + (await self._ask_others(question)).lines
 
     async def search(self, wanted: Filter) -> Found:
         own, theirs = await asyncio.gather(self._look_here(Search(wanted)), self._ask_others(Search(wanted)))
-        lines = _newest_first([*own, *theirs.lines]) if theirs.lines else own
-        return Found(lines[: wanted.limit], theirs.complete)
+        lines = _newest_first([*own.lines, *theirs.lines]) if theirs.lines else own.lines
+        return Found(lines[: wanted.limit], own.complete and theirs.complete)
 
     async def gather_usage(self) -> bool:
         """Brings the others' latest usage into the history. False if Redis or a replica did not answer."""
@@ -108,28 +110,33 @@ class Lookup:
         if not (self._ledger.questions and self._ledger.connected):
             return Found([], complete=self._ledger.connected)
         answers = await self._ledger.questions.ask(msgspec.json.encode(question))
-        return Found([bytes(line) for answer in answers.given for line in _read_lines(answer)], answers.complete)
+        lines = [bytes(line) for answer in answers.given for line in _read_lines(answer)]
+        return Found([line for line in lines if line != INCOMPLETE], answers.complete and INCOMPLETE not in lines)
 
     async def _answer(self, question: str) -> bytes | None:
         try:
-            lines = await self._look_here(_read_question(question))
+            lines, complete = await self._look_here(_read_question(question))
         except (ValueError, Refusal):  # a later release's question, or a history that cannot be read
             return None
-        return msgspec.json.encode([msgspec.Raw(line) for line in lines])
+        return msgspec.json.encode([msgspec.Raw(line) for line in (lines if complete else [*lines, INCOMPLETE])])
 
-    async def _look_here(self, question: Question) -> list[bytes]:
+    async def _look_here(self, question: Question) -> Found:
         self._journal.flush()
         match question:
             case Find(name):
                 line = self._journal.find(name) or await self._history.ask(lambda database: database.find(name))
-                return [line] if line else []
+                return Found([line] if line else [], complete=True)
             case FindUnfinished(name):
-                return [msgspec.json.encode(each.sighting()) for each in self._running.values() if each.has_id(name)]
+                sightings = [each.sighting() for each in self._running.values() if each.has_id(name)]
+                return Found(list(map(msgspec.json.encode, sightings)), complete=True)
             case Search(wanted):
-                return await self._history.ask(lambda database: database.search(wanted))
+                answer = await self._history.ask_about(
+                    lambda database: database.search(wanted), lambda gaps, found: gaps.in_search(wanted, found)
+                )
+                return Found(*answer)
             case ShareUsage():
                 await self._sharing.share_now()
-                return []
+                return Found([], complete=True)
 
 
 def _newest_first(lines: Iterable[bytes]) -> list[bytes]:

@@ -47,9 +47,9 @@ class Quotas:
         start, end = period_of(quota.per, time.time())
         return self._ledger.spending.between(name, start.timestamp(), end.timestamp()), end
 
-    def charge(self, name: str, tokens: int, urgent: bool) -> None:
+    def charge(self, name: str, tokens: int, at: float, urgent: bool) -> None:
         """Other replicas are told at once if it is `urgent`, and otherwise learn it from the usage rows."""
-        spent = self._ledger.spending.add(name, self._origin, hour_of(time.time()), tokens)
+        spent = self._ledger.spending.add(name, self._origin, hour_of(at), tokens)
         if urgent:
             self._ledger.tell_spent(spent)
 
@@ -58,7 +58,9 @@ class Quotas:
         for name, key in keys.items():
             if quota := key.quota:
                 spent, end = self.standing(name, quota)
-                rows.append({"key": name, **quota.model_dump(), "spent": spent, "renews": end.timestamp()})
+                row = {"key": name, **quota.model_dump(), "spent": spent, "renews": end.timestamp()}
+                began = period_of(quota.per, time.time())[0].timestamp()
+                rows.append(row | {"incomplete": True} if began < self._ledger.spending.short_until else row)
         return rows
 
 
@@ -90,7 +92,7 @@ class Meter:
     def lane_finished(self) -> None:
         """Call it before the answer's lease is released, so that whoever gets the place next knows the cost.
 
-        Not for an earlier step: usage counts a request in the hour of its end, so an earlier hour would double it.
+        Not for an earlier step: a request counts in the hour of its first charge, which must be that of its end.
         """
         if self._quota:
             self._charge_up_to(self._record.tokens_so_far())
@@ -101,5 +103,7 @@ class Meter:
 
     def _charge_up_to(self, tokens: int) -> None:
         if tokens > self._charged:
-            self._quotas.charge(self._name, tokens - self._charged, urgent=self._quota is not None)
+            # The usage takes its hour from this too, or other replicas could count the request in two hours.
+            at = self._record.charged_at = self._record.charged_at or time.time()
+            self._quotas.charge(self._name, tokens - self._charged, at, urgent=self._quota is not None)
             self._charged = tokens

@@ -15,7 +15,7 @@ from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.ledger.spending import KEPT_SECONDS, Spent
 from gateway.runtime.ledger.usage import Entry, News, UsageBoard, entries_of
 from gateway.telemetry.history.keeper import History
-from gateway.telemetry.history.usage import UsageRow
+from gateway.telemetry.history.usage import HOUR, UsageRow
 
 log = logging.getLogger("pacelane")
 
@@ -29,7 +29,8 @@ class UsageSharing:
         self._history = history
         self._ledger = ledger
         self._hour = 0
-        self._own: dict[str, dict[tuple[str, str], UsageRow]] = {}  # that hour's rows, by key, then route and lane
+        # The rows of that hour and the one before, as in `UsageBook`: by hour and key, then by route and lane.
+        self._own: dict[tuple[int, str], dict[tuple[str, str], UsageRow]] = {}
         self._changed: dict[tuple[int, str], dict[tuple[str, str], UsageRow]] = {}  # since the last turn
         self._owes_recall = True  # until the history has been read, which a full disk can put off
         self._owes_refill = False
@@ -39,9 +40,10 @@ class UsageSharing:
         """A row of this process's has changed."""
         if not self._ledger.usage:
             return
-        if row.hour != self._hour:
-            self._hour, self._own = row.hour, {}
-        rows = self._own.setdefault(row.key, {})
+        if row.hour > self._hour:
+            self._hour = row.hour
+            self._own = {name: rows for name, rows in self._own.items() if name[0] == row.hour - HOUR}
+        rows = self._own.setdefault((row.hour, row.key), {})
         rows[row.route, row.lane] = row
         self._changed[row.hour, row.key] = rows
 
@@ -77,10 +79,12 @@ class UsageSharing:
 
     async def _recall(self) -> None:
         """Counts what earlier processes used. Status tells of a history that cannot be read."""
-        if self._owes_recall:
-            with suppress(Refusal):
-                self._count(await self._stored(since=time.time() - KEPT_SECONDS))
-                self._owes_recall = False
+        if not self._owes_recall:
+            return
+        with suppress(Refusal):
+            entries, lost_until = await self._history.recall(time.time() - KEPT_SECONDS, entries_of)
+            self._count(entries)
+            self._owes_recall, self._ledger.spending.short_until = False, lost_until
 
     async def _refill_redis(self) -> None:
         """The history also has the usage of processes that have ended, which only it can give back."""
@@ -89,10 +93,11 @@ class UsageSharing:
             return
         self._owes_refill = False
         try:
-            entries = (await self._stored(since=time.time() - usage.LIFE))[: usage.MOST_ENTRIES]
+            stored, _ = await self._history.recall(time.time() - usage.LIFE, entries_of)
         except Refusal:
             self._owes_refill = True
             return
+        entries = stored[: usage.MOST_ENTRIES]
         for start in range(0, len(entries), usage.BATCH):
             if await self._exchange(board, entries[start : start + usage.BATCH]) is None:
                 return
@@ -112,9 +117,6 @@ class UsageSharing:
         self._history.take_usage(theirs)
         self._count(entries_of(theirs))
         return news
-
-    async def _stored(self, since: float) -> list[Entry]:
-        return await self._history.ask(lambda database: entries_of(database.usage_rows(since)))
 
     def _count(self, entries: Iterable[Entry]) -> None:
         """This process's own tokens are counted as its requests end."""

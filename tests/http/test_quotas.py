@@ -1,14 +1,19 @@
 """A key's quota of tokens."""
 
 import asyncio
+import json
+import sqlite3
 import time
+from contextlib import closing
 from datetime import datetime
 
 import pytest
+from click.testing import CliRunner
 
+from gateway.cli import requests, usage
 from gateway.runtime.quotas import period_of
 from gateway.simulator import Fault
-from gateway.telemetry.history.database import FILE_NAME
+from gateway.telemetry.history.database import COPY_NAME, FILE_NAME
 from tests.harness import chat_config, until
 
 TAX = {"authorization": "Bearer tax"}
@@ -152,6 +157,7 @@ async def test_it_is_spent_again_once_a_history_that_was_unreadable_at_the_start
     first = await rig.serve(chat_config(await engines(), keys=keys(5)), headers=ADMIN)
     used = (await first.chat("chat", headers=TAX, max_tokens=10)).usage["total_tokens"]
     await first.stop()
+    (first.state_dir / COPY_NAME).unlink()
     path = first.state_dir / FILE_NAME
     aside = path.rename(path.with_name("aside"))
     path.mkdir()  # SQLite cannot open this, as it cannot a file on a full disk
@@ -159,9 +165,51 @@ async def test_it_is_spent_again_once_a_history_that_was_unreadable_at_the_start
     rig.gateways[:] = [second]
     await second.start()
     assert (await second.get("/admin/usage")).code == "history_unavailable"
+    assert (await second.status())["quotas"][0]["incomplete"]
     path.rmdir()
     aside.replace(path)
     assert await until(lambda: spent(second)) == used
+    assert "incomplete" not in (await second.status())["quotas"][0]
+
+
+@pytest.mark.virtual_clock
+@pytest.mark.parametrize("mishap", ["overwritten", "emptied", "not to be opened"])
+async def test_it_stays_spent_whatever_becomes_of_the_historys_file(engines, rig, mishap):
+    gateway = await rig.serve(chat_config(await engines(), keys=keys(5)), headers=ADMIN)
+    await gateway.chat("chat", headers=TAX, max_tokens=10)
+    await gateway.stop()
+    (path := gateway.state_dir / FILE_NAME).unlink()
+    if mishap == "not to be opened":
+        path.mkdir()
+    else:
+        path.write_bytes(b"\xa5" * 9000 if mishap == "overwritten" else b"")
+    for _ in range(2):
+        gateway = rig.gateway_class(gateway.config_path.parent, ADMIN)
+        rig.gateways[:] = [gateway]
+        await gateway.start()
+        assert (await gateway.chat("chat", headers=TAX)).code == "quota_exceeded"
+        await gateway.stop()
+
+
+@pytest.mark.virtual_clock
+async def test_usage_and_requests_say_that_they_are_short_while_the_history_is_locked(engines, front, monkeypatch):
+    monkeypatch.setattr("gateway.telemetry.history.database.LOCK_PATIENCE", 0)
+    gateway = await front(await engines(), keys=keys(1000))
+
+    async def marks():
+        pages = [await gateway.get(f"/admin/{page}", headers=ADMIN) for page in ("usage", "requests")]
+        return [page.json.get("incomplete") for page in pages]
+
+    assert await marks() == [None, None]
+    with closing(sqlite3.connect(gateway.state_dir / FILE_NAME)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        await gateway.chat("chat", headers=TAX, max_tokens=10)
+        assert await marks() == [True, True]
+        table = CliRunner().invoke(usage.command, ["--state-dir", str(gateway.state_dir), "--csv"])
+        assert (table.stdout.split()[0].endswith(",incomplete"), "may be incomplete" in table.stderr) == (True, True)
+        listed = CliRunner().invoke(requests.command, ["--state-dir", str(gateway.state_dir), "--json"])
+        assert json.loads(listed.stdout)["incomplete"]
+    assert await marks() == [None, None]
 
 
 @pytest.mark.virtual_clock

@@ -9,9 +9,13 @@ import msgspec
 import pytest
 
 from gateway.config.models import Limits
-from gateway.telemetry.history.database import FILE_NAME, Database
+from gateway.domain import Refusal
+from gateway.telemetry.history import keeper
+from gateway.telemetry.history.database import COPY_NAME, FILE_NAME, Database
+from gateway.telemetry.history.gaps import Gaps
 from gateway.telemetry.history.keeper import DAY, History
 from gateway.telemetry.history.query import Filter, parse_time
+from gateway.telemetry.history.usage import HOUR, UsageBook, UsageRow, hour_of
 from gateway.telemetry.record import Record
 
 pytestmark = pytest.mark.virtual_clock
@@ -48,9 +52,123 @@ async def test_a_damaged_file_is_set_aside(tmp_path, caplog, damaged_from):
     path.write_bytes(damaged := whole[:damaged_from] + b"\xa5" * (len(whole) - damaged_from))
     async with kept(tmp_path) as history:
         add(history)
-        assert await counts(history) == (1, 1)
+        assert await counts(history) == (1, 101)
         assert "damaged" in history.status()["problem"] in caplog.text
     assert [each.read_bytes() for each in tmp_path.glob("history.damaged-*.sqlite3")] == [damaged]
+
+
+async def wholeness(history, since=None):
+    """Of the records, and of the totals."""
+    records = await history.ask_about(bool, lambda gaps, _: gaps.in_records(since, None))
+    return records.whole, (await history.ask_about(bool, lambda gaps, _: gaps.in_usage(since, None))).whole
+
+
+def damage(path, table):
+    """Zeroes the first page of a table or an index."""
+    with closing(sqlite3.connect(path)) as connection:
+        (page,) = connection.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", (table,)).fetchone()
+    with path.open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(bytes(4096))
+
+
+@pytest.mark.parametrize("name", [FILE_NAME, COPY_NAME])
+async def test_totals_survive_damage_to_any_one_page_through_restarts(tmp_path, name):
+    async with kept(sound := tmp_path / "sound") as history:
+        add(history, 30)
+    files = {each: (sound / each).read_bytes() for each in (FILE_NAME, COPY_NAME)}
+    for start in range(0, len(files[name]), 4096):
+        (folder := tmp_path / str(start)).mkdir()
+        for each, data in files.items():
+            (folder / each).write_bytes(data[:start] + bytes(4096) + data[start + 4096 :] if each == name else data)
+        for _ in range(2):
+            async with kept(folder) as history:
+                await asyncio.sleep(1)
+                (records, requests), (all_records, all_usage) = await counts(history), await wholeness(history)
+                assert (requests, all_usage, all_records) == (30, True, records == 30), start
+
+
+@pytest.mark.parametrize("table", ["requests", "by_time", "outages"])
+async def test_they_do_so_in_a_folder_that_has_no_copy_of_them_yet(tmp_path, table):
+    async with kept(tmp_path) as history:
+        add(history, 30)
+    (tmp_path / COPY_NAME).unlink()
+    damage(tmp_path / FILE_NAME, table)
+    for _ in range(2):
+        async with kept(tmp_path) as history:
+            await asyncio.sleep(1)
+            assert (await counts(history), await wholeness(history)) == ((0, 30), (False, True))
+
+
+async def test_totals_that_neither_file_has_are_said_to_be_missing_for_their_period(tmp_path):
+    async with kept(tmp_path) as history:
+        add(history, 30)
+    for name in (FILE_NAME, COPY_NAME):
+        damage(tmp_path / name, "usage")
+    for _ in range(2):
+        async with kept(tmp_path) as history:
+            assert (await counts(history), await wholeness(history)) == ((0, 0), (False, False))
+            assert await wholeness(history, since=time.time() + 2 * HOUR) == (True, True)
+
+
+async def test_the_totals_on_both_sides_of_a_damaged_page_are_kept(tmp_path):
+    hours = range(hour_of(time.time()) - 599 * HOUR, hour_of(time.time()) + 1, HOUR)
+    with closing(Database.open(tmp_path)) as database:
+        database.write(usage=[UsageRow("old", hour, "tax", f"route {n}", "a", 1) for n, hour in enumerate(hours)])
+    data = (path := tmp_path / FILE_NAME).read_bytes()
+    start = data.rindex(b"route 300") // 4096 * 4096
+    path.write_bytes(data[:start] + bytes(4096) + data[start + 4096 :])
+    async with kept(tmp_path) as history:
+        left = await history.ask(Database.requests_by_hour)
+        assert (min(left), max(left), 400 < len(left) < 600) == (hours[0], hours[-1], True)
+        assert await wholeness(history) == (False, False)
+
+
+async def test_a_lock_that_outlasts_the_gateway_loses_records_and_no_totals(tmp_path, monkeypatch):
+    monkeypatch.setattr("gateway.telemetry.history.database.LOCK_PATIENCE", 0)
+    async with kept(tmp_path) as history:
+        add(history, 2)
+        assert await wholeness(history) == (True, True)
+        (other := sqlite3.connect(tmp_path / FILE_NAME)).execute("BEGIN EXCLUSIVE")
+        add(history, 3)
+        assert await wholeness(history) == (False, False)
+    assert Gaps(tmp_path).in_usage(None, None)  # as the commands see it, from the folder
+    async with kept(tmp_path) as history:
+        assert await history.recall(0, lambda rows: sum(row.requests for row in rows)) == (5, 0)
+        assert await wholeness(history) == (False, False)
+        other.close()
+        assert (await counts(history), await wholeness(history)) == ((2, 5), (False, True))
+
+
+async def test_records_that_were_dropped_stay_missing_when_the_disk_is_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(keeper, "MOST_UNWRITTEN", 5)
+    (folder := tmp_path / "state").write_text("in the way")
+    async with kept(folder) as history:
+        add(history, 8)
+        await asyncio.sleep(1)
+        folder.unlink()
+        assert await counts(history) == (5, 8)
+    async with kept(folder) as history:
+        assert await wholeness(history) == (False, True)
+
+
+async def test_a_disk_that_hangs_is_reported_and_holds_up_no_question(tmp_path, monkeypatch):
+    loop = asyncio.get_running_loop()
+    async with kept(tmp_path) as history:
+        monkeypatch.setattr(loop, "run_in_executor", lambda *_: loop.create_future())
+        add(history)
+        await asyncio.sleep(1)
+        with pytest.raises(Refusal, match="does not answer"):
+            await counts(history)
+        assert "does not answer" in history.status()["problem"]
+
+
+def test_a_request_counts_in_the_hour_in_which_its_key_was_charged():
+    book, turn = UsageBook(), 1000 * HOUR
+    early, late, straddling = (Record("req_1", "chat/completions", turn + at, key="tax") for at in (-9, 0, -5))
+    straddling.seconds, straddling.charged_at = 5.1, turn - 0.1
+    rows = [book.add(each) for each in (early, late, straddling)]
+    assert [(row.hour, row.requests) for row in rows[1:]] == [(turn, 1), (turn - HOUR, 2)]
 
 
 async def test_a_later_releases_file_is_left_alone(tmp_path):
@@ -60,6 +178,7 @@ async def test_a_later_releases_file_is_left_alone(tmp_path):
     async with kept(tmp_path) as history:
         add(history)
         assert (await counts(history), "format 2" in history.status()["problem"]) == ((1, 1), True)
+        assert await wholeness(history) == (False, False)
     assert path.read_bytes() == before
 
 
@@ -73,7 +192,9 @@ async def test_what_a_full_disk_refuses_is_written_once_there_is_room(tmp_path, 
         await asyncio.sleep(5)
         assert (await counts(history), caplog.text.count("disk is full")) == ((0, 0), 1)
         assert "disk is full" in history.status()["problem"]
+        assert await wholeness(history) == (False, False)
         await allow(10**6)
+        assert await wholeness(history) == (True, True)
         assert (await counts(history), history.status()["problem"]) == ((200, 200), None)
 
 

@@ -16,7 +16,7 @@ export async function fetchStatus() {
   return status;
 }
 
-export const fetchUsage = async (by, since) => (await call("GET", `admin/usage?by=${by}&since=${since}`)).usage;
+export const fetchUsage = (by, since) => call("GET", `admin/usage?by=${by}&since=${since}`);
 export const fetchOutages = async (since) => (await call("GET", `admin/outages?since=${since}`)).outages;
 export const fetchRecords = (model, limit) => call("GET", `admin/requests?${new URLSearchParams({ model, limit })}`);
 export const fetchUnfinished = (id) => call("GET", `admin/unfinished?${new URLSearchParams({ id })}`);

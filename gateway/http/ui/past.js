@@ -18,7 +18,7 @@ export const GROUPS = ["key", "route", "lane"];
 export class Past {
   period = PERIODS[0];
   group = null; // until one is chosen: keys, or routes where no request had a key
-  reading = null; // {period, since, now, series, groups: {key, route, lane}, outages}
+  reading = null; // {period, since, now, series, groups: {key, route, lane}, outages, incomplete}
   failure = null; // why the last reading failed
 
   #redraw;
@@ -74,9 +74,11 @@ export class Past {
 async function read(period, now) {
   const since = (Math.floor(now / period.step) - period.steps + 1) * period.step;
   const sums = [period.by, ...GROUPS].map((by) => fetchUsage(by, since));
-  const [outages, overTime, key, route, lane] = await Promise.all([fetchOutages(since), ...sums]);
+  const [outages, ...answers] = await Promise.all([fetchOutages(since), ...sums]);
+  const [overTime, key, route, lane] = answers.map((answer) => answer.usage);
+  const incomplete = answers.some((answer) => answer.incomplete);
   const rowAt = new Map(overTime.map((row) => [Date.parse(row[period.by]) / 1000, row]));
   const times = Array.from({ length: period.steps }, (_, index) => since + index * period.step);
   const series = times.map((time) => ({ time, row: rowAt.get(time) }));
-  return { period, since, now, series, groups: { key, route, lane }, outages };
+  return { period, since, now, series, groups: { key, route, lane }, outages, incomplete };
 }

@@ -86,7 +86,7 @@ function whyEmpty({ text, answer }) {
 
 function caveatOf(answer) {
   if (answer?.failure) return `Could not search the history. ${answer.failure}`;
-  if (answer?.incomplete) return "Not every replica answered, so some requests may be missing.";
+  if (answer?.incomplete) return "Some requests may be missing: a replica did not answer, or the history has a gap.";
   return answer?.more && `These are the latest ${whole(answer.records.length)}. pacelane requests lists older ones.`;
 }
 

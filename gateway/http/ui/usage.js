@@ -28,6 +28,7 @@ export function usage(status, ui) {
     h("div.heading", h("h2", "History"), h("p.quiet", "in UTC"), periods),
     problem && h("p.notice.warn", problem),
     past.failure && h("p.notice.warn", `The history could not be read. ${past.failure}`),
+    past.reading?.incomplete && h("p.notice.warn", "These figures may be too low, since some usage is missing."),
     past.reading && overPeriod(past, ui),
     status.quotas?.length > 0 && quotas(status, ui),
   ];
@@ -163,7 +164,7 @@ function quotas(status, ui) {
       { key: quota.key },
       h("p.row", h("b.line", quota.key), spent && tag("bad", "spent")),
       gauge(tone, used(quota)),
-      h("p", `${whole(quota.spent)} of ${count(quota.tokens, "token")} ${period}`),
+      h("p", `${quota.incomplete ? "at least " : ""}${whole(quota.spent)} of ${count(quota.tokens, "token")} ${period}`),
       h("p.quiet", `renews in ${duration(quota.renews - status.time)}`),
     );
   }

@@ -1,5 +1,6 @@
 """The tokens that each key has used, in every process that this one has heard of."""
 
+import math
 import time
 from collections import Counter, defaultdict
 
@@ -19,6 +20,7 @@ class Spent(Struct, frozen=True):
 
 class Spending:
     def __init__(self) -> None:
+        self.short_until = math.inf  # some of what was used before this time has not been read from the history
         self._by_origin: dict[int, Counter[tuple[str, str]]] = {}  # hour -> (key, origin) -> tokens
         self._by_key: dict[str, Counter[int]] = defaultdict(Counter)  # key -> hour -> the sum of those
 

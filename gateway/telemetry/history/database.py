@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 Row = tuple[object, ...]
 
 FILE_NAME = "history.sqlite3"
+COPY_NAME = "totals.sqlite3"  # in the same format, with only the usage
 LOCK_PATIENCE = 2  # seconds to wait for another process's write
 PRUNE_STEP = 2000  # records deleted at a time, so that no write waits long behind it
 ROWS_AT_ONCE = 64  # in one statement, since each statement takes the interpreter's lock from the event loop and back
@@ -60,11 +61,11 @@ class Database:
         self._connection = connection
 
     @classmethod
-    def open(cls, state_dir: Path | None) -> Self:
+    def open(cls, state_dir: Path | None, name: str = FILE_NAME) -> Self:
         """Makes the file if need be, for its owner alone. With no folder, it is in memory."""
         if state_dir:
             state_dir.mkdir(parents=True, exist_ok=True)
-            if not (path := state_dir / FILE_NAME).exists():
+            if not (path := state_dir / name).exists():
                 path.touch(0o600)
         connection = sqlite3.connect(path if state_dir else ":memory:", LOCK_PATIENCE, check_same_thread=False)
         try:
@@ -176,6 +177,14 @@ class Database:
     def usage_rows(self, since: float) -> list[UsageRow]:
         rows = self._connection.execute("SELECT * FROM usage WHERE hour >= ?", (hour_of(since),))
         return [UsageRow(*row) for row in rows]
+
+    def usage_rows_of(self, hours: Iterable[int]) -> list[UsageRow]:
+        query = "SELECT * FROM usage WHERE hour = ?"
+        return [UsageRow(*row) for hour in hours for row in self._connection.execute(query, (hour,))]
+
+    def requests_by_hour(self) -> dict[int, int]:
+        """It reads every page of the usage, and so finds any damage there."""
+        return dict(self._connection.execute("SELECT hour, sum(requests) FROM usage GROUP BY hour"))
 
     def outages(self, since: float | None = None, until: float | None = None) -> list[dict[str, Any]]:
         """Newest first. One whose process has died ends when it was last seen."""

@@ -48,20 +48,22 @@ IDENTITY, TOTALS = UsageRow.__struct_fields__[:5], UsageRow.__struct_fields__[5:
 
 
 class UsageBook:
-    """This process's rows of the current hour."""
+    """This process's rows of the latest hour, and of the one before it, in which a request may just have ended."""
 
     def __init__(self) -> None:
         self.origin = secrets.token_hex(6)
-        self._hour = 0
-        self._rows: dict[tuple[str, str, str], UsageRow] = {}
+        self._latest = 0
+        self._rows: dict[tuple[int, str, str, str], UsageRow] = {}
 
     def add(self, record: Record) -> UsageRow:
-        """A request counts in the hour in which it ended. A clock that is set back never reopens an hour."""
-        if (hour := hour_of(record.time + record.seconds)) > self._hour:
-            self._hour, self._rows = hour, {}
-        names = record.key or "", record.route or "", record.lane or ""
+        """A request counts in the hour in which it ended. A clock that is set back never reopens an earlier hour."""
+        if (hour := hour_of(record.charged_at or record.time + record.seconds)) > self._latest:
+            self._latest = hour
+            self._rows = {names: row for names, row in self._rows.items() if row.hour == hour - HOUR}
+        hour = hour if record.charged_at and hour == self._latest - HOUR else self._latest
+        names = hour, record.key or "", record.route or "", record.lane or ""
         if (row := self._rows.get(names)) is None:
-            row = self._rows[names] = UsageRow(self.origin, self._hour, *names)
+            row = self._rows[names] = UsageRow(self.origin, *names)
         row.add(record)
         return row
 
