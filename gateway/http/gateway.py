@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from gateway.config.models import Config
 from gateway.config.reload import Source
@@ -20,7 +19,6 @@ from gateway.runtime.ledger.local import Kept
 from gateway.runtime.lookup import Lookup
 from gateway.runtime.quotas import Quotas
 from gateway.runtime.usage_sharing import UsageSharing
-from gateway.telemetry.history.database import Database
 from gateway.telemetry.history.keeper import History, Unwell
 from gateway.telemetry.journal import Journal
 from gateway.telemetry.metrics import Metrics
@@ -28,8 +26,6 @@ from gateway.telemetry.output import Output
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Spans
 from gateway.telemetry.unfinished import Unfinished
-
-T = TypeVar("T")
 
 FINDINGS_CACHE_SECONDS_PER_100_LANES = 2  # since a large fleet's take long to work out
 
@@ -110,10 +106,6 @@ class Gateway:
             "quotas": self.quotas.status(self.config.keys),
             **status.status(self.driver),
         }
-
-    async def ask_history(self, question: Callable[[Database], T]) -> T:
-        self.journal.flush()
-        return await self.history.ask(question)
 
     def unwell_lanes(self) -> Unwell:
         lanes = (lane for lane in self.driver.fleet.lanes.values() if lane.state is not State.UP)
