@@ -49,7 +49,7 @@ async def test_a_stopped_llama_cpp_is_left_until_it_answers_again(model, own, ol
     frozen = own(model.on_llama_cpp())
     gateway = await serve(two_lanes(frozen, ollama))
     assert greedy(gateway, "chat", max_tokens=1)[1] == "first"
-    process = psutil.Process(frozen.process.pid)
+    process = psutil.Process(frozen.pid)
 
     process.suspend()
     try:
