@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gateway.config import models
 from gateway.core.device import GpuFaults, hosts_of
-from gateway.core.lane import Condition, Health, Lane, Silence, Spec, digest, limits_of
+from gateway.core.lane import Allowances, Condition, Health, Lane, Silence, Spec, digest, limits_of
 from gateway.core.route import DEFAULT_SETTINGS, Route
 from gateway.core.server import Server, ServerReport, server_name
 from gateway.core.speed.profile import Profile
@@ -34,6 +34,7 @@ class Fleet:
         self.names: dict[str, str] = {}  # what a client may ask for -> its route
         self.drained: frozenset[str] = frozenset()  # lane names
         self.sharers: int | None = None  # see `Replicas`
+        self.allowances: Allowances | None = None
         self._saved_profile = saved_profile
         self._places: dict[str, _Place] = {}  # by `server_name`
         self._gpu_faults: GpuFaults = {}
@@ -149,8 +150,9 @@ class Fleet:
         elif lane.drained_since is None:
             lane.drained_since = now
         state, detail, since = _with_drain(lane, now)
-        share = max(lane.most_streams // self.sharers, 1) if self.sharers else None
-        lane.condition = Condition(state, detail, since, 1 if lane.breaker.on_trial else share)
+        share = max(lane.most_streams // self.sharers, 1) if self.sharers and not self.allowances else None
+        allowance = self.allowances.slots.get(lane.id, 0) if self.allowances else None
+        lane.condition = Condition(state, detail, since, 1 if lane.breaker.on_trial else share, allowance)
 
     def _health_of(self, lane: Lane, now: float) -> tuple[State, str]:
         if lane.gpu_fault:
@@ -163,6 +165,8 @@ class Fleet:
             return State.DOWN, "Redis cannot be reached, and --redis-outage is refuse"
         if lane.silence.hung:
             return State.DOWN, "has hung: it does not answer a request for one token"
+        if self.allowances and self.allowances.lasting and self.allowances.slots.get(lane.id) == 0:
+            return State.DOWN, "Redis cannot be reached, and this replica has none of the lane's slots until it can"
         if lane.breaker.resting(now):
             return State.RESTING, lane.breaker.detail
         return State.UP, ""

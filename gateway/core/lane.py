@@ -3,6 +3,7 @@
 import hashlib
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -83,11 +84,19 @@ class Health(NamedTuple):
     since: float = 0
 
 
+class Allowances(NamedTuple):
+    """What this replica may run during an outage of Redis."""
+
+    slots: Mapping[str, int]  # by lane id; none on a lane that is not listed
+    lasting: bool  # the outage is too long to wait out, so a lane with no slots is down here
+
+
 class Condition(NamedTuple):
     state: State = State.UP
     detail: str = ""  # why it is not up
     since: float = 0
-    allowed: int | None = None  # fewer streams than its slots: on trial, or while replicas cannot see each other
+    allowed: int | None = None  # fewer streams than its slots: on trial, or until every replica has registered
+    allowance: int | None = None  # this replica's slots, during an outage of Redis
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gateway.core import pausing, prefill, rules
 from gateway.core.commands import Dropped, Finished, Grant, Outcome, Paused
 from gateway.core.fleet import Fleet
-from gateway.core.lane import Lane
+from gateway.core.lane import Allowances, Lane
 from gateway.core.pauses import Leaving
 from gateway.core.ranking import note_home
 from gateway.core.reserves import carried_reserve
@@ -31,6 +31,7 @@ class Replicas(NamedTuple):
     cache_changes: Sequence[CacheChange] = ()  # since the last news
     drained: frozenset[str] = frozenset()  # lane names
     sharers: int | None = None  # while they cannot be heard, how many share each lane; 0 if none may then serve
+    allowances: Allowances | None = None  # during an outage, in place of equal shares
 
 
 class LeaseBook:

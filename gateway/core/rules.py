@@ -123,6 +123,8 @@ def _unable_for_choices(lane: Lane, demand: Demand, floor: float) -> Reason | No
     batch = min(demand.choices, lane.slots)
     if reason := _sparsity(lane, 1, batch - 1):
         return reason
+    if 0 < (lane.condition.allowance or 0) < batch:  # it waits for Redis, and holds no lane meanwhile
+        return _over_allowance(lane)
     settled = lane.profile.curve.is_measured(batch) or not lane.probeable
     if settled and (speed := _speed_of_choices(lane, demand)) and speed < floor:
         message = f"reaches {speed:.1f} tok/s with {batch} choices, under the floor of {floor:g}"
@@ -200,6 +202,11 @@ def _with_probes(reason: Reason, scene: Scene, in_the_way: Iterable[Lane]) -> Re
     return reason._replace(message=f"{reason.message}; {which}")
 
 
+def _over_allowance(lane: Lane) -> Reason:
+    message = f"while Redis is away, this replica has {lane.condition.allowance} of its {lane.slots} slots"
+    return Reason(Code.SLOTS, lane.name, message)
+
+
 def _room(lane: Lane, scene: Scene, demand: Demand, prompt: int) -> Reason | None:
     load, breaker, pool = scene.load(lane), lane.breaker, lane.limits.context_pool
     if load.batch and lane.condition.allowed and load.batch + demand.choices > lane.condition.allowed:
@@ -209,6 +216,8 @@ def _room(lane: Lane, scene: Scene, demand: Demand, prompt: int) -> Reason | Non
         batch, pool_taken = batch + scene.load(mate).batch, pool_taken + scene.load(mate).pool
     if batch and batch + demand.choices > lane.slots:
         return Reason(Code.SLOTS, lane.name, f"{batch} of {lane.slots} slots are taken")
+    if lane.condition.allowance is not None and batch + min(demand.choices, lane.slots) > lane.condition.allowance:
+        return _over_allowance(lane)
     if scene.now < breaker.busy_until and load.batch >= breaker.busy_with:
         return Reason(Code.SLOTS, lane.name, f"says that it is busy with {breaker.busy_with} streams")
     if lane.silence.asked:

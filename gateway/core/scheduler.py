@@ -230,8 +230,9 @@ class Scheduler:
         self._pause_as_asked(news.holds, now)
         for key in keys:
             self.queue.touch_key(key)
-        if (news.drained, news.sharers) != (self.fleet.drained, self.fleet.sharers):
-            self.fleet.drained, self.fleet.sharers = news.drained, news.sharers
+        fleet = self.fleet
+        if (news.drained, news.sharers, news.allowances) != (fleet.drained, fleet.sharers, fleet.allowances):
+            fleet.drained, fleet.sharers, fleet.allowances = news.drained, news.sharers, news.allowances
             self._refresh(self.fleet.lanes.values(), now)
         if self.fleet.has_finished_lanes:
             self._agenda.add(REBUILD, now)

@@ -37,7 +37,7 @@ from gateway.runtime import synthetic
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.hosts import Hosts
 from gateway.runtime.lease import HeldLease
-from gateway.runtime.ledger.local import Kept, Ledger
+from gateway.runtime.ledger.local import Capacities, Kept, Ledger
 from gateway.runtime.profiles import Store
 from gateway.runtime.tasks import Tasks
 
@@ -280,8 +280,9 @@ class Driver:
     def holds(self, now: float) -> list[Hold]:
         return self.scheduler.queue.holds.listed() + self.scheduler.book.leaving.as_holds()
 
-    def capacities(self) -> dict[str, int]:
-        return {lane.id: lane.most_streams for lane in self.fleet.by_id.values()}
+    def capacities(self) -> Capacities:
+        batches = ((lane, *lane.mates) for lane in self.fleet.by_id.values())
+        return {tuple(sorted(each.id for each in batch)): min(each.most_streams for each in batch) for batch in batches}
 
     # Housekeeping
 

@@ -40,14 +40,13 @@ def patient(monkeypatch):
 async def join(rig, stopped_redis, caplog):
     """`await join(config)` gives a replica that has found the others."""
     async with AsyncExitStack() as stack:
-        joined = []
 
         async def join(config, url=None, *, password=None, expected=None, refuse=False, wait=True):
             ledger = RedisLedger(connect(url or stopped_redis.url, password), expected, refuse)
-            joined.append(await stack.enter_async_context(Replica.open(config, ledger)))
+            replica = await stack.enter_async_context(Replica.open(config, ledger))
             if wait:
                 await until(lambda: ledger.connected and ledger.sharers is None, every=0.005)
-            return joined[-1]
+            return replica
 
         yield join
     assert not [record for record in caplog.get_records("call") if record.exc_info]

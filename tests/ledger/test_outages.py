@@ -106,8 +106,8 @@ async def test_with_refuse_an_outage_refuses_requests_and_waiters_and_ends_no_st
 
 
 async def test_a_replica_starts_without_redis_and_joins_when_it_comes(config, stopped_redis, join, caplog):
-    early = await join(config, expected=8, wait=False)
-    await asyncio.wait_for(early.ask(), PROMPTLY)  # a share is at least one stream
+    early = await join(config, expected=4, wait=False)
+    await asyncio.wait_for(early.ask(), PROMPTLY)
     await early.waits(Code.SLOTS)
     await stopped_redis.up()
     await healed(early, await join(config), leases=2)

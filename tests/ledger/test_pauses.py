@@ -1,10 +1,12 @@
 """While Redis stands still, the replicas together stay within a lane's slots."""
 
 import asyncio
+import json
 
 import pytest
 
-from gateway.domain import Code
+from gateway.domain import Refusal, State
+from gateway.simulator import Script
 from tests.harness import until
 from tests.runtime.replica import config_of
 
@@ -86,15 +88,89 @@ async def test_a_pause_that_only_one_replica_notices_exceeds_no_lanes_slots(engi
     assert sum(task.done() for task in asked) == 2
 
 
-async def test_when_an_outage_lasts_every_replica_gets_a_share(engines, redis, join, monkeypatch):
-    monkeypatch.setattr("gateway.runtime.ledger.outage.LONGEST_PAUSE", 2)
-    config = config_of(a={"url": await engines(slots=1)})
-    holder, other = await join(config), await join(config)
-    await holder.ask()
-    await until(other.leases, every=0.005)
+async def outcomes(asked):
+    return await asyncio.gather(*asked, return_exceptions=True)
+
+
+def admitted(results):
+    return sum(not isinstance(each, Refusal) for each in results)
+
+
+@pytest.fixture
+def lasting_soon(monkeypatch):
+    monkeypatch.setattr("gateway.runtime.ledger.outage.LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr("gateway.runtime.ledger.redis.NOTICED_IN", 0.1)
+
+
+async def lose(redis, *replicas):
+    await until(lambda: all(replica.ledger.shared for replica in replicas), every=0.005)
     redis.kill()
-    await until(lambda: not other.ledger.connected, every=0.005)
-    await asyncio.wait_for(await other.waits(Code.HELD), 10)
+    await until(lambda: not any(replica.ledger.connected for replica in replicas), every=0.005)
+
+
+@pytest.mark.parametrize(("slots", "holdings"), [(2, [0, 0, 0]), (5, [0, 0]), (4, [3, 0])])
+async def test_a_long_outage_fills_a_lane_and_no_more(engines, redis, join, lasting_soon, slots, holdings):
+    config = config_of(a={"url": await engines(slots=slots)})
+    replicas = await asyncio.gather(*(join(config) for _ in holdings))
+    held = [await replica.ask() for replica, count in zip(replicas, holdings, strict=True) for _ in range(count)]
+    await until(lambda: all(replica.leases() == len(held) for replica in replicas), every=0.005)
+    await lose(redis, *replicas)
+    results = await outcomes(replica.ask(max_wait=1) for replica in replicas * slots)
+    assert len(held) + admitted(results) == slots
+
+
+async def test_in_a_long_outage_a_replica_with_no_slot_sends_its_clients_on(engines, redis, join, lasting_soon):
+    config = config_of(a={"url": await engines(slots=1)})
+    holder, other = await asyncio.gather(join(config), join(config))
+    stream = await holder.ask()
+    await until(other.leases, every=0.005)
+    await lose(redis, holder, other)
+    await other.until_state(State.DOWN)
+    with pytest.raises(Refusal, match="Redis cannot be reached") as refusal:
+        await other.ask()
+    assert refusal.value.status == 503
+
+    holder.release(stream)
+    holder.release(await holder.ask())
+    await redis.up()
+    await other.until_state(State.UP)
+    await other.ask()
+
+
+@pytest.mark.parametrize(("slots", "early"), [(2, 2), (7, 2), (2, 1)])
+async def test_replicas_that_start_in_an_outage_overfill_no_lane(engines, redis, join, lasting_soon, slots, early):
+    config = config_of(a={"url": await engines(slots=slots)})
+    replicas = await asyncio.gather(*(join(config, expected=3) for _ in range(early)))
+    redis.kill()
+    await until(lambda: not any(replica.ledger.connected for replica in replicas), every=0.005)
+    replicas += [await join(config, expected=3, wait=False) for _ in range(3 - early)]
+    assert admitted(await outcomes(replica.ask(max_wait=1) for replica in replicas * slots)) == slots
+
+
+async def test_choices_that_exceed_a_replicas_slots_wait_no_longer_than_max_wait_and_hold_nothing(
+    engines, redis, join, monkeypatch
+):
+    monkeypatch.setattr("gateway.runtime.ledger.outage.LONGEST_PAUSE", 600)
+    config = config_of(a={"url": await engines(slots=4)})
+    replica, other = await asyncio.gather(join(config), join(config))
+    await lose(redis, replica, other)
+    patient = replica.ask(choices=3, max_wait=600)
+    await asyncio.wait_for(replica.ask(), 10)
+    for choices in (2, 3):  # more than it has free, and more than it has
+        with pytest.raises(Refusal) as refusal:
+            await asyncio.wait_for(replica.ask(choices=choices, max_wait=0.1), 10)
+        assert refusal.value.code == "queue_timeout"
+    await redis.up()
+    await asyncio.wait_for(patient, 10)
+
+
+async def test_a_model_and_its_adapter_are_dealt_one_set_of_slots(engines, redis, join, lasting_soon):
+    cards = [{"id": "m", "owned_by": "vllm"}, {"id": "tuned", "owned_by": "vllm", "parent": "m"}]
+    engine = await engines(dialect="vllm", scripts={"/v1/models": Script([json.dumps({"data": cards}).encode()])})
+    config = config_of(a={"url": engine, "model": "m", "slots": 2}, b={"url": engine, "model": "tuned", "slots": 2})
+    replicas = await asyncio.gather(join(config), join(config))
+    await lose(redis, *replicas)
+    assert admitted(await outcomes(replica.ask(lane, max_wait=1) for replica in replicas for lane in "ab")) == 2
 
 
 async def test_a_stream_that_must_have_ended_does_not_keep_another_replicas_share(engines, redis, join, monkeypatch):

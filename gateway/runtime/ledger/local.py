@@ -1,6 +1,6 @@
 """The ledger of a single gateway. The Redis ledger extends it, and fills in what only replicas need."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
@@ -11,6 +11,8 @@ from gateway.runtime.ledger.spending import Spending, Spent
 if TYPE_CHECKING:
     from gateway.runtime.ledger.questions import Questions
     from gateway.runtime.ledger.usage import UsageBoard
+
+Capacities = Mapping[tuple[str, ...], int]  # the most streams, by the sorted ids of the lanes that share them
 
 
 class Kept(IntEnum):
@@ -28,8 +30,7 @@ class Replica(Protocol):
 
     def holds(self, now: float) -> list[Hold]: ...
 
-    def capacities(self) -> dict[str, int]:
-        """The most streams of each lane, by its id."""
+    def capacities(self) -> Capacities: ...
 
 
 class Ledger:

@@ -1,144 +1,118 @@
-"""Keeps replicas within a lane's slots while Redis stands still, and they cannot hear each other.
+"""Divides each lane's slots among the replicas while Redis is away, and they cannot hear each other.
 
-All of them heard the same leases before it stopped. So each can work out the same allowances alone: a replica keeps the
-slots that it held, and the free ones are dealt to those that have fewest. A lane on which this replica has used up its
-allowance gets a hold, so that requests wait as they would for another replica's waiter.
+All of them heard the same leases before it stopped, so each can work out the same division alone. A stream keeps its
+slot, and the free slots go to the replicas that have fewest. The division stands for as long as the outage does.
 """
 
 import asyncio
 import hashlib
 import math
-import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from gateway.domain import Hold, Lease
+from gateway.core.lane import Allowances
+from gateway.domain import Lease
+from gateway.runtime.ledger.local import Capacities
 
-LONGEST_PAUSE = 10  # seconds; after them, serving on every replica matters more than streams that have probably ended
-LOOK_AGAIN = 0.1  # seconds between looks at what changes with time
-SLOWER, LATER = 3, 2  # a reply is surely over after so many times its predicted length, and so many seconds more
+LONGEST_PAUSE = 10  # seconds for which a request may wait for Redis, on a replica that has no slot for it
+LOOK_AGAIN = 0.25  # seconds between looks at what changes with time, and at the fleet's lanes
+SLOWER, LATER = 3, 2  # a reply is taken to be over after so many times its predicted length, and so many seconds more
 
 
 class Outage:
-    """Lasts from the loss of Redis until the replicas have all registered again, or for LONGEST_PAUSE."""
+    """Lasts from the loss of Redis until the replicas have all registered again."""
 
-    def __init__(self, replica: str, own: Callable[[], Iterable[Lease]], on_change: Callable[[], None]) -> None:
-        self._on_change = on_change  # of `holds`
+    def __init__(
+        self, replica: str, expected: int | None, capacities: Callable[[], Capacities], on_change: Callable[[], None]
+    ) -> None:
         self._replica = replica
-        self._own = own  # the leases that stand for this replica now
-        self._replicas = {replica}
+        self._expected = expected or 1
+        self._capacities = capacities
+        self._on_change = on_change  # of `allowances`
+        self._members: set[str] = set()  # the replicas known when it began, this one too; empty between outages
+        self._is_newcomer = False  # this replica started during it, so the others have not heard of it
         self._held: defaultdict[str, dict[str, Lease]] = defaultdict(dict)  # by lane id and field, as last heard
-        self._slots: dict[str, int] = {}  # by lane id; empty between outages
-        self._allowances: dict[str, int] = {}  # this replica's, by lane id
-        self._holds: dict[str, Hold] = {}  # by lane id
-        self._deferred: dict[Lease, asyncio.Future[None]] = {}
-        self._noticed_at = self._ends_at = 0.0
+        self._allowances: Allowances | None = None
+        self._noticed_at = self._lasting_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    @property
-    def holds(self) -> Iterable[Hold]:
-        return self._holds.values()
+    def allowances(self, theirs: Iterable[Lease]) -> Allowances | None:
+        """None between outages. `theirs` are the others' leases that the scheduler sees again, and will count too."""
+        if self._allowances is None:
+            return None
+        slots = dict(self._allowances.slots)
+        for lease in theirs:
+            if lease.lane in slots:
+                slots[lease.lane] += lease.slots
+        return self._allowances._replace(slots=slots)
 
-    def begin(self, others: set[str], theirs: dict[str, Lease], slots: dict[str, int], noticed_in: float) -> None:
+    def begin(self, others: set[str], own: Iterable[Lease], theirs: Mapping[str, Lease], noticed_in: float) -> None:
         """`theirs` are by field. For `noticed_in` seconds the others may still think all slots theirs to claim."""
-        if not self._slots:  # else Redis was back only for a moment, and the first deal stands
-            for lease in self._own():
+        if not self._members:  # else Redis was back only for a moment, and the first division stands
+            for lease in own:
                 self._held[lease.lane][f"{self._replica} lease {lease.id}"] = lease
         for field, lease in theirs.items():
             self._held[lease.lane][field] = lease
-        self._replicas |= others
-        self._slots = slots
-        self._noticed_at, self._ends_at = time.monotonic() + noticed_in, time.monotonic() + LONGEST_PAUSE
-        self._look()
+        self._members |= {self._replica, *others}
+        now = time.monotonic()
+        self._noticed_at, self._lasting_at = now + noticed_in * bool(others), now + LONGEST_PAUSE
+        self._divide()
+
+    def begin_as_newcomer(self) -> None:
+        """This replica has never reached Redis. It takes the slots that the others leave for an expected replica."""
+        self._is_newcomer = True
+        self.begin(set(), (), {}, 0)
 
     def reconnected(self) -> None:
         """Claims are checked again, so a replica that never noticed is no danger. One that is not back yet still is."""
-        self._noticed_at = 0
+        self._noticed_at, self._lasting_at = 0, math.inf
 
     def end(self) -> None:
-        self._replicas, self._slots, self._allowances = {self._replica}, {}, {}
-        self._held.clear()
         if self._timer:
             self._timer.cancel()
-        self._update({*self._holds, *(lease.lane for lease in self._deferred)})
-
-    def recount(self, lane_id: str) -> None:
-        """To be called when this replica's leases on a lane have changed."""
-        full = lane_id in self._allowances and self._used(lane_id) >= self._allowances[lane_id]
-        if full and lane_id not in self._holds:
-            self._holds[lane_id] = Hold(lane_id, wide=False, priority=sys.maxsize, since=-math.inf)
-            self._announce_soon()
-        elif not full and lane_id in self._holds:
-            del self._holds[lane_id]
-            self._announce_soon()
-
-    def defer_if_over(self, lease: Lease) -> bool:
-        """Holds do not stop a probe, nor a request for more slots than are left. Those must `wait`."""
-        if lease.lane in self._allowances and self._used(lease.lane) + lease.slots > self._allowances[lease.lane]:
-            self._deferred[lease] = asyncio.get_running_loop().create_future()
-        return lease in self._deferred
-
-    async def wait(self, lease: Lease) -> bool:
-        """Whether the lease was deferred, in which case there may now be room, and it must be decided again."""
-        if lease in self._deferred:
-            await self._deferred[lease]
-            return True
-        return False
-
-    def release(self, lease: Lease) -> None:
-        if self._deferred.pop(lease, None) is None:
-            self._wake({lease.lane})
-        self.recount(lease.lane)
+        self._members, self._is_newcomer = set(), False
+        self._held.clear()
+        if self._allowances is not None:
+            self._allowances = None
+            self._on_change()
 
     def _look(self) -> None:
-        now = time.monotonic()
-        if now >= self._ends_at:
-            self.end()
-            return
+        before = self._allowances
+        self._divide()
+        if self._allowances != before:
+            self._on_change()
+
+    def _divide(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(LOOK_AGAIN, self._look)
-        before = self._allowances
-        self._allowances = {lane: self._deal(lane, now) if now >= self._noticed_at else 0 for lane in self._slots}
-        self._update({lane for lane, allowance in self._allowances.items() if allowance != before.get(lane)})
+        now = time.monotonic()
+        slots: dict[str, int] = {}
+        for lane_ids, capacity in self._capacities().items():
+            slots |= dict.fromkeys(lane_ids, self._allowance(lane_ids, capacity, now) if now >= self._noticed_at else 0)
+        self._allowances = Allowances(slots, lasting=now >= self._lasting_at)
 
-    def _update(self, lane_ids: set[str]) -> None:
-        for lane_id in lane_ids:
-            self.recount(lane_id)
-        if lane_ids:
-            self._wake(lane_ids)
-
-    def _announce_soon(self) -> None:
-        """Not at once, since claims and releases come while the scheduler's commands are being carried out."""
-        asyncio.get_running_loop().call_soon(self._on_change)
-
-    def _wake(self, lane_ids: set[str]) -> None:
-        for lease, waiting in self._deferred.items():
-            if lease.lane in lane_ids and not waiting.done():
-                waiting.set_result(None)
-
-    def _used(self, lane_id: str) -> int:
-        return sum(lease.slots for lease in self._own() if lease.lane == lane_id)
-
-    def _deal(self, lane_id: str, now: float) -> int:
-        """This replica's allowance. A release that the others never heard of can only make it smaller."""
-        slots = self._slots[lane_id]
-        share = max(slots // len(self._replicas), 1)
+    def _allowance(self, lane_ids: tuple[str, ...], capacity: int, now: float) -> int:
+        """The slots that this replica may fill. A release that the others never heard of can only make them fewer."""
+        for_newcomer = capacity // self._expected
+        slots = capacity - for_newcomer * max(self._expected - len(self._members), 0)
         held: Counter[str] = Counter()
         running: Counter[str] = Counter()
-        for field, lease in self._held[lane_id].items():
-            owner = field.partition(" ")[0]
-            held[owner] += lease.slots
-            if now < _surely_over(lease):
-                running[owner] += lease.slots
+        for lane_id in lane_ids:
+            for field, lease in self._held.get(lane_id, {}).items():
+                owner = field.partition(" ")[0]
+                held[owner] += lease.slots
+                # Its own streams beyond its share are not replaced, since the others may take their slots.
+                if owner != self._replica and now < _surely_over(lease):
+                    running[owner] += lease.slots
         # Ties fall differently on each lane, so that no one replica gets every lane that has a single slot.
-        order = sorted(self._replicas, key=lambda replica: hashlib.sha256(f"{lane_id} {replica}".encode()).digest())
-        # A replica replaces the streams that end, but only up to its share.
-        dealt = {replica: max(running[replica], min(held[replica], share)) for replica in order}
+        order = sorted(self._members, key=lambda member: hashlib.sha256(f"{lane_ids[0]} {member}".encode()).digest())
+        share = max(slots // len(order), 1)
+        dealt = {member: max(running[member], min(held[member], share)) for member in order}
         for _ in range(slots - sum(dealt.values())):
             dealt[min(dealt, key=dealt.__getitem__)] += 1
-        return min(dealt[self._replica], share)
+        return min(dealt[self._replica], for_newcomer) if self._is_newcomer else dealt[self._replica]
 
 
 def _surely_over(lease: Lease) -> float:

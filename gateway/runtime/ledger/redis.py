@@ -18,7 +18,7 @@ from gateway.core.leases import Replicas
 from gateway.domain import CacheChange, Lease
 from gateway.runtime.ledger import rights, wire
 from gateway.runtime.ledger.link import PATIENCE, TROUBLE, Answer, Link, connect
-from gateway.runtime.ledger.local import Kept, Ledger, Replica
+from gateway.runtime.ledger.local import Capacities, Kept, Ledger, Replica
 from gateway.runtime.ledger.mirror import Mirror
 from gateway.runtime.ledger.names import DEFAULT_NAMES, Names
 from gateway.runtime.ledger.outage import Outage
@@ -56,7 +56,7 @@ class RedisLedger(Ledger):
         self._link, self._outbox = Link(client, names), Outbox(self._replica)
         self._mirror = Mirror(self.drained, self.spending, self._replica, self._keyring)
         self.usage, self.questions = UsageBoard(client, names), Questions(client, names, self._replica)
-        self._outage = Outage(self._replica, self._outbox.leases, self._announce)
+        self._outage = Outage(self._replica, expected_replicas, self._capacities, self._announce)
         self._gateway: Replica | None = None  # while it runs
         self._number = 0  # of its latest exchange
         self._lost = 0  # claims in a row
@@ -76,18 +76,13 @@ class RedisLedger(Ledger):
         self._loop = asyncio.get_running_loop()
 
     def claim(self, lease: Lease, scopes: Sequence[str]) -> None:
-        if self._outage.defer_if_over(lease):
-            return
         if self._claiming:
             self._outbox.claims[lease] = Claim(scopes, self._mirror.seen, self._loop.create_future())
             self._due.set()
         else:
             self._outbox.own[lease] = None
-        self._outage.recount(lease.lane)
 
     async def confirm(self, lease: Lease) -> bool:
-        if await self._outage.wait(lease):
-            return False
         if claim := self._outbox.claims.get(lease):
             if not await claim.granted:
                 return False
@@ -98,7 +93,6 @@ class RedisLedger(Ledger):
         if self._outbox.release(lease):
             self._told = self._next_told
             self._due.set()
-        self._outage.release(lease)
 
     async def flush(self) -> None:
         if self.connected and self.shared and (told := self._told):
@@ -111,10 +105,9 @@ class RedisLedger(Ledger):
 
     def news(self) -> Replicas:
         admitted, cache_changes = self._mirror.take_events()
-        holds = [*(hold for holds in self._mirror.holds.values() for hold in holds), *self._outage.holds]
-        return Replicas(
-            dict(self._mirror.leases), holds, admitted, cache_changes, frozenset(self.drained), self.sharers
-        )
+        leases, holds = dict(self._mirror.leases), [hold for holds in self._mirror.holds.values() for hold in holds]
+        allowances = self._outage.allowances(leases.values())
+        return Replicas(leases, holds, admitted, cache_changes, frozenset(self.drained), self.sharers, allowances)
 
     @property
     def sharers(self) -> int | None:
@@ -158,6 +151,7 @@ class RedisLedger(Ledger):
         try:
             await retrying(self._stay_connected)
         finally:
+            self._gateway = None
             self._outage.end()
 
     @property
@@ -298,17 +292,22 @@ class RedisLedger(Ledger):
             else:
                 unexpected = not isinstance(error, TROUBLE)
                 log.warning("Redis cannot be reached (%s); %s", trouble, action, exc_info=unexpected)
-        was_connected = self.connected
+        was_connected, was_first_try = self.connected, not self._tried.is_set()
         self.connected, self._claiming, self._sharing, self._trouble = False, False, True, trouble
         self._tried.set()
         self._next_told.set()
         self._next_told = asyncio.Event()
         self._outbox.refuse_claims()
-        if was_connected and self.shared and self._gateway:
-            self._outage.begin(self._mirror.replicas, self._mirror.leases, self._gateway.capacities(), NOTICED_IN)
+        if was_connected:
+            self._outage.begin(self._mirror.replicas, self._outbox.leases(), self._mirror.leases, NOTICED_IN)
+        elif was_first_try:
+            self._outage.begin_as_newcomer()
         self._outbox.start_again()
         self._mirror.clear()
         self._announce()
+
+    def _capacities(self) -> Capacities:
+        return self._gateway.capacities() if self._gateway else {}
 
     def _announce(self) -> None:
         if self._gateway:
