@@ -5,7 +5,7 @@ By default it cuts a long prompt, writes on past its context by forgetting the p
 
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,10 +14,20 @@ from gateway.engines.connection import Connection, Mender
 from gateway.engines.llamacpp import LlamaCpp
 from gateway.engines.openai import positive
 
-MENDED_PATHS = (f"/v1/{Api.CHAT}", f"/v1/{Api.COMPLETIONS}")
+
+class Ending(NamedTuple):
+    """How an API says why an answer ended."""
+
+    natural: re.Pattern[bytes]
+    cut: bytes
+
+
 # Inside a string the quotation marks would be escaped, so an answer's text cannot match these.
-NATURAL_END = re.compile(rb'"finish_reason":\s*"(?:stop|tool_calls)"')
-TOKEN_COUNT = re.compile(rb'"(prompt|completion)_tokens":\s*(\d+)\s*[,}]')
+OF_CHOICES = Ending(re.compile(rb'"finish_reason":\s*"(?:stop|tool_calls)"'), b'"finish_reason":"length"')
+OF_MESSAGES = Ending(re.compile(rb'"stop_reason":\s*"(?:end_turn|tool_use)"'), b'"stop_reason":"max_tokens"')
+PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens":\s*(\d+)\s*[,}]')
+WRITTEN_TOKENS = re.compile(rb'"(?:completion|output)_tokens":\s*(\d+)\s*[,}]')
+ENDINGS = {f"/v1/{Api.CHAT}": OF_CHOICES, f"/v1/{Api.COMPLETIONS}": OF_CHOICES, f"/v1/{Api.MESSAGES}": OF_MESSAGES}
 
 
 def is_ik_llama(props: dict[str, Any]) -> bool:
@@ -52,11 +62,11 @@ class IkLlama(LlamaCpp):
         return True  # it always reads a prompt's last token again
 
     def _mender_for(self, path: str, body: bytes) -> Mender | None:
-        if path not in MENDED_PATHS:
+        if path not in ENDINGS:
             return None
         asked = msgspec.json.decode(body, type=_Limits)
         limit = positive(asked.n_predict) or positive(asked.max_tokens) or positive(asked.max_completion_tokens)
-        return _TrueFinish(min(filter(None, (limit, self._own_limit)), default=None), self._context).mend
+        return _TrueFinish(ENDINGS[path], min(filter(None, (limit, self._own_limit)), default=None), self._context).mend
 
 
 class _Limits(msgspec.Struct):
@@ -68,21 +78,21 @@ class _Limits(msgspec.Struct):
 class _TrueFinish:
     """Holds a reply back from the line with its finish reason until its usage shows whether it met a limit."""
 
-    def __init__(self, limit: int | None, context: int | None) -> None:
-        self._limit, self._context = limit, context
+    def __init__(self, ending: Ending, limit: int | None, context: int | None) -> None:
+        self._ending, self._limit, self._context = ending, limit, context
         self._held = b""
 
     def mend(self, chunk: bytes) -> bytes:
         data = self._held + chunk
         end = data.rfind(b"\n") + 1 if chunk else len(data)  # of the whole lines
         ready, self._held = data[:end], data[end:]
-        if not (finish := NATURAL_END.search(ready)):
+        if not (finish := self._ending.natural.search(ready)):
             return ready
         start = ready.rfind(b"\n", 0, finish.start()) + 1
-        counts = {name: int(count) for name, count in TOKEN_COUNT.findall(ready, start)}
-        if b"completion" in counts:
-            is_cut = self._met_a_limit(counts.get(b"prompt", 0), counts[b"completion"])
-            return NATURAL_END.sub(b'"finish_reason":"length"', ready) if is_cut else ready
+        if written := WRITTEN_TOKENS.findall(ready, start):
+            prompt = PROMPT_TOKENS.findall(ready, start) or [0]
+            is_cut = self._met_a_limit(int(prompt[-1]), int(written[-1]))
+            return self._ending.natural.sub(self._ending.cut, ready) if is_cut else ready
         if not chunk or b"data: [DONE]" in ready[start:]:
             return ready  # no usage came
         self._held = data[start:]

@@ -123,11 +123,11 @@ async def test_unreadable_lines_in_vllms_metrics_are_passed_over(watched):
     lines = [
         'vllm:num_requests_running{engine="0"} NaN',
         'vllm:num_requests_waiting{engine="0} one',
-        'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="100"} 1.0',
+        'vllm:cache_config_info{block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="4000"} 1.0',
     ]
     metrics = Script(["\n".join(lines).encode()], content_type="text/plain")
     _, server = await watched(dialect="vllm", scripts={"/metrics": metrics})
-    assert server.models[0].context_pool == 1600
+    assert server.models[0].context_pool == 64000
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ ROUTED = [
     pytest.param("--ctx-size 4096 --kv-unified --parallel 2", 2, 4096, 4096, id="unified"),
     pytest.param("--ctx-size 16384 --kv-unified --parallel 4", 4, 8192, 16384, id="slots-cut-to-the-training-length"),
     pytest.param("--ctx-size 4096 --parallel 4", 4, 4096, 4096, id="unified-by-a-variable"),
+    pytest.param("--kv-unified-per-slot 8192", 4, 8192, 32768, id="sized-by-each-slot"),
+    pytest.param("--ctx-size 16384 --kv-unified-per-slot 8192", 4, 8192, 16384, id="each-slot-capped"),
 ]
 
 
@@ -50,6 +52,7 @@ async def test_a_routers_arguments_tell_the_pool(routed, arguments, slots, conte
     [
         ("--ctx-size 4096 --parallel 4", (4, 1024, None)),
         ("--ctx-size 4096 --kv-unified --parallel 2", (2, 4096, 4096)),
+        ("--kv-unified --kv-unified-per-slot 512 --parallel 2", (2, 512, 1024)),
     ],
 )
 async def test_they_tell_it_before_the_model_is_loaded(routed, arguments, limits):

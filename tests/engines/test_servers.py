@@ -314,6 +314,6 @@ async def test_an_older_vllms_count_is_not_trusted_with_tools(watched, version, 
 
 
 async def test_an_older_vllms_metrics_are_read_even_with_its_version_hidden(watched):
-    text = 'vllm:cache_config_info{block_size="16",num_cpu_blocks="9",num_gpu_blocks="100",sliding_window="None"} 1.0'
+    text = 'vllm:cache_config_info{block_size="16",num_cpu_blocks="9",num_gpu_blocks="4000",sliding_window="None"} 1.0'
     _, server = await watched({"/version": page({}, 404), "/metrics": Script([text.encode()])}, "vllm")
-    assert server.models[0].context_pool == 1600
+    assert server.models[0].context_pool == 64000
