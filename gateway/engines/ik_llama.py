@@ -11,8 +11,10 @@ import msgspec
 
 from gateway.domain import Api, Facts
 from gateway.engines.connection import Connection, Mender
+from gateway.engines.fixed_context import FixedContextEngine
 from gateway.engines.llamacpp import LlamaCpp
 from gateway.engines.openai import positive
+from gateway.protocols.fields import Body
 
 
 class Ending(NamedTuple):
@@ -35,8 +37,8 @@ def is_ik_llama(props: dict[str, Any]) -> bool:
     return "system_prompt" in props
 
 
-class IkLlama(LlamaCpp):
-    truncates = limit_must_fit = True
+class IkLlama(LlamaCpp, FixedContextEngine):
+    limit_must_fit = True
     slices = False
     may_continue = False  # its parser takes the rest for a new message, so it drops a space or adds think tags
 
@@ -57,6 +59,10 @@ class IkLlama(LlamaCpp):
     def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
         self._own_limit = positive((props.get("default_generation_settings") or {}).get("n_predict"))
         return super()._facts(card, props, loaded)
+
+    def set_limit(self, body: Body, path: str, tokens: int) -> None:
+        if path in ENDINGS:
+            body |= {name: tokens for name in _Limits.__struct_fields__ if name in body} | {"max_tokens": tokens}
 
     def survives_repeats(self, model: str) -> bool:
         return True  # it always reads a prompt's last token again

@@ -136,30 +136,6 @@ class Engine:
     def forget(self) -> None:
         """The server has been down, and may be back with other settings."""
 
-    # For an engine that `truncates`.
-
-    async def load(self, model: str, timeout: float) -> None:
-        """Loads a model, where that is the only way to learn its context."""
-
-    def context_seen(self, model: str) -> int | None:
-        """After its last `load`."""
-        return None
-
-    def runs_with_another_context(self, model: str) -> bool:
-        """Whether it is loaded with a context that our requests may not get. A `load` tells."""
-        return False
-
-    def refuses_long_prompt(self, path: str) -> bool:
-        """Whether it can be told, on this path, to refuse what does not fit, and to end an answer at the context."""
-        return False
-
-    async def read_prompt(self, body: Body, api: Api, timeout: float) -> int | None:
-        """Has a prompt read into the cache, and returns its tokens, or None if the engine cannot be asked.
-
-        It needs a slot. A prompt that is too long is a Fault, and is not read.
-        """
-        return None
-
 
 def context_of(card: Mapping[str, Any]) -> int | None:
     meta = card.get("meta")

@@ -6,7 +6,8 @@ from typing import Any
 from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import Engine, context_of, positive
+from gateway.engines.fixed_context import FixedContextEngine
+from gateway.engines.openai import context_of, positive
 from gateway.engines.vllm import (
     NEVER_CONTINUES,
     ask_continuous_usage,
@@ -20,7 +21,8 @@ INFO_PATHS = ("/server_info", "/get_server_info")  # the second is the older nam
 CONTINUING_FLAGS = ("continue_final_message", "add_generation_prompt")
 
 
-class Sglang(Engine):
+class Sglang(FixedContextEngine):
+    truncates = False  # but for --allow-auto-truncate
     shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}

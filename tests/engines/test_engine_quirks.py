@@ -118,3 +118,17 @@ async def test_ik_llama_does_not_pass_a_cut_message_as_whole(engines, front, own
     gateway = await front(await engines(scripts=pages | {"/v1/messages": page(whole)}))
     reply = await gateway.post("/v1/messages", {"model": "chat", "messages": [user("Hi")], "max_tokens": limit})
     assert reply.json["stop_reason"] == reason
+
+
+async def test_ik_llama_is_given_a_limit_where_the_gateway_cannot_end_its_answer(engines, front):
+    engine = await engines(scripts=ik_llama(), length=2000)
+    reply = await (await front(engine)).post("/v1/completions", {"model": "chat", "prompt": "Once"})
+    assert reply.json["choices"][0]["finish_reason"] == "length"
+    assert reply.json["usage"]["completion_tokens"] < 600
+
+
+async def test_sglang_that_would_cut_a_prompt_is_sent_only_those_that_fit(engines, front):
+    info = {"/server_info": page({"allow_auto_truncate": True}), "/tokenize": page({}, 404)}
+    gateway = await front(await engines(dialect="vllm", scripts=sglang() | info))
+    assert (await gateway.chat("chat")).whole
+    assert (await gateway.chat("chat", "river stone " * 2500)).code == "context_length_exceeded"
