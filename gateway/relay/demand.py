@@ -2,7 +2,7 @@
 
 import time
 
-from gateway.core.prompts import measure
+from gateway.core.prompts import measure, with_thinking
 from gateway.core.route import Route
 from gateway.domain import Demand, Feature, Prompt, Refusal, invalid
 from gateway.engines.resuming import resumable_on
@@ -70,6 +70,8 @@ def _may_pause_answer(call: Call, request: Request, route: Route) -> bool:
 
 def prompt_of(text: Text) -> Prompt:
     prompt = measure(text.pieces, text.messages, text.media, PROMPT_SECRET.value, text.batch)
+    if text.thinking_at or text.old_thinking:
+        prompt = with_thinking(prompt, text.thinking, text.old_thinking)
     if not text.tokens:
         return prompt
     return prompt._replace(fixed=prompt.fixed + sum(text.tokens), longest=max(text.tokens) / sum(text.tokens))

@@ -47,6 +47,11 @@ def _limit_that_fits(max_tokens: int | None, held: HeldLease) -> int | None:
     if not (max_tokens and lane.context):
         return max_tokens
     room = lane.context - (demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt))
+    # Media and thinking may take far less than is allowed for them. Where that guess alone would halve the room, the
+    # limit stays and the engine judges.
+    doubt = 0 if lane.name in demand.counted else demand.prompt.unsure + demand.prompt.old_thinking
+    if room < doubt and max_tokens <= room + doubt:
+        return max_tokens
     return room if 0 < room < max_tokens else max_tokens
 
 
