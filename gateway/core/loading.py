@@ -3,7 +3,7 @@
 Where a server's room is unknown, no load is held back.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.core.lane import Lane
@@ -60,7 +60,7 @@ def would_reload(lane: Lane, demand: Demand, now: float) -> bool:
 
 def plan(lane: Lane, demand: Demand, leases_of: LeasesOf, now: float) -> Loading | Reason:
     """`leases_of` may leave out those that would be paused."""
-    if not lane.facts:
+    if not lane.facts or lane.facts.remote:
         return READY
     residency = lane.server.residency
     if would_reload(lane, demand, now):
@@ -76,7 +76,7 @@ def plan(lane: Lane, demand: Demand, leases_of: LeasesOf, now: float) -> Loading
     others = (residency.loaded | _incoming(lane, now)) - {lane.model}
     if room is None or residency.room_taken_by(others) < room:
         return Loading(seconds, begins=True)
-    running = list(dict.fromkeys(sibling.model for sibling in lane.siblings if leases_of(sibling)))
+    running = list(dict.fromkeys(each.model for each in _local_siblings(lane) if leases_of(each)))
     if running and not (lane.server.engine.evicts_idle_first and residency.room_taken_by(running) < room):
         message = f"loading it could evict {' or '.join(running)}, which is answering; the server has room for {room}"
         return Reason(Code.RESIDENCY, lane.name, message)
@@ -87,7 +87,12 @@ def plan(lane: Lane, demand: Demand, leases_of: LeasesOf, now: float) -> Loading
 def _incoming(lane: Lane, now: float) -> set[str]:
     """The server's other models that have been asked for, and are not reported as loaded yet."""
     answered = lane.server.residency.has_just_answered
-    return {each.model for each in lane.siblings if not each.loaded and (each.leases or answered(each.model, now))}
+    unloaded = (each for each in _local_siblings(lane) if not each.loaded)
+    return {each.model for each in unloaded if each.leases or answered(each.model, now)}
+
+
+def _local_siblings(lane: Lane) -> Iterator[Lane]:
+    return (each for each in lane.siblings if not (each.facts and each.facts.remote))
 
 
 def _rest_of_load(lane: Lane, now: float) -> Loading:

@@ -21,6 +21,7 @@ class Residency:
         self._reported = False
         self._contexts_reported: dict[str, int] = {}
         self._runners: dict[str, str] = {}  # by model, where the server tells
+        self._remote: set[str] = set()  # models that it passes on to another server, and so needs no room for
         self._seconds: dict[str, float] = {}
         self._unreported: dict[str, float] = {}  # models that have answered since, and when
 
@@ -34,6 +35,8 @@ class Residency:
     def take_report(self, models: Sequence[Facts], in_use: Set[str]) -> None:
         """`in_use` are the models that have leases."""
         self._runners = {facts.model: facts.runner for facts in models if facts.runner}
+        self._remote = {facts.model for facts in models if facts.remote}
+        models, in_use = [facts for facts in models if not facts.remote], in_use - self._remote
         before, now = self.loaded, frozenset(facts.model for facts in models if facts.loaded or facts.loaded_context)
         asked_for, taken = in_use | self._unreported.keys(), self.room_taken_by(now)
         gained, still_loading = self._newly_loaded(now, asked_for), asked_for - before - now
@@ -45,6 +48,10 @@ class Residency:
         self._take_contexts(models, in_use)
         self.loaded, self._reported = now, True
         self._unreported = {model: at for model, at in self._unreported.items() if model not in now}
+
+    def recall_room(self, room: int) -> None:
+        """From before a restart. The server may have been given more since."""
+        self.room_seen = self.room_seen or max(room, self.room_taken_by(self.loaded))
 
     def _take_contexts(self, models: Sequence[Facts], in_use: Set[str]) -> None:
         reported = {facts.model: facts.loaded_context for facts in models if facts.loaded_context}
@@ -69,7 +76,7 @@ class Residency:
 
     def note_answer(self, model: str, now: float) -> None:
         """It must be loaded now, though a short answer can end before the next report says so."""
-        if model not in self.loaded:
+        if model not in self.loaded and model not in self._remote:
             self._unreported = {model: now}
 
     def note_load_begun(self, model: str, context: int | None, now: float) -> None:

@@ -11,6 +11,7 @@ from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.ollama_counting import OWN_WRITING_PATHS, counting_request
+from gateway.engines.ollama_parsers import joins_exactly
 from gateway.engines.openai import positive
 from gateway.engines.truncating import TruncatingEngine
 from gateway.engines.wording import OLLAMA
@@ -101,6 +102,8 @@ class Ollama(TruncatingEngine):
             ),
             "context": context,
             "trained_context": trained,
+            "has_projector": bool(shown.get("projector_info")),
+            "joins_exactly": joins_exactly(shown),
             "template": str(shown.get("template") or ""),
             "width": positive(info.get(f"{family}.embedding_length")),
             "experts": (
@@ -150,7 +153,13 @@ class Ollama(TruncatingEngine):
         return self._contexts.get(self._identity_of(model))
 
     def context_granted(self, model: str, asked: int) -> int:
-        return min(asked, self._shown.get(self._identity_of(model), {}).get("trained_context") or asked)
+        return min(asked, self._shown_of(model).get("trained_context") or asked)
+
+    def reserves_for_images(self, model: str) -> bool:
+        return bool(self._shown_of(model).get("has_projector"))
+
+    def _shown_of(self, model: str) -> dict[str, Any]:
+        return self._shown.get(self._identity_of(model), {})
 
     def _identity_of(self, model: str) -> str:
         return next((_identity(tag) for tag in self._tags if tag["name"] == model), "")
@@ -212,7 +221,7 @@ class Ollama(TruncatingEngine):
                 body.setdefault("reasoning_effort", options["reasoning_effort"])
 
     def _thinks(self, model: str) -> bool:
-        return "thinking" in (self._shown.get(self._identity_of(model), {}).get("capabilities") or ())
+        return "thinking" in (self._shown_of(model).get("capabilities") or ())
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         rendered = await self._render("/v1/chat/completions", body | {"stream_options": None, "max_tokens": 1})
@@ -225,6 +234,8 @@ class Ollama(TruncatingEngine):
 
     async def _render(self, path: str, body: Body) -> str:
         """`body` has a limit, for a version that does not know the debug field, and so would answer."""
+        if not self._shown_of(body["model"]).get("joins_exactly"):
+            return ""
         reply = await self.connection.json(path, body | {"_debug_render_only": True, "stream": False}, timeout=300)
         return str((reply.get("_debug_info") or {}).get("rendered_template") or "")
 

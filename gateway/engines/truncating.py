@@ -31,6 +31,10 @@ class TruncatingEngine(Engine, ABC):
         """Whether it can be told, on this path, to refuse what does not fit."""
 
     @abstractmethod
+    def reserves_for_images(self, model: str) -> bool:
+        """Whether it cuts a prompt by a fixed allowance for each image, as in our estimate, whatever they take."""
+
+    @abstractmethod
     def end_at_context(self, body: Body, path: str) -> bool:
         """Changes a request, in place, so that its answer ends at the context. False if it cannot be told to."""
 

@@ -78,6 +78,8 @@ async def _room(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> i
     if (near_the_end or unconfirmed) and (tokens := await _exact_count(held, engine, asked)):
         if not lane.loaded:  # counting has loaded it
             context = await _context_once_loaded(held, engine)
+        if asked.request.text.media and engine.reserves_for_images(lane.model):
+            _require_fit(lane, lane.profile.tokenizer.estimate(demand.prompt), context)
         at_most = _take_count(held, tokens, context)
     else:
         _require_fit(lane, at_most, context)
@@ -135,6 +137,6 @@ async def _exact_count(held: HeldLease, engine: TruncatingEngine, asked: Outgoin
         if fault.kind is not Kind.CONTEXT:
             raise
         return math.inf
-    if not tokens or was_cut(held.lane, held.lease.prompt_tokens, tokens):
+    if not tokens or was_cut(held.lane, held.lease.prompt_tokens - held.demand.prompt.unsure, tokens):
         return None
     return math.ceil(tokens * CHAT_FORM_ERROR) if as_chat else tokens

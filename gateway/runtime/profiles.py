@@ -189,7 +189,7 @@ class Store:
         try:
             for lane_id, data in list(self.unwritten.items()):
                 if self.folder:
-                    _replace(self.folder / f"{lane_id}.json", data)
+                    replace_file(self.folder / f"{lane_id}.json", data)
                 if self.unwritten.get(lane_id) is data:
                     self.unwritten.pop(lane_id, None)
         except OSError as error:
@@ -200,7 +200,8 @@ class Store:
         return True
 
 
-def _replace(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
+    """Writes a file of the state folder whole or not at all. It blocks."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError, ValueError, RecursionError):
         if (version := msgspec.json.decode(path.read_bytes(), type=_Versioned).version) > FORMAT_VERSION:

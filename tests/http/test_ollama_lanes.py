@@ -85,7 +85,7 @@ async def test_an_answer_without_its_last_line_is_an_error(ollama, front, stream
 
 @pytest.mark.parametrize("path", ["chat", "generate"])
 @pytest.mark.parametrize("second", ["ollama", "llama.cpp"])
-async def test_a_broken_answer_is_continued_on_any_engine(engines, front, path, second):
+async def test_a_broken_chat_is_continued_on_any_engine_and_a_broken_generate_fails(engines, front, path, second):
     broken = await engines(dialect="ollama", fault=Fault("pause", after=2))
     gateway = await front(broken, await engines(dialect=second))
     await gateway.post("/admin/lanes/b/drain", {})
@@ -95,9 +95,11 @@ async def test_a_broken_answer_is_continued_on_any_engine(engines, front, path, 
     await gateway.until_status(lambda now: any(stream["tokens"] >= 2 for stream in now["lanes"][0]["streams"]))
     await gateway.post("/admin/lanes/b/resume", {})
     await broken.kill()
-    parts = lines(await reply)
-    pieces = [part["response"] if path == "generate" else part["message"]["content"] for part in parts]
-    assert ("".join(pieces), parts[-1]["eval_count"]) == (words(9), 9)
+    last = lines(await reply)[-1]
+    if path == "generate":  # no other lane could end it with its `context`
+        assert last["code"] == "lane_failed"
+    else:
+        assert (text_of(await reply), last["eval_count"]) == (words(9), 9)
 
 
 async def test_what_only_ollama_honours_goes_only_to_ollama(engines, front):

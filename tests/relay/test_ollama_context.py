@@ -6,8 +6,9 @@ import pytest
 
 from gateway.engines.watcher import INTERVAL
 from gateway.simulator import Script
-from tests.harness import CHAT, chunk, sse, user
+from tests.harness import CHAT, IMAGE, chunk, sse, user
 from tests.http.test_ollama_api import lines
+from tests.http.test_ollama_parity import page
 
 pytestmark = pytest.mark.virtual_clock
 
@@ -108,3 +109,22 @@ async def test_a_completion_ends_at_the_context_too(engines, front, stream):
     asked = {"model": "chat", "prompt": "[[tokens=900]]", "stream": stream}
     reply = await gateway.post("/v1/completions", asked)
     assert (reply.finish_reason, 250 < (await gateway.record(reply))["completion_tokens"] < 300) == ("length", True)
+
+
+@pytest.mark.parametrize("version", ["current", "new"])
+async def test_thinking_that_the_template_leaves_out_does_not_fill_the_context(engines, front, version):
+    last = {"message": {"content": "Yes"}, "done": True, "prompt_eval_count": 30, "eval_count": 1}
+    engine = await engines(dialect="ollama", version=version, scripts={"/api/chat": page(last)})
+    messages = [user("Why?"), {"role": "assistant", "content": "So.", "thinking": "hm " * 9000}, user("Really?")]
+    reply = await ask_natively(await front(engine), "", messages=messages, options={"num_ctx": CONTEXT}, stream=False)
+    assert reply["message"]["content"] == "Yes"
+
+
+@pytest.mark.parametrize(("projector", "code"), [({}, None), ({"clip.has_vision": True}, "context_length_exceeded")])
+async def test_small_images_fit_unless_ollama_would_drop_messages_for_them(engines, front, projector, code):
+    shown = {"capabilities": ["completion", "vision"], "projector_info": projector}
+    scripts = {"/api/show": page(shown), "/api/chat": page({"prompt_eval_count": 200})}
+    scripts[CHAT] = Script([sse(chunk("stop", content="Cats"), "[DONE]")])
+    gateway = await front(await engines(dialect="ollama", context=CONTEXT, scripts=scripts))
+    reply = await gateway.chat("chat", [{"type": "text", "text": "What?"}, *[IMAGE] * 3])
+    assert (reply.code, reply.status) == (code, 400 if code else 200)

@@ -19,7 +19,6 @@ SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "presence_penalty", "frequency_penalty",
     "repeat_penalty", "repeat_last_n", "mirostat", "mirostat_tau", "mirostat_eta",
 )  # fmt: skip
-OF_GENERATE = ("prompt", "system", "images")
 
 Json = dict[str, Any]
 
@@ -46,9 +45,7 @@ class _Native(Request):
     def __init__(self, translated: Request, form: OllamaForm) -> None:
         self.__dict__.update(translated.__dict__, api=translated.api, limit_fields=translated.limit_fields)
         self._translated, self._form = translated, form
-        # /api/generate cannot be given the start of an answer.
-        continues = form.endpoint == "generate" and "continue_final_message" in self.body
-        self._endpoint = "chat" if continues else form.endpoint
+        self._endpoint = form.endpoint
         self.plain_stream = self.plain_stream and not form.only_loads
 
     @property
@@ -62,7 +59,6 @@ class _Native(Request):
         if self._form.only_loads:
             return body | {"stream": False}
         if self._endpoint == "chat":
-            body = {name: value for name, value in body.items() if name not in OF_GENERATE}
             body["messages"] = messages_of(self.body, parts_apart=False)
             body["tools"] = self.body.get("tools")
         body |= {"format": _format(field(self.body, "response_format")), "think": _think(self.body)}

@@ -46,10 +46,10 @@ async def test_num_ctx_is_loaded_and_nothing_is_cut(ask, ollama):
 
 async def test_an_answer_is_paused_and_resumed_with_its_options(ask, gateway):
     options = {"num_predict": 60, "temperature": 0, "num_ctx": 256}
-    story = asyncio.create_task(ask("generate", LOW, prompt=STORY, options=options))
+    story = asyncio.create_task(ask("chat", LOW, messages=[user(STORY)], options=options))
     await gateway.until_status(lambda now: any(each["tokens"] for lane in now["lanes"] for each in lane["streams"]))
     await ask("chat", HIGH, messages=[user("Hi")], options=options | {"num_predict": 1})
     *parts, last = await story
-    assert (sum(bool(part["response"]) for part in parts), last["eval_count"]) == (60, 60)
+    assert (sum(bool(part["message"]["content"]) for part in parts), last["eval_count"]) == (60, 60)
     attempts = (await gateway.status())["requests"][0]["attempts"]
     assert [(each["outcome"], each["continues"]) for each in attempts] == [("paused", False), ("ok", True)]
