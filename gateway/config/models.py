@@ -282,7 +282,7 @@ class Limits(Section):
     max_queue: CountOrZero = 1000
     """Requests that may wait, per replica."""
     max_held_bytes: Bytes = 128 * 2**20
-    """The bodies of all unfinished requests together."""
+    """The bodies of all requests that wait or run, together."""
     max_buffer_bytes: Bytes = 4 * 2**20
     """How much of a stream may wait for a slow client."""
     history_days: Annotated[CountOrZero, Field(le=36_500)] = 30
