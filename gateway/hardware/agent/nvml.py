@@ -26,6 +26,7 @@ REMEDIES = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "load NVIDIA's kernel module",
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the driver was updated while in use, so reboot",
 }
+RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack; 0 means none
 MOST_EVENTS = 256  # per reading, since a failing card can raise them without end
 MOST_PROCESSES = 1024  # on one card, for the oldest call
 UNKNOWN_BYTES = 2**64 - 1
@@ -48,6 +49,7 @@ class Device:
         self.xids: deque[int] = deque(maxlen=16)
         self.serious_xid: int | None = None  # NVML never says that one is over, so it stands until a restart
         self.recoverable_xid: RecoverableXid | None = None
+        self._may_need_recovery = False
         self._fault: str | None = None
         self._energy: float | None = None
         self._last: tuple[float, int | None] | None = None  # the time and the card's own counter, in mJ
@@ -79,6 +81,7 @@ class Device:
         temperature = self._either("TemperatureV", "Temperature", pynvml.NVML_TEMPERATURE_GPU)
         reasons = self._either("CurrentClocksEventReasons", "CurrentClocksThrottleReasons") or 0
         xid = self.serious_xid and f"raised Xid {self.serious_xid}; once it is sound, restart the agent"
+        recovery = self._recovery()
         return Reading(
             self.index,
             self.uuid,
@@ -93,7 +96,7 @@ class Device:
             temperature=temperature,
             throttled=tuple(name for bits, name in THROTTLES.items() if reasons & bits),
             xids=tuple(self.xids),
-            fault=self._fault or xid or None,
+            fault=self._fault or xid or recovery,
             recoverable_xid=self.recoverable_xid,
         )
 
@@ -101,11 +104,20 @@ class Device:
         self.xids.append(number)
         if number in harmless:
             return
-        if number in xids.RECOVERABLE:
+        if number == xids.RECOVERY_ACTION_CHANGED:
+            self._may_need_recovery = True
+        elif number in xids.RECOVERABLE:
             earlier = self.recoverable_xid.count if self.recoverable_xid else 0
             self.recoverable_xid = RecoverableXid(number, earlier + 1)
         else:
             self.serious_xid = self.serious_xid or number
+
+    def _recovery(self) -> str | None:
+        """The fault, while the driver asks for a recovery action. It is asked only once it has announced a change."""
+        fields = self.ask("FieldValues", [RECOVERY_ACTION_FIELD]) if self._may_need_recovery else None
+        if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal:
+            return "needs the recovery action that `nvidia-smi -q` names"
+        return None
 
     def processes(self) -> dict[int, int | None]:
         """Bytes in use, by process id. Drivers before 510, and 535.98, lack the newest call."""

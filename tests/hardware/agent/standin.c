@@ -19,6 +19,7 @@ typedef struct { unsigned pid; u64 used; } Process;
 #else
 typedef struct { unsigned pid; u64 used; unsigned instances[2]; } Process;
 #endif
+typedef struct { unsigned id, scope; u64 times[2]; unsigned type, code; u64 value; } Field;
 typedef struct { Card *card; u64 type, data; unsigned instances[2]; } Event;
 
 static Card cards[64];
@@ -70,6 +71,11 @@ int nvmlDeviceGetCurrentClocksThrottleReasons(Card *card, u64 *bits) { SCAN(card
 #else
 int nvmlDeviceGetTemperatureV(Card *card, Temperature *t) { SCAN(card->index, "celsius", "%d", &t->value); }
 int nvmlDeviceGetCurrentClocksEventReasons(Card *card, u64 *bits) { SCAN(card->index, "clocks", "%llu", bits); }
+static int get_field(Card *card, Field *f) { SCAN(card->index, f->id == 230 ? "recovery" : "none", "%llu", &f->value); }
+int nvmlDeviceGetFieldValues(Card *card, int count, Field *fields) {
+    for (int i = 0; i < count; i++) fields[i].code = get_field(card, &fields[i]);
+    return failure(card->index);
+}
 #endif
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Card **card) {

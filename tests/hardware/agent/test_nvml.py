@@ -125,6 +125,33 @@ def test_a_recoverable_xid_is_counted_and_hides_no_serious_one(nvml):
     assert [bool(each.fault) for each in readings] == [False, True, False, True]
 
 
+def test_a_corrected_link_error_is_recoverable(nvml):
+    nvml.install(1)
+    gpus = Gpus()
+    gpus.watch_xids()
+    nvml.xid(0, 121)
+
+    [reading] = gpus.read()
+    assert (reading.fault, reading.recoverable_xid) == (None, RecoverableXid(121, count=1))
+
+
+def test_a_change_of_recovery_action_is_a_fault_only_while_the_driver_asks_for_one(nvml):
+    nvml.install(4)
+    gpus = Gpus()
+    gpus.watch_xids()
+    for index, action in enumerate((0, None, 1, 1)):
+        nvml.set(index, recovery=action)
+        nvml.xid(index, 154)
+    nvml.xid(3, 79)
+
+    assert [bool(each.fault) for each in gpus.read()] == [False, False, True, True]
+    for index in (2, 3):
+        nvml.set(index, recovery=0)
+    readings = gpus.read()
+    assert [bool(each.fault) for each in readings] == [False, False, False, True]
+    assert not any(each.recoverable_xid for each in readings)
+
+
 def test_a_driver_without_events_is_still_read(nvml):
     nvml.install(2)
     nvml.set(None, events=None)
