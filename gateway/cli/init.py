@@ -188,4 +188,6 @@ def _lane(found: Found, model: Model | None, key_variable: str | None) -> Iterat
         fields = ["total: {}, active: {}".format(*model.experts)] if model.experts else []
         if model.offloaded:
             fields.append("offloaded: true")
+        if model.experts and model.experts[0] == model.experts[1]:
+            fields.append("max_touched: 1")  # one stream touches them all, so a batch costs no sparsity
         yield "experts: {" + ", ".join(fields) + "}"

@@ -86,8 +86,7 @@ def _process(found: Found, usage: Usage) -> Process:
     port = address.port or (443 if address.scheme == "https" else 80)
     process = processes.behind(port, found.engine or "") or Process()
     # A process on no GPU proves nothing, since it may be a proxy, a tunnel or a container's forwarder.
-    on_cpu = process.option("--device", "-dev") == "none" or process.option("--n-gpu-layers", "-ngl") == "0"
-    found.gpus = [] if on_cpu and found.engine == "llama.cpp" else process.gpus(usage) or None
+    found.gpus = [] if process.on_cpu and found.engine == "llama.cpp" else process.gpus(usage) or None
     slots = {"ollama": process.environment.get("OLLAMA_NUM_PARALLEL"), "vllm": process.option("--max-num-seqs")}
     with suppress(ValueError):
         found.slots = max(int(slots.get(found.engine or "") or ""), 0) or None
@@ -113,10 +112,11 @@ def _model(facts: Facts, card: dict[str, Any], process: Process) -> Model:
     file = _read(name, process) if name else None
     experts = facts.experts or (file and file.experts) or None
     dense = file is not None and not experts  # the flags then have nothing to move
-    offloaded = process.offloads_experts and not dense
+    offloaded = not dense and process.offloads_experts(file.layers if file else None)
     return Model(facts, name if file else None, experts, offloaded, file.quantization if file else None)
 
 
 def _read(name: str, process: Process) -> ModelFile | None:
     places = ((process.folder or Path()) / name, model_files.in_hub_cache(name, process.environment))
-    return next((file for path in places if path and (file := model_files.read(path)) is not None), None)
+    files = (model_files.read(path, process.model_overrides) for path in places if path)
+    return next((file for file in files if file is not None), None)

@@ -19,7 +19,7 @@ from tests.harness import DIALECTS, free_port
 
 pytest_plugins = ["tests.hardware.agent.standin"]
 
-MOE = gguf({"general.architecture": "x", "x.expert_count": 256, "x.expert_used_count": 8})
+MOE = gguf({"general.architecture": "x", "x.expert_count": 256, "x.expert_used_count": 8, "x.block_count": 40})
 ENGINE = """
 import asyncio
 from gateway.simulator import Engine
@@ -109,6 +109,32 @@ async def test_each_model_of_a_router_has_its_own_file_and_flags(init, path, eng
         Experts(total=256, active=8),
         None,
     ]
+
+
+async def test_a_models_flags_change_its_experts(init, path, engines, tmp_path):
+    (tmp_path / "moe").write_bytes(MOE)
+    used = "x.expert_used_count="
+    cases = {
+        f"--override-kv {used}int:6": {"active": 6},
+        f"--override_kv a=bool:true,{used}int:4,x.expert_count=int:64": {"total": 64, "active": 4},
+        f"--override-kv a=bool:true --override-kv {used}int:12 --override-kv {used}int:3": {"active": 12},
+        f'--override-kv "a=str:b,{used}int:3","{used}int:5"': {"active": 5},
+        f"--override-kv {used}float:6,y.expert_used_count=int:6,x.expert_count=int:": {},
+        f"--override-kv {used}int:256 -cmoe": {"active": 256, "max_touched": 1, "offloaded": True},
+        "--gpu-layers 20": {"offloaded": True},
+        "-ngl 20 -ot exps=CUDA0": {},
+        "-ngl 40": {},
+        "-ngl auto": {},
+    }
+    cards = [
+        {"id": f"m{number}", "owned_by": "llamacpp", "status": {"args": ["-m", str(tmp_path / "moe"), *flags.split()]}}
+        for number, flags in enumerate(cases)
+    ]
+
+    await init((await engines(router=True, scripts={"/v1/models": page({"data": cards})})).url)
+
+    written = dict(zip(cases, (lane.experts for lane in load(path).lanes.values()), strict=True))
+    assert written == {flags: Experts(**{"total": 256, "active": 8} | changes) for flags, changes in cases.items()}
 
 
 async def test_vllm_gets_experts_and_quantization_from_its_config_json(init, path, engines, tmp_path):

@@ -20,17 +20,22 @@ MAX_KEYS, MAX_ITEMS, MAX_TEXT = 10_000, 4_000_000, 256  # what a sound header st
 class ModelFile(NamedTuple):
     experts: tuple[int, int] | None = None  # (total, active); None for a dense model
     quantization: str | None = None  # only from a config.json, since the engines that read GGUF report it
+    layers: int | None = None  # only of a mixture in a GGUF file
 
 
-def read(path: Path) -> ModelFile | None:
-    """`path` is a GGUF file or a folder with a config.json. None if it is neither, or cannot be read."""
+def read(path: Path, overrides: Mapping[str, Any] = {}) -> ModelFile | None:
+    """`path` is a GGUF file or a folder with a config.json. None if it is neither, or cannot be read.
+
+    `overrides` take the place of the file's own values.
+    """
     try:
         if (config := path / "config.json").is_file():
             with config.open("rb") as file:
-                return _from_config(json.loads(file.read(MAX_CONFIG_BYTES)))
+                values = json.loads(file.read(MAX_CONFIG_BYTES))
+            return _from_config(merged(values, overrides)) if isinstance(values, dict) else None
         if path.is_file():
             with path.open("rb") as file:
-                return _from_gguf(file)
+                return _from_gguf(file, overrides)
     except (OSError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, struct.error):
         pass
     return None
@@ -46,8 +51,17 @@ def in_hub_cache(repository: str, environment: Mapping[str, str]) -> Path | None
         return None
 
 
+def merged(values: Any, overrides: Any) -> Any:
+    """Objects are merged key by key, and anything else is replaced."""
+    if isinstance(values, Mapping) and isinstance(overrides, Mapping):
+        return {**values, **{key: merged(values.get(key), value) for key, value in overrides.items()}}
+    return overrides
+
+
 def _counts(total: object, active: object) -> tuple[int, int] | None:
-    return (total, active) if isinstance(total, int) and isinstance(active, int) and 0 < active < total else None
+    if isinstance(total, int) and isinstance(active, int) and total > 1 and 0 < active <= total:
+        return total, active
+    return None
 
 
 def _from_config(config: dict[str, Any]) -> ModelFile:
@@ -60,18 +74,21 @@ def _from_config(config: dict[str, Any]) -> ModelFile:
     return ModelFile(_counts(first(*TOTAL_KEYS), first(*ACTIVE_KEYS)), method if isinstance(method, str) else None)
 
 
-def _from_gguf(file: BinaryIO) -> ModelFile | None:
+def _from_gguf(file: BinaryIO, overrides: Mapping[str, Any]) -> ModelFile | None:
     magic, version, _tensors, count = struct.unpack("<4sIQQ", file.read(24))
     if magic != b"GGUF" or version not in (2, 3) or count > MAX_KEYS:
         return None
-    values: dict[object, object] = {}
+    values: dict[object, object] = {**overrides}
+    model = ModelFile()
     for _ in range(count):
-        key = _value(file, STRING)
-        values[key] = _value(file, _number(file, "I"))
+        values.setdefault(_value(file, STRING), _value(file, _number(file, "I")))
         family = values.get("general.architecture")
         if experts := _counts(values.get(f"{family}.expert_count"), values.get(f"{family}.expert_used_count")):
-            return ModelFile(experts)  # the vocabulary usually follows, and is long
-    return ModelFile() if "general.architecture" in values else None
+            layers = values.get(f"{family}.block_count")
+            model = ModelFile(experts, layers=layers if isinstance(layers, int) else None)
+            if model.layers:
+                break  # the vocabulary usually follows, and is long
+    return model if "general.architecture" in values else None
 
 
 def _number(file: BinaryIO, code: str) -> Any:

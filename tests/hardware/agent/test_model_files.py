@@ -8,6 +8,7 @@ import pytest
 
 from gateway.hardware.agent import model_files
 from gateway.hardware.agent.model_files import ModelFile
+from gateway.hardware.agent.processes import Process
 from tests.hardware.agent.gguf import gguf
 
 MOE = {"general.architecture": "qwen3moe", "qwen3moe.expert_count": 128, "qwen3moe.expert_used_count": 8}
@@ -28,6 +29,21 @@ def test_a_gguf_header(tmp_path, values, experts):
     (tmp_path / "m").write_bytes(gguf(values))
 
     assert model_files.read(tmp_path / "m") == ModelFile(experts)
+
+
+@pytest.mark.parametrize(
+    ("flags", "experts"),
+    [
+        (["--hf-overrides", '{"text_config": {"top_k_experts": 4}}'], (128, 4)),
+        (["--hf_overrides.text_config.top_k_experts=2", "--hf-overrides.text_config.num_experts", "64"], (64, 2)),
+        (["--hf-overrides", "{"], (128, 8)),
+        (["--hf-overrides", "[4]", "--hf-overrides.model_type", "x"], (128, 8)),
+    ],
+)
+def test_vllms_flags_override_a_config_json(tmp_path, flags, experts):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"num_experts": 128, "top_k_experts": 8}}))
+
+    assert model_files.read(tmp_path, Process(flags).model_overrides).experts == experts
 
 
 def test_a_damaged_header_says_nothing(tmp_path):

@@ -92,10 +92,26 @@ def test_without_proc_nothing_is_found(tmp_path, proc):
         ("", {"LLAMA_ARG_CPU_MOE": "1"}, True),
         ("--n-cpu-moe 0", {"LLAMA_ARG_N_CPU_MOE": "12"}, False),
         ("-ot exps=CUDA1,attn=CPU --n-cpu-moe-draft 4", {}, False),
+        ("--n-cpu-moe 00", {}, False),
+        ("", {"LLAMA_ARG_N_GPU_LAYERS": "12"}, True),
+        ("-ngl -1", {"LLAMA_ARG_N_GPU_LAYERS": "12"}, False),
+        ("--cpu-offload-gb 7.5", {}, True),
+        ("--cpu-offload-gb=0", {}, False),
+        ("--cpu-offload-gb 8 --cpu-offload-params visual experts.w2_weight --port 1", {}, True),
+        ("--cpu-offload-params visual --served-model-name experts --cpu-offload-gb 8", {}, False),
     ],
 )
 def test_the_ways_to_offload_experts(flags, variables, offloads):
-    assert Process(flags.split(), variables).offloads_experts is offloads
+    assert Process(flags.split(), variables).offloads_experts(layers=40) is offloads
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [("--gpu-layers 0", {}), ("", {"LLAMA_ARG_N_GPU_LAYERS": "0"}), ("-ngl 99", {"LLAMA_ARG_DEVICE": "none"})],
+)
+def test_the_ways_to_run_on_the_cpu(flags, variables):
+    assert Process(flags.split(), variables).on_cpu
+    assert not Process([*flags.split(), "-ngl", "9", "-dev", "CUDA0"], variables).on_cpu
 
 
 def test_a_card_that_holds_only_an_idle_context_is_not_the_engines():
