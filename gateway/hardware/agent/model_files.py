@@ -78,7 +78,7 @@ def _from_gguf(file: BinaryIO, overrides: Mapping[str, Any]) -> ModelFile | None
     magic, version, _tensors, count = struct.unpack("<4sIQQ", file.read(24))
     if magic != b"GGUF" or version not in (2, 3) or count > MAX_KEYS:
         return None
-    values: dict[object, object] = {**overrides}
+    values: dict[Any, object] = dict(overrides)
     model = ModelFile()
     for _ in range(count):
         values.setdefault(_value(file, STRING), _value(file, _number(file, "I")))
