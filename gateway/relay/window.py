@@ -58,7 +58,7 @@ async def _room_after_checked_prompt(held: HeldLease, engine: TruncatingEngine, 
     unmeasured = any_set(asked.body, ("context",))  # an earlier conversation, as token ids
     if lane.name not in demand.counted and (unmeasured or at_most + min(limit, UNCOUNTED_SHARE * context) >= context):
         tokens = await _exact_count(held, engine, asked)
-        at_most = _take_count(held, tokens, context) if tokens else at_most
+        at_most = _take_count(held, tokens, context) if tokens else held.lease.prompt_tokens - demand.prompt.unsure
     return max(context - at_most, 1)
 
 

@@ -6,13 +6,14 @@ import pytest
 
 from gateway.engines.watcher import INTERVAL
 from gateway.simulator import Script
-from tests.harness import CHAT, IMAGE, chunk, sse, user
+from tests.harness import CHAT, IMAGE, TOOLS, chunk, sse, user
 from tests.http.test_ollama_api import lines
 from tests.http.test_ollama_parity import page
 
 pytestmark = pytest.mark.virtual_clock
 
 CONTEXT = 1024
+WHOLE = {"stream": False, "tools": TOOLS}  # which the lane does not stream either
 
 
 def paths(engine):
@@ -111,13 +112,15 @@ async def test_a_completion_ends_at_the_context_too(engines, front, stream):
     assert (reply.finish_reason, 250 < (await gateway.record(reply))["completion_tokens"] < 300) == ("length", True)
 
 
-@pytest.mark.parametrize("version", ["current", "new"])
-async def test_thinking_that_the_template_leaves_out_does_not_fill_the_context(engines, front, version):
-    last = {"message": {"content": "Yes"}, "done": True, "prompt_eval_count": 30, "eval_count": 1}
+@pytest.mark.parametrize(("version", "count"), [("current", 30), ("new", 30), ("new", None)])
+async def test_thinking_that_the_template_leaves_out_does_not_fill_the_context(engines, front, version, count):
+    last = {"message": {"content": "Yes"}, "done": True, "prompt_eval_count": count, "eval_count": 1}
     engine = await engines(dialect="ollama", version=version, scripts={"/api/chat": page(last)})
     messages = [user("Why?"), {"role": "assistant", "content": "So.", "thinking": "hm " * 9000}, user("Really?")]
-    reply = await ask_natively(await front(engine), "", messages=messages, options={"num_ctx": CONTEXT}, stream=False)
+    reply = await ask_natively(await front(engine), "", messages=messages, options={"num_ctx": CONTEXT}, **WHOLE)
     assert reply["message"]["content"] == "Yes"
+    *_, sent = (each.body for each in engine.probes if each.path == "/api/chat")
+    assert sent["options"].get("num_predict", CONTEXT) > 0.9 * CONTEXT
 
 
 @pytest.mark.parametrize(("projector", "code"), [({}, None), ({"clip.has_vision": True}, "context_length_exceeded")])
