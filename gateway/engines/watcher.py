@@ -19,7 +19,7 @@ from gateway.engines.llama_swap import LlamaSwap
 from gateway.engines.llamacpp import LlamaCpp
 from gateway.engines.lm_studio import LmStudio
 from gateway.engines.ollama import Ollama
-from gateway.engines.openai import Engine
+from gateway.engines.openai import ASLEEP, Engine
 from gateway.engines.sglang import Sglang
 from gateway.engines.vllm import Vllm
 
@@ -136,7 +136,7 @@ class Watcher:
                 self._set(State.LOADING, "")
             elif fault.kind is Kind.UNSUPPORTED and self.engine.name == "openai":
                 self._set(State.UP, "", [])  # it has no model list, so only lanes that name their model work
-            elif self.state is not State.UP or fault.summary == REFUSED:
+            elif self.state is not State.UP or fault.summary in (REFUSED, ASLEEP):
                 self._set(State.DOWN, fault.summary)
             elif fault.kind is not Kind.TIMEOUT:  # a busy engine can be slow to answer
                 self._failing_since = since or now

@@ -138,6 +138,8 @@ class Attempt:
 
     async def _exchange(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer) -> None:
         request, continuation = asked.request, self._answer.continuation
+        if self._engine.may_sleep:
+            await self._engine.require_awake()
         room = await window.room_for_answer(self._held, asked)
         if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
             await checks.require_continuing(self._held, asked, continuation)

@@ -51,7 +51,8 @@ class Report:
         entry.cached_tokens = None if lease.sliced or entry.resumes else usage.cached  # else partly its own work
         entry.tokens = usage.completion or max(round(stream.tokens), stream.events)
         _estimate_uncounted(held, entry)
-        entry.prompt_cut = bool(usage.prompt and was_cut(held.lane, lease.prompt_tokens, usage.prompt))
+        unsure = 0 if held.lane.name in held.demand.counted else held.demand.prompt.unsure
+        entry.prompt_cut = bool(usage.prompt and was_cut(held.lane, lease.prompt_tokens - unsure, usage.prompt))
         if stream.events:
             entry.first_token = stream.first_at - lease.admitted_at
             entry.speed = _speed(held, entry.tokens)
