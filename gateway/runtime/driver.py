@@ -39,6 +39,7 @@ from gateway.runtime.hosts import Hosts
 from gateway.runtime.lease import HeldLease
 from gateway.runtime.ledger.local import Capacities, Kept, Ledger
 from gateway.runtime.profiles import Store
+from gateway.runtime.rooms import Rooms
 from gateway.runtime.tasks import Tasks
 
 log = logging.getLogger("pacelane")
@@ -56,6 +57,7 @@ class Driver:
         self.fleet = self.scheduler.fleet
         self.ledger = ledger
         self.store = store
+        self._rooms = Rooms(store.folder)
         self.ready = asyncio.Event()  # the first round of health checks has ended
         self._tasks = Tasks()
         self.discovery = Discovery(self._tasks, self._server_reported, self._reconfigure)
@@ -260,6 +262,7 @@ class Driver:
     def _reconfigure(self) -> None:
         config, servers = self.hosts.with_links(self._config), self.discovery.reports()
         self._carry_out(self.scheduler.configured(config, servers, self.hosts.gpu_faults(), self._now()))
+        self._rooms.recall(self.fleet.lanes.values())
         self.discovery.keep_only(self.fleet.servers)
 
     def _server_reported(self, report: ServerReport) -> None:
@@ -289,6 +292,8 @@ class Driver:
     async def save(self) -> bool:
         for lane in self.fleet.by_id.values():
             self._snapshot(lane)
+        self._rooms.recall(self.fleet.lanes.values())  # for servers that have listed their models since
+        await self._rooms.save(self.fleet.lanes.values())
         return not self.store.unwritten or await asyncio.to_thread(self.store.write)
 
     def _snapshot(self, lane: Lane) -> None:
