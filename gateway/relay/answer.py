@@ -91,6 +91,11 @@ class Answer:
         return None
 
     @property
+    def ends_in_space(self) -> bool:
+        pieces = self._said.text or self._said.reasoning
+        return bool(pieces) and pieces[-1][-1].isspace()
+
+    @property
     def _in_reasoning(self) -> bool:
         return bool(self._said.reasoning) and not any(map(str.strip, self._said.text))
 

@@ -19,6 +19,7 @@ from gateway.runtime.lease import HeldLease
 log = logging.getLogger("pacelane")
 
 ASKING_TIME = 2  # seconds that a lane has to show that it would resume; the client gets no token meanwhile
+WORD_TIME, WORD_POLL = 1, 0.01  # seconds for which a pause waits for a word after white space, and between looks
 HEADROOM = 1.1  # on an estimate of the tokens that a resume would send, which must fit the lane's context
 
 
@@ -49,8 +50,24 @@ class Pauser:
             self._check = None
 
     def _asked(self) -> None:
-        if self.deciding or self._finished():
+        if self.deciding or self._check or self._finished():
             return
+        if self._held.progress.events and self._answer.ends_in_space:
+            self._check = asyncio.create_task(self._decide_after_a_word())
+        else:
+            self._decide()
+
+    async def _decide_after_a_word(self) -> None:
+        """A resume leaves out white space at the end, and its lane might then write another kind, or none."""
+        for _ in range(round(WORD_TIME / WORD_POLL)):
+            await asyncio.sleep(WORD_POLL)
+            if not self._answer.ends_in_space:
+                break
+        self._check = None
+        if self._held.pause_cause and not self._finished():
+            self._decide()
+
+    def _decide(self) -> None:
         self.deciding = asyncio.get_running_loop().create_future()
         if self._held.progress.events:
             self._check = asyncio.create_task(self._pause_if_resumable())
@@ -79,7 +96,7 @@ class Pauser:
             self._go_on()
 
     def _go_on(self) -> None:
-        deciding, self.deciding = self.deciding, None
+        deciding, self.deciding, self._check = self.deciding, None, None
         if deciding and not deciding.done():
             deciding.set_result(None)
         self._held.cannot_pause()

@@ -165,8 +165,8 @@ async def test_where_it_is_unsafe_the_stream_ends_with_an_error(engines, front, 
     assert not any(request.token_times for request in b.requests)
 
 
-async def test_never_on_a_fallback_with_another_model(engines, front):
-    spare = await engines(model="other")
+async def test_never_on_a_fallback(engines, front):
+    spare = await engines()
     reply = await (await front(await engines(fault=Fault("cut", after=2)), fallback=[spare])).chat("chat", stream=True)
     assert (reply.code, spare.requests) == ("lane_failed", [])
 

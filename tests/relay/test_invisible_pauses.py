@@ -26,6 +26,7 @@ pytestmark = pytest.mark.virtual_clock
 
 VLLM = {"dialect": "vllm"}
 THINKS = " [[reasoning=3]]"
+TRIMS = page({"modelfile": "PARSER laguna"})
 RUN_ON = {
     "a stop string on vLLM": (VLLM, {"stop": "END"}, ""),
     "a penalty on vLLM": (VLLM, {"frequency_penalty": 1.5}, ""),
@@ -36,6 +37,8 @@ RUN_ON = {
     "a vLLM that drops reasoning": (VLLM | {"scripts": {"/detokenize": page({"prompt": words(6)})}}, {}, THINKS),
     "gpt-oss under another name": (VLLM | {"scripts": listing("vllm", {"id": "m", "root": "/w/gpt-oss-20b"})}, {}, ""),
     "after reasoning on SGLang": (VLLM | {"scripts": sglang()}, {}, THINKS),
+    "a parser of Ollama's that trims": ({"dialect": "ollama", "scripts": {"/api/show": TRIMS}}, {}, ""),
+    "reasoning on Ollama": ({"dialect": "ollama"}, {}, " [[reasoning=30]]"),
     "ik_llama.cpp": ({"scripts": ik_llama()}, {}, ""),
 }
 PAUSED = {
@@ -138,3 +141,16 @@ async def test_another_clients_copy_of_a_paused_prompt_cannot_abort_an_old_llama
     assert (await gateway.chat("chat", messages=messages, headers=HIGH)).whole
     assert (await work).whole
     assert [each.body.get("cache_prompt", True) for each in attempts(engine)] == [True, False, False]
+
+
+async def test_a_pause_waits_for_the_word_after_a_line_break(engines, front):
+    script = Script([sse(chunk(content="w0\n\n")), 0.5, sse(chunk(content="w1")), 60.0])
+    engine = await one_slot(engines)
+    gateway = await front(lane_of(engine))
+    engine.scripts[CHAT] = script
+    async with gateway.running("chat", f"{WORK} [[tokens=4]]", headers=LOW) as reply:
+        engine.scripts.clear()
+        await interrupt(gateway)
+        await reply.read()
+    assert (reply.whole, reply.text) == (True, "w0\n\nw1 w2 w3")
+    assert attempts(engine)[-1].body["messages"][-1]["content"] == "w0\n\nw1"
