@@ -132,3 +132,12 @@ async def test_sglang_that_would_cut_a_prompt_is_sent_only_those_that_fit(engine
     gateway = await front(await engines(dialect="vllm", scripts=sglang() | info))
     assert (await gateway.chat("chat")).whole
     assert (await gateway.chat("chat", "river stone " * 2500)).code == "context_length_exceeded"
+
+
+async def test_a_vllm_that_falls_asleep_between_surveys_is_sent_no_request(engines, front):
+    engine = await engines(dialect="vllm", scripts={"/is_sleeping": page({"is_sleeping": False})})
+    gateway = await front(engine, fallback=[await engines()])
+    assert (await gateway.chat("chat")).whole
+    engine.scripts["/is_sleeping"] = page({"is_sleeping": True})
+    assert (await gateway.chat("chat", "Mine")).whole
+    assert not any("Mine" in str(each.body) for each in engine.requests)
