@@ -28,6 +28,7 @@ NULL_TAG = "tag:yaml.org,2002:null"
 FOREIGN_TAG = re.compile(r"!.|tag:yaml.org,2002:(?!(str|int|float|bool|null|timestamp|merge|value|yaml)$)")
 CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 CURLY_ADVICE = 'these are curly (smart) quotes, which YAML takes as part of the text; retype them as " or remove them'
+END_OF_DOCUMENT = re.compile(r"^\.\.\.(\s|$)", re.MULTILINE)
 DOS_END_OF_FILE = b"\x1a"
 # The settings that restrict an API key, each with what its absence grants.
 RESTRICTIONS = {
@@ -59,7 +60,8 @@ class Document:
         self._environment = environment
         self._offline = offline
         self._nodes = 0
-        self.data = self._value(_compose(self._text), ())
+        self._root = _compose(self._text)
+        self.data = self._value(self._root, ())
 
     def line_of(self, path: Path) -> int:
         while path and path not in self._lines:
@@ -71,6 +73,24 @@ class Document:
         if section not in self._sections or self.data.get(section):
             return False
         return comments.hide_entries(self._text.split("\n"), *self._sections[section])
+
+    @property
+    def ends_with_line_break(self) -> bool:
+        return self._text.endswith("\n")
+
+    def open_end(self) -> Path | None:
+        """The last section and entry, as far as more text could go on in them. None if the file shows that it is whole.
+
+        A closing brace shows it, and so does YAML's mark for the end of a document.
+        """
+        if not _is_block_mapping(self._root) or END_OF_DOCUMENT.search(self._text):
+            return None
+        path: Path = ()
+        key, node = self._root.value[-1]
+        while _is_block_mapping(node) and len(path) < 2:
+            path = (*path, key.value)
+            key, node = node.value[-1]
+        return path
 
     def _value(self, node: Node, path: Path) -> Any:
         self._nodes += 1
@@ -206,6 +226,10 @@ class Document:
         # No variable can hold a list or a mapping, so offline these must fail as they would when served.
         is_structure = not path or path[-1] in ("routes", "keys", "quota") or path[:-1] == ("keys",)
         return f"${{{unset[0]}}}" if is_structure or path[-1] in TEXT_KEYS or is_name else None
+
+
+def _is_block_mapping(node: Node) -> bool:
+    return isinstance(node, MappingNode) and not node.flow_style
 
 
 def _is_request_field(path: Path) -> bool:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from gateway.config import cut_short
 from gateway.config.addresses import base_url
 from gateway.config.document import Document, Unreadable
 from gateway.config.mistakes import ConfigError, Mistake, Path, suggest
@@ -52,9 +53,9 @@ def load(path: FilePath, *, offline: bool = False) -> Config:
 
 
 def parse(
-    raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline: bool = False, had_keys: bool = False
+    raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline: bool = False, replaces: Config | None = None
 ) -> Config:
-    """`had_keys` says that this file is to replace one with API keys."""
+    """`replaces` is the config in force, at a reload."""
     try:
         document = Document(raw, environment, offline)
     except Unreadable as error:
@@ -64,7 +65,7 @@ def parse(
     mistakes = list(document.mistakes)
     mistakes += _misspelt(document.blank)
     if isinstance(document.data, dict):
-        mistakes += _emptied_sections(document, had_keys)
+        mistakes += _emptied_sections(document)
         mistakes += check_references(document.data)
         mistakes += _resolve_ca_files(document.data, path.parent, offline)
     try:
@@ -72,6 +73,8 @@ def parse(
     except ValidationError as error:
         causes = {mistake.path for mistake in document.mistakes}  # the models would only report their effects
         mistakes += (each for each in map(_explain, error.errors(include_url=False)) if each.path not in causes)
+    if replaces and not mistakes:
+        mistakes += cut_short.widened(document, config, replaces)
     if mistakes:
         raise ConfigError(str(path), [m._replace(line=m.line or document.line_of(m.path)) for m in mistakes])
     return config
@@ -109,11 +112,10 @@ def _resolve_ca_files(data: dict[str, Any], folder: FilePath, offline: bool) -> 
                 yield Mistake(("lanes", name, "ca_file"), f"{error.strerror}; give the path of a PEM certificate")
 
 
-def _emptied_sections(document: Document, had_keys: bool) -> Iterator[Mistake]:
+def _emptied_sections(document: Document) -> Iterator[Mistake]:
     """Taking away the last entry of these would grant more, not less."""
-    if document.has_commented_entries("keys") or (had_keys and ("keys",) in document.blank):
-        cause = "every key is commented out or gone, which would let anyone in as an admin"
-        yield Mistake(("keys",), f"{cause}; add one, or write `keys: {{}}` if you mean that")
+    if document.has_commented_entries("keys"):
+        yield cut_short.NO_KEYS
     if document.data.get("keys") and document.has_commented_entries("routes"):
         cause = "every route is commented out, which would offer the keys every model"
         yield Mistake(("routes",), f"{cause}; add one, or write `routes: {{}}` if you mean that")

@@ -70,7 +70,7 @@ class Source:
     async def _reload(self, raw: bytes, path: Path, apply: Callable[[Config], None]) -> None:
         try:
             # In a thread, as a large file takes long enough to parse that streams would stutter.
-            parsed = await asyncio.to_thread(parse, raw, path, os.environ, had_keys=bool(self.config.keys))
+            parsed = await asyncio.to_thread(parse, raw, path, os.environ, replaces=self.config)
             config = self._permitted(parsed)
         except ConfigError as error:
             return self._reject(error)

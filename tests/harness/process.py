@@ -56,7 +56,8 @@ class Gateway(Client):
             lanes = {
                 name: {"url": lane} if isinstance(lane, Engine) else lane for name, lane in config["lanes"].items()
             }
-            config = json.dumps(config | {"lanes": lanes}, indent=2, default=_url_of)
+            keys = config.get("keys", {})  # written out, or a reload would not drop those of the config before
+            config = json.dumps(config | {"lanes": lanes, "keys": keys}, indent=2, default=_url_of)
         draft = self.config_path.with_suffix(".draft")
         draft.write_text(config)
         draft.replace(self.config_path)
