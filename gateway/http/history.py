@@ -36,7 +36,7 @@ async def record(request: AnyRequest) -> Response[bytes]:
 
 
 async def _recent(gateway: Gateway, request_id: str) -> bytes | None:
-    """Redis has the latest records even of a replica that has gone, or whose release answers no questions."""
+    """Redis has the latest records even of a replica that has gone."""
     return gateway.journal.find(request_id) or await gateway.driver.ledger.fetch(Kept.RECORDS, request_id)
 
 
