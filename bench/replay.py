@@ -141,9 +141,9 @@ def _routes_file(engines):
 def prompt_text(request, own_name):
     """`request.prompt` tokens, and the simulator's marker for the reply's length. No proxy is told that length."""
     pieces = []
-    for number, start in enumerate(range(0, request.prompt, traces.BLOCK)):
+    for number, start in enumerate(range(0, request.prompt, request.block)):
         name = request.blocks[number] if number < len(request.blocks) else f"{own_name}, block {number}"
-        pieces.append(load.prose(random.Random(name), min(traces.BLOCK, request.prompt - start)))
+        pieces.append(load.prose(random.Random(name), min(request.block, request.prompt - start)))
     return f"{' '.join(pieces)} [[tokens={request.reply}]]"
 
 

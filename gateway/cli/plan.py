@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -26,6 +27,7 @@ from gateway.plan.recorded import from_records
 from gateway.plan.results import Plan, Sought
 from gateway.plan.traffic import Traffic, from_trace
 from gateway.runtime.profiles import Store, default_state_dir
+from gateway.telemetry.history.gaps import Gaps
 from gateway.telemetry.history.query import parse_time
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -118,6 +120,8 @@ def command(
             traffic = _traced(trace, route, config)
         else:
             traffic = from_records(read_records(state_dir, since, until), config)
+            if Gaps(state_dir).in_records(since, until):
+                traffic = replace(traffic, notes=[*traffic.notes, "The history may lack some requests of this time."])
         with _progress_bar() as tell:
             planner = Planner(config, Store(state_dir).by_lane_id(), traffic, tell)
             plan = planner.search(change, sought, good / 100) if sought else planner.compare(change)

@@ -79,12 +79,12 @@ def from_trace(requests: Sequence[traces.Request], route: str, source: str) -> T
 
 
 def _prefixes(request: traces.Request) -> tuple[Prefix, ...]:
-    blocks = request.blocks
-    return tuple(
-        (min(count * traces.BLOCK, request.prompt), name.encode())
-        for count, name in enumerate(blocks, 1)
-        if count in LADDER or count > len(blocks) - LAST_PREFIXES
-    )
+    """Small blocks are taken as many at a time as make one of Mooncake's, and singly only within the first of those."""
+    together = max(traces.BLOCK // request.block, 1)
+    groups = len(request.blocks) // together
+    counts = [count for count in range(1, min(together, len(request.blocks) + 1)) if count in LADDER]
+    counts += (group * together for group in range(1, groups + 1) if group in LADDER or group > groups - LAST_PREFIXES)
+    return tuple((min(count * request.block, request.prompt), request.blocks[count - 1].encode()) for count in counts)
 
 
 def scaled(traffic: Traffic, load: float) -> Traffic:
