@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from gateway.domain import Facts, Kind
+from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.llamacpp import with_props
+from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
 from gateway.engines.openai import Card, Engine, context_of
+from gateway.protocols.fields import Body
 
 Running = dict[str, dict[str, Any]]  # model -> its entry in /running
 
@@ -29,6 +30,7 @@ class LlamaSwap(Engine):
         self._seen_running: set[str] = set()  # it has run these under their own names, so they are no aliases
         self._pins: dict[str, str] = {}  # of its active profile: a name -> the name that serves it, or "" for none
         self._may_have_profiles = True
+        self._on_llama_cpp: dict[str, int | None] = {}  # a name that llama.cpp is known to serve -> its context
 
     async def survey(self) -> list[Facts]:
         cards, running = await self.cards(), await self._running()
@@ -38,7 +40,14 @@ class LlamaSwap(Engine):
         self._seen_running.update(running or ())
         if running and ready and knows_pins:
             await self._learn_settings(running, serving)
-        return [self._facts(card, serving[card["id"]], cards, running) for card in cards]
+        models = [self._facts(card, serving[card["id"]], cards, running) for card in cards]
+        with_page = {model for model, settings in self._settings.items() if settings.props}
+        self._on_llama_cpp = {facts.model: facts.context for facts in models if facts.runner in with_page}
+        return models
+
+    def adapt(self, body: Body, api: Api) -> None:
+        if body["model"] in self._on_llama_cpp:
+            respell_for_llama_cpp(body, self._on_llama_cpp[body["model"]])
 
     def forget(self) -> None:
         self._settings.clear()
