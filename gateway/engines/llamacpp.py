@@ -22,6 +22,7 @@ from gateway.protocols.fields import Body, field
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
 PER_SLOT = "--kv-unified-per-slot"  # caps each slot's context, and without --ctx-size sizes the pool for all of them
 USUAL_CONTEXT = 32768  # tokens, for a router's model that has not told its own yet
+EFFORT_FIELDS = {Api.CHAT: "reasoning_effort", Api.RESPONSES: "reasoning", Api.MESSAGES: "output_config"}
 THINKING_TEMPLATE = re.compile(r"<think>|\[THINK]|enable_thinking|reasoning_content|reasoning_effort")
 QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
 
@@ -104,6 +105,7 @@ class LlamaCpp(Engine):
 
     def adapt(self, body: Body, api: Api) -> None:
         respell_for_llama_cpp(body, self._contexts.get(self._key(body["model"])))
+        _give_template_the_effort(body, api)
 
     def ask_running_count(self, body: Body) -> None:
         body["timings_per_token"] = True
@@ -175,6 +177,17 @@ def respell_for_llama_cpp(body: Body, context: int | None) -> None:
         body["repeat_last_n"] = context or USUAL_CONTEXT
     if is_at_most(body, "top_k", -1):
         body["top_k"] = 0
+
+
+def _give_template_the_effort(body: Body, api: Api) -> None:
+    """Older builds give it only `chat_template_kwargs`. Every API gets it, so that a resume has the same prompt."""
+    name = EFFORT_FIELDS.get(api)
+    if name is None or name not in body:
+        return
+    asked, given = field(body, name), field(body, "chat_template_kwargs") or {}
+    level = asked.get("effort") if isinstance(asked, dict) else asked
+    if isinstance(level, str) and level not in ("", "none") and isinstance(given, dict):
+        body["chat_template_kwargs"] = {"reasoning_effort": level} | given
 
 
 def with_props(facts: Facts, props: dict[str, Any]) -> Facts:

@@ -141,3 +141,17 @@ async def test_a_vllm_that_falls_asleep_between_surveys_is_sent_no_request(engin
     engine.scripts["/is_sleeping"] = page({"is_sleeping": True})
     assert (await gateway.chat("chat", "Mine")).whole
     assert not any("Mine" in str(each.body) for each in engine.requests)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/chat/completions", {"messages": [user("Hi")], "reasoning_effort": "high"}),
+        ("/v1/messages", {"messages": [user("Hi")], "max_tokens": 5, "output_config": {"effort": "high"}}),
+        ("/v1/responses", {"input": "Hi", "reasoning": {"effort": "high"}}),
+    ],
+)
+async def test_the_effort_reaches_the_template_of_an_older_llama_cpp(engines, front, path, fields):
+    engine = await engines()
+    assert (await (await front(engine)).post(path, {"model": "chat"} | fields)).status == 200
+    assert engine.requests[-1].body["chat_template_kwargs"] == {"reasoning_effort": "high"}
