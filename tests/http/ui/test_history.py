@@ -128,6 +128,15 @@ async def test_quotas_and_the_historys_problem_are_shown_and_fit_a_phone(page, g
         assert await page.locator(part).evaluate("node => node.scrollWidth <= node.clientWidth"), part
 
 
+async def test_figures_that_may_be_short_say_so(page, gateway):
+    quota = {"key": "tax", "tokens": 1000, "per": "day", "spent": 200, "renews": NOW + HOUR, "incomplete": True}
+    await visit_with_history(page, gateway, quotas=[quota])
+    await expect(page.locator(".quotas li")).to_contain_text("at least 200 of 1,000 tokens")
+    await page.route("**/admin/usage?*", lambda route: route.fulfill(json={"usage": [], "incomplete": True}))
+    await page.get_by_role("button", name="7 days").click()
+    await expect(page.locator("#usage .notice")).to_contain_text("may be too low")
+
+
 async def test_a_failed_reading_says_why_and_leaves_no_other_periods_figures(page, gateway):
     await visit_with_history(page, gateway)
     failure = {"error": {"message": "The file is damaged."}}
