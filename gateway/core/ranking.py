@@ -81,7 +81,7 @@ def _may_be_back_soon(lane: Lane, demand: Demand, has_queued: bool, now: float) 
     """It went down under this request and may be restarting, or is silent and may be busy with a direct client."""
     if lane.server.state is State.DOWN:
         return has_queued and lane.condition.since > max(demand.arrived, now - RESTART)
-    return lane.silence.hung and lane.server.report.responsive
+    return lane.silence.hung and lane.server.report.responsive and not demand.synthetic
 
 
 def _refusal(demand: Demand, reasons: list[Reason]) -> Refusal:

@@ -37,15 +37,10 @@ class Route:
     def embedding_model(self, besides: Container[str]) -> ModelTie:
         """That of its first lane that embeds, since two models' vectors cannot be compared.
 
-        `besides` names lanes that have turned out not to embed. While none of its `lanes` has told its model, no
-        fallback can be known to match.
+        `besides` names lanes that have turned out not to embed. While that lane has not told its model, none matches.
         """
-        for lanes in (self.lanes, self.fallback):
-            able = [lane for lane in lanes if Api.EMBEDDINGS not in lane.limits.lacks and lane.name not in besides]
-            if able:
-                name = next((lane.model_name for lane in able if lane.model_name), "")
-                return ModelTie(name, or_any_member=not name)
-        return ModelTie("", or_any_member=True)
+        able = (lane for lane in self.all_lanes if Api.EMBEDDINGS not in lane.limits.lacks and lane.name not in besides)
+        return next((ModelTie(lane.model_name) for lane in able), ModelTie("", or_any_member=True))
 
     def note_reply(self, tokens: int) -> None:
         usual = tokens if self.usual_reply is None else self.usual_reply

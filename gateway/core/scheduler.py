@@ -187,6 +187,8 @@ class Scheduler:
         canary = self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
         if change := self.book.release(grant, outcome, now):
             self._commands.append(ShareCache(change))
+        if isinstance(outcome, Dropped) and outcome.sent and silence.ask_before_reuse(lane):
+            self._commands.append(Ask(lane, demand.api))
         if demand.max_streams:
             self.queue.touch_key(demand.key)
         self._defence.forget(grant.lease)

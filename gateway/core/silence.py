@@ -49,6 +49,15 @@ def look(lane: Lane, grants: Sequence[Grant], now: float) -> Verdict | None:
     return Verdict.HUNG if silence.hung else None
 
 
+def ask_before_reuse(lane: Lane) -> bool:
+    """Whether to ask now that a client has given up, since the next request might fill the lane and excuse it again."""
+    silence = lane.silence
+    if silence.asked or silence.seconds <= ASK_AFTER or not lane.loaded:
+        return False
+    silence.asked = silence.seconds
+    return True
+
+
 def _allowance(lane: Lane) -> float:
     """Seconds for which its hardware may be silent over the prompts that it has, if none of them is cached."""
     seconds = SHORTEST_WAIT_IN_STEPS * max((lease.step for lease in lane.leases), default=0)
@@ -71,8 +80,9 @@ def _has_excuse(lane: Lane, grants: Sequence[Grant]) -> bool:
     leases = [lease for each in (lane, *lane.mates) for lease in each.leases]
     if sum(lease.slots for lease in leases) < lane.slots:
         return False
-    streamed = {grant.lease for grant in grants if Feature.TOOLS not in grant.demand.needs}
-    if any(lease.watched and lease.writes and lease in streamed for lease in leases):
+    # A tool's parser may hold back all of one reply, but hardly the very first token of several at once.
+    shown = (grant for grant in grants if grant.lease.watched and grant.lease.writes)
+    if any(Feature.TOOLS not in g.demand.needs or (len(leases) > 1 and not g.progress.events) for g in shown):
         return False
     limits = (lease.max_tokens * lease.step for lease in leases if lease.max_tokens and lease.step)
     return lane.silence.seconds < _allowance(lane) + SLOWEST_DECODE * min(limits, default=math.inf)

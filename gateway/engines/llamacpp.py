@@ -32,6 +32,7 @@ class LlamaCpp(Engine):
     naming = Naming.LISTED
     default_slots = 1
     wording = LLAMA_CPP
+    serves_pages_while_busy = True
     counts = may_continue = keeps_prompts = slices = True
     counts_each_choice = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}

@@ -40,6 +40,7 @@ class Ollama(TruncatingEngine):
     naming = Naming.LISTED
     default_slots = 1
     wording = OLLAMA
+    serves_pages_while_busy = True
     read_step = 512
     buffers_tools = True
     evicts_idle_first = True

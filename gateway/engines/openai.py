@@ -41,6 +41,7 @@ class Engine:
     evicts_idle_first = False  # to load a model, it never evicts one that is answering while another is idle
     heeds_context = False  # a request may say with what context its model is to be loaded
     unique_ids = True
+    serves_pages_while_busy = False  # an unknown server may have one thread
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true
     may_sleep = False  # it can be put to sleep between two surveys, and a request would then hang or kill it

@@ -78,7 +78,7 @@ class Watcher:
         self.starts = 0  # how often it has come up
         self.identified = address.engine is not None
         self._failing_since: float | None = None  # while checks fail and the server still counts as up
-        self._responsive = True  # its last check did not time out
+        self._responsive = True  # False while checks time out on an engine that would answer them if it ran
         self._on_change = on_change
         self._asked = asyncio.Event()
         self._jitter = random.Random(number)
@@ -128,7 +128,7 @@ class Watcher:
                 await self._identify()
             self._set(State.UP, "", await self.engine.survey())
         except Fault as fault:
-            responsive = fault.kind is not Kind.TIMEOUT
+            responsive = fault.kind is not Kind.TIMEOUT or not self.engine.serves_pages_while_busy
             if fault.kind in (Kind.BUSY, Kind.LOCAL):
                 # Neither says whether the server is up.
                 self._set(self.state, "" if self.state is State.UP else fault.summary)

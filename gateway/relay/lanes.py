@@ -75,8 +75,7 @@ class _Job:
         """Returns the lease, released and with its outcome."""
         while True:
             await self._count_if_near_limit()
-            if self.answer.request.api is Api.EMBEDDINGS:
-                self.retries.tie_to(self.route.embedding_model(besides=self.retries.not_serving))
+            self._tie_embeddings()
             self.asked_at = time.monotonic()
             try:
                 async with self.driver.lease(self.retries.next_demand(), self._note_wait) as held:
@@ -84,11 +83,19 @@ class _Job:
                     await self._use(held)
                 return held
             except Refusal as refusal:
-                if refusal.code == "lane_failed" and self.retries.forgive_restarts():
+                if self._tie_embeddings() or (refusal.code == "lane_failed" and await self.retries.outlast_restart()):
                     continue
                 if self.answer.committed or not self.answer.continuation:
                     raise self._explained(refusal) from None
                 self._start_afresh()  # no lane can go on with it, but one may be able to write all of it
+
+    def _tie_embeddings(self) -> bool:
+        """Keeps embeddings to their route's model. Returns whether that has changed, as when a lane tells its own."""
+        if self.answer.request.api is not Api.EMBEDDINGS:
+            return False
+        before = self.retries.demand.model
+        self.retries.tie_to(self.route.embedding_model(besides=self.retries.not_serving))
+        return self.retries.demand.model != before
 
     def _start_afresh(self) -> None:
         if self.answer.continuation:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -32,10 +32,17 @@ EXCLUSION_CODES = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTE
 NO_ROOM_YET = (Kind.BUSY, Kind.LOCAL, Kind.UNREACHABLE)
 REFUSES_THE_REST = (Kind.UNSUPPORTED, Kind.REFUSED, Kind.CONTEXT)  # of a continuation; it may take the request itself
 NO_SUCH_API = ("does not serve /", "does not serve this API")
-DEATHS = (Kind.BROKEN, Kind.UNREACHABLE)
+NO_ENGINE_BEHIND_PROXY = (502, 503, 504)
+AFTER_DEATH = 1  # seconds, for a health check to tell whether the lane is back
 MOST_DEATHS = 3  # of one lane under one request, which may be what kills it
 RESUME_PATIENCE = 60  # seconds, at least, for which lanes may turn a paused request away before that is their failure
 QUOTED = 500  # characters of an engine's own words
+
+
+class _Death(NamedTuple):
+    number: int
+    starts: int  # how often its server had come up by then
+    at: float
 
 
 class Retries:
@@ -49,7 +56,7 @@ class Retries:
         self._faults: list[Fault] = []
         self.not_serving: set[str] = set()  # the names of lanes that have turned out to lack its API
         self._refused_rest: set[str] = set()  # the names of lanes
-        self._deaths: Counter[str] = Counter()  # by lane name, while that lane's last fault was one
+        self._deaths: dict[str, _Death] = {}  # by lane name, while that lane's last fault was one
         self._turned_away_at: float | None = None  # first, since it last paused or wrote
 
     @property
@@ -91,10 +98,7 @@ class Retries:
             self._refused_rest.add(lane.name)
         if fault.kind is Kind.UNSUPPORTED and fault.summary.startswith(NO_SUCH_API):
             self.not_serving.add(lane.name)
-        if fault.kind in DEATHS:
-            self._deaths[lane.name] += 1
-        else:
-            del self._deaths[lane.name]
+        self._note_death(lane, fault, wrote=got_to is not None)
         restarting = fault.kind is Kind.UNREACHABLE and demand.has_queued
         if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
             self.demand = replace(demand, set_aside=max(lane.context, POOL_OUTPUT + 1))
@@ -117,11 +121,22 @@ class Retries:
         self.demand = replace(kept.again(), resume=resume, pausable=False)
         self._refused_rest.clear()
 
-    def forgive_restarts(self) -> bool:
+    def _note_death(self, lane: Lane, fault: Fault, wrote: bool) -> None:
+        """One restart can fail many tries, so a death counts only if the lane has shown life since the last."""
+        if fault.kind not in (Kind.BROKEN, Kind.UNREACHABLE) and fault.status not in NO_ENGINE_BEHIND_PROXY:
+            self._deaths.pop(lane.name, None)
+            return
+        last, starts = self._deaths.get(lane.name), lane.server.report.starts
+        if last is None or wrote or (fault.kind is Kind.BROKEN and starts != last.starts):
+            self._deaths[lane.name] = _Death(last.number + 1 if last else 1, starts, time.monotonic())
+
+    async def outlast_restart(self) -> bool:
         """Lets work of low priority go back to lanes that died under it. False if there is none to go back to."""
-        died = {name for name, count in self._deaths.items() if count < MOST_DEATHS and name in self.demand.failed}
-        if self.demand.priority is not Priority.LOW or not died:
+        since = time.monotonic() - self.demand.max_wait
+        died = {name for name, death in self._deaths.items() if death.number < MOST_DEATHS and death.at > since}
+        if self.demand.priority is not Priority.LOW or died.isdisjoint(self.demand.failed):
             return False
+        await asyncio.sleep(AFTER_DEATH)
         failed = {name: reason for name, reason in self.demand.failed.items() if name not in died}
         self.demand = replace(self.demand, failed=failed)
         return True

@@ -65,6 +65,15 @@ async def test_batch_work_outlasts_a_slow_restart(engine, front, stream):
     assert [(reply.whole, reply.text) for reply in await asyncio.gather(*batch)] == [(True, words(20))] * 3
 
 
+async def test_it_outlasts_a_restart_behind_a_proxy_whose_health_pages_stay_green(engine, front):
+    gateway = await front(lane_of(engine), max_wait=300)
+    engine.fault = Fault("status", status=502)
+    batch = send(gateway, 5, LOW)
+    await asyncio.sleep(20)
+    engine.fault = None
+    assert all(reply.whole for reply in await asyncio.gather(*batch))
+
+
 async def test_it_is_told_why_once_max_wait_is_over(engine, front):
     gateway = await front(lane_of(engine), max_wait=30)
     await gateway.post("/admin/lanes/a/drain")

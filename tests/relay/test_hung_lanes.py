@@ -87,3 +87,18 @@ async def test_a_routes_only_lane_is_waited_for(engines, front):
     await asyncio.sleep(30)
     engine.fault.release()
     assert (await first).whole and (await second).whole
+
+
+@pytest.mark.parametrize(("dialect", "slots"), [("llama.cpp", 4), ("llama.cpp", 1), ("ollama", 4)])
+async def test_a_lane_that_is_full_of_tool_calls_is_left_once_their_clients_retry(engines, front, dialect, slots):
+    engine = await engines(slots=slots, dialect=dialect)
+    gateway = await front({"url": engine, "slots": slots}, fallback=[await engines()])
+    await gateway.chat("chat", "river " * 100)
+    engine.fault = Fault("hang")
+
+    async def agent():
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(gateway.chat("chat", stream=True, tools=TOOLS), 50)
+        return await asyncio.wait_for(gateway.chat("chat", stream=True, tools=TOOLS), WITHIN)
+
+    assert all(reply.whole for reply in await asyncio.gather(*(agent() for _ in range(slots))))

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.harness import chat_config
+
 pytestmark = pytest.mark.virtual_clock
 
 
@@ -21,3 +23,10 @@ async def test_only_a_lane_with_the_same_model_stands_in(engines, front, place, 
 async def test_a_lane_that_turns_out_not_to_embed_does_not_set_the_model(engines, front):
     gateway = await front(await engines(abilities=frozenset()), await engines(model="embedder"))
     assert (await embed(gateway)).lane == "b"
+
+
+async def test_no_lane_stands_in_for_one_that_has_never_told_its_model(engines, configure):
+    first, second = await engines(), await engines(model="other")
+    await first.kill()
+    gateway = await configure(chat_config(first, second), up=False)
+    assert (await embed(gateway)).code == "no_lane_available"
