@@ -214,7 +214,9 @@ async def test_usage_and_requests_say_that_they_are_short_while_the_history_is_l
 
 @pytest.mark.virtual_clock
 async def test_a_request_refused_in_the_queue_for_its_quota_is_no_missed_promise(engines, front):
-    gateway = await front(await engines(slots=1, fault=(pause := Fault("pause", after=1))), keys=keys(5))
+    gateway = await front(
+        await engines(slots=1, fault=(pause := Fault("pause", after=1, marker="Hello"))), keys=keys(5)
+    )
     asking = [asyncio.create_task(gateway.chat("chat@1", headers=TAX, max_tokens=10)) for _ in range(2)]
     await gateway.until_queued(1)
     pause.release()

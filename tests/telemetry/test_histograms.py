@@ -40,7 +40,7 @@ def test_an_exporter_gets_the_values_too_and_the_page_shows_them_once(monkeypatc
         monkeypatch.setattr(Metrics, "_read", lambda *_: iter(()))  # there is no gateway to read gauges from
         metrics = Metrics(dict)
         metrics.add(Record("id", "chat/completions", route="chat", lane="a", seconds=2))
-        page = metrics.render().decode()
+        page = metrics.render(name_keys=False).decode()
         metrics.close()
     (scope,) = json.loads((tmp_path / "out").read_text())["resource_metrics"][0]["scope_metrics"]
     exported = {metric["name"]: metric["data"]["data_points"] for metric in scope["metrics"]}
