@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from gateway.cli import COMMANDS, main
 from gateway.config.loading import parse
 from gateway.config.models import Config
-from gateway.core.reserves import reserve
+from gateway.core.model.reserves import reserve
 from gateway.domain import Code, Lease
 from gateway.telemetry.gauges import GAUGES
 from gateway.telemetry.metrics import COUNTERS

@@ -16,12 +16,12 @@ from gateway.cli.admin import Admin, Unreachable, admin_options
 from gateway.cli.lanes import is_named
 from gateway.cli.options import config_option, state_dir_option
 from gateway.cli.terminal import text
+from gateway.cluster.local import Ledger
 from gateway.config.loading import load
 from gateway.config.mistakes import suggest
 from gateway.domain import Refusal
 from gateway.runtime.calibration import calibrate
 from gateway.runtime.driver import Driver
-from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.profiles import Store, default_state_dir
 from gateway.runtime.status import status
 

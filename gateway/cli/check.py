@@ -13,13 +13,13 @@ from rich.text import Text
 
 from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
 from gateway.cli.terminal import text
+from gateway.cluster.local import Ledger
 from gateway.config.expiry import in_words
 from gateway.config.loading import load
 from gateway.config.models import Config
 from gateway.hardware.findings import Finding, Seen, find
 from gateway.runtime import status
 from gateway.runtime.driver import Driver
-from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.profiles import Store, default_state_dir
 
 COLUMNS = ("name", "state", "engine", "model", "slots", "context", "url")

@@ -10,7 +10,7 @@ from statistics import median
 
 import click
 
-from gateway.core.speed.curve import HINT_TOKENS, Curve
+from gateway.core.model.speed.curve import HINT_TOKENS, Curve
 from gateway.runtime.profiles import Saved, Store, default_state_dir
 
 COLUMNS = {

@@ -9,6 +9,8 @@ from pathlib import Path
 import click
 
 from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
+from gateway.cluster.local import Ledger
+from gateway.cluster.names import DEFAULT_PREFIX, Names
 from gateway.config.addresses import is_loopback
 from gateway.config.loading import KEY_VARIABLE, with_admin_key
 from gateway.config.models import Config
@@ -17,8 +19,6 @@ from gateway.http.certificate import BadCertificate, Certificate
 from gateway.http.listener import CannotListen
 from gateway.http.server import Options, serve
 from gateway.runtime import event_loop
-from gateway.runtime.ledger.local import Ledger
-from gateway.runtime.ledger.names import DEFAULT_PREFIX, Names
 from gateway.runtime.profiles import default_state_dir
 from gateway.telemetry.output import LogHandler
 
@@ -87,7 +87,7 @@ def _certificate(chain_path: Path | None, key_path: Path | None) -> Certificate 
 
 
 def _redis_ledger(url: str, names: Names, replicas: int | None, refuse: bool) -> Callable[[], Ledger]:
-    from gateway.runtime.ledger.redis import RedisLedger, connect
+    from gateway.cluster.redis import RedisLedger, connect
 
     try:
         client = connect(url, os.environ.get("PACELANE_REDIS_PASSWORD"))

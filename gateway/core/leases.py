@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from gateway.core import pausing, prefill, rules
-from gateway.core.commands import Dropped, Finished, Grant, Outcome, Paused
-from gateway.core.fleet import Fleet
-from gateway.core.lane import Allowances, Lane
+from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.lane import Allowances, Lane
+from gateway.core.messages import Dropped, Finished, Grant, Outcome, Paused
+from gateway.core.model import prefill
+from gateway.core.model.reserves import carried_reserve
+from gateway.core.model.speed.sampler import SpeedSampler
 from gateway.core.pauses import Leaving
-from gateway.core.ranking import note_home
-from gateway.core.reserves import carried_reserve
-from gateway.core.rules import Offer
-from gateway.core.shares import Group
-from gateway.core.speed.sampler import SpeedSampler
-from gateway.core.waiter import Waiter
+from gateway.core.policy import pausing, rules
+from gateway.core.policy.ranking import note_home
+from gateway.core.policy.rules import Offer
+from gateway.core.policy.shares import Group
+from gateway.core.policy.waiter import Waiter
 from gateway.domain import OWN_ROUTE, CacheChange, Hold, Lease, Prompt
 
 FOR_GOOD = 1e9  # seconds; JSON has no infinity

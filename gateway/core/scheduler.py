@@ -9,9 +9,15 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from gateway.config.models import Config
-from gateway.core import defence, health, pausing, rules, silence
 from gateway.core.agenda import Agenda
-from gateway.core.commands import (
+from gateway.core.fleet import health, silence
+from gateway.core.fleet.device import GpuFaults, Setback
+from gateway.core.fleet.energy import EnergyMeter
+from gateway.core.fleet.inventory import Fleet, SavedProfiles
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.server import ServerReport
+from gateway.core.leases import LeaseBook, Replicas
+from gateway.core.messages import (
     Abandon,
     Ask,
     Command,
@@ -29,17 +35,12 @@ from gateway.core.commands import (
     Start,
     Warn,
 )
-from gateway.core.device import GpuFaults, Setback
-from gateway.core.energy import EnergyMeter
-from gateway.core.fleet import Fleet, SavedProfiles
-from gateway.core.lane import Lane
-from gateway.core.leases import LeaseBook, Replicas
-from gateway.core.probing import Prober
-from gateway.core.queue import Decision, Queue
-from gateway.core.rules import Offer
-from gateway.core.server import ServerReport
-from gateway.core.speed.profile import Profile
-from gateway.core.waiter import Waiter
+from gateway.core.model.probing import Prober
+from gateway.core.model.speed.profile import Profile
+from gateway.core.policy import defence, pausing, rules
+from gateway.core.policy.queue import Decision, Queue
+from gateway.core.policy.rules import Offer
+from gateway.core.policy.waiter import Waiter
 from gateway.domain import Api, Code, Demand, Hold, Kind, Lease, PauseCause, Priority, Purpose, Refusal, shutting_down
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone

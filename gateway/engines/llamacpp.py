@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 from urllib.parse import quote
 
-from gateway.core.server import Naming
+from gateway.core.fleet.server import Naming
 from gateway.domain import Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault

@@ -6,7 +6,7 @@ from typing import Any
 
 from tenacity import retry, retry_if_result, stop_after_attempt, wait_chain, wait_fixed
 
-from gateway.core.server import Naming
+from gateway.core.fleet.server import Naming
 from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.core.server import Naming, Traits
+from gateway.core.fleet.server import Naming, Traits
 from gateway.domain import Api, Facts, Prompt
 from gateway.engines.connection import Connection
 from gateway.engines.wording import ANY_SERVER

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from gateway.core.server import Naming
+from gateway.core.fleet.server import Naming
 from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault

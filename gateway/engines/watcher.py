@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gateway.config.models import Config, Lane
-from gateway.core.server import ServerReport
+from gateway.core.fleet.server import ServerReport
 from gateway.domain import Facts, Kind, State
 from gateway.engines.connection import REFUSED, Connection, changed_at
 from gateway.engines.faults import Fault

@@ -8,8 +8,8 @@ from litestar.params import QueryParameter
 from litestar.response import Stream
 from msgspec.structs import replace
 
-from gateway.core.lane import Lane
-from gateway.core.route import Route
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
 from gateway.domain import Prompt, Refusal
 from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway

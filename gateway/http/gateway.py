@@ -5,6 +5,7 @@ import time
 from importlib.metadata import version
 from typing import Any
 
+from gateway.cluster.names import Kept
 from gateway.config.models import Config
 from gateway.config.reload import Source
 from gateway.domain import State
@@ -15,7 +16,6 @@ from gateway.http.overload import Capacity
 from gateway.relay.relay import Relay
 from gateway.runtime import status
 from gateway.runtime.driver import Driver
-from gateway.runtime.ledger.local import Kept
 from gateway.runtime.lookup import Lookup
 from gateway.runtime.quotas import Quotas
 from gateway.runtime.usage_sharing import UsageSharing

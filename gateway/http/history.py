@@ -8,12 +8,12 @@ import msgspec
 from litestar import Response, Router, get
 from litestar.params import FromQuery, QueryParameter
 
+from gateway.cluster.names import Kept
 from gateway.domain import Refusal, invalid
 from gateway.http.admin import json
 from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, admin_key, gateway_of
-from gateway.runtime.ledger.local import Kept
 from gateway.telemetry.history.gaps import caveat
 from gateway.telemetry.history.query import MOST_RECORDS, USUAL_LIMIT, Filter, Grouping, Promise, parse_time
 

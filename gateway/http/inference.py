@@ -12,8 +12,8 @@ from litestar import asgi
 from litestar.exceptions import MethodNotAllowedException
 from litestar.handlers import ASGIRouteHandler
 
-from gateway.core.fleet import Fleet
-from gateway.core.route import Route
+from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.route import Route
 from gateway.domain import Api, Priority, Refusal
 from gateway.http.asgi import Receive, Send
 from gateway.http.client import Client, id_headers

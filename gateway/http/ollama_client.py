@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from litestar import Litestar
 
-from gateway.core.fleet import Fleet
-from gateway.core.route import Route
+from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.route import Route
 from gateway.domain import State
 from gateway.http.asgi import Send
 from gateway.http.client import EVENTS, Client

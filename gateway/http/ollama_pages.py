@@ -8,8 +8,8 @@ from typing import Any
 from litestar import Router, get, post, route
 from msgspec import Struct
 
-from gateway.core.fleet import Fleet
-from gateway.core.lane import Lane
+from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.lane import Lane
 from gateway.domain import Api, Feature, Refusal
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, any_key, gateway_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from litestar import Response, get
 
-from gateway.core.fleet import Fleet
+from gateway.core.fleet.inventory import Fleet
 from gateway.domain import Refusal
 from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from gateway.cluster.local import Ledger
 from gateway.config.addresses import is_loopback
 from gateway.config.reload import Source
 from gateway.http.app import create_app
@@ -27,7 +28,6 @@ from gateway.http.systemd import Notifier
 from gateway.http.tls import TlsLayer
 from gateway.http.uvicorn_protocols import protocol_factory
 from gateway.runtime.driver import Driver
-from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.profiles import Store
 from gateway.telemetry.history.keeper import History
 from gateway.telemetry.output import STDOUT, Output

@@ -9,10 +9,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gateway.core.commands import Grant
-from gateway.core.lane import Lane
-from gateway.core.prefill import TILE
-from gateway.core.prompts import SHARED_PROMPTS
+from gateway.core.fleet.lane import Lane
+from gateway.core.messages import Grant
+from gateway.core.model.cache import SHARED_PROMPTS
+from gateway.core.model.prefill import TILE
 from gateway.plan.speeds import Speeds
 
 ROUNDING = 1e-6  # tokens or seconds

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from gateway.config import models
 from gateway.config.mistakes import suggest
-from gateway.core.lane import digest
-from gateway.core.server import Naming, ServerReport, Traits
+from gateway.core.fleet.lane import digest
+from gateway.core.fleet.server import Naming, ServerReport, Traits
 from gateway.domain import Facts, State, same_model
 from gateway.engines.watcher import ENGINES
 from gateway.plan.errors import CannotPlan

@@ -7,7 +7,7 @@ from functools import partial
 
 from gateway.config.mistakes import suggest
 from gateway.config.models import Config
-from gateway.core.fleet import Fleet
+from gateway.core.fleet.inventory import Fleet
 from gateway.domain import Priority
 from gateway.plan import search
 from gateway.plan.errors import CannotPlan

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from gateway.core import pausing
 from gateway.core.agenda import Agenda
-from gateway.core.commands import Ask, Command, Finished, Grant, Outcome, Pause, Paused, Probe, Refuse, Start, Wait
-from gateway.core.lane import Lane
+from gateway.core.fleet.lane import Lane
+from gateway.core.messages import Ask, Command, Finished, Grant, Outcome, Pause, Paused, Probe, Refuse, Start, Wait
+from gateway.core.model.speed.profile import Profile
+from gateway.core.policy import pausing
 from gateway.core.scheduler import Scheduler
-from gateway.core.speed.profile import Profile
 from gateway.domain import Code, Demand, RouteId, Usage
 from gateway.plan.engine import Engine, Job
 from gateway.plan.fleets import PaperFleet

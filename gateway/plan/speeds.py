@@ -3,7 +3,7 @@
 from statistics import median
 
 from gateway.config import models
-from gateway.core.speed.profile import Profile
+from gateway.core.model.speed.profile import Profile
 from gateway.runtime.profiles import Saved
 
 FEW_SAMPLES = 20

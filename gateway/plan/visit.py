@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from gateway.config.models import Key
-from gateway.core.lane import Lane
-from gateway.core.route import Route
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
 from gateway.domain import FLOOR_TOKENS, Code, Demand, ModelTie, Priority, Prompt, Resume
 from gateway.plan.traffic import Arrival, floor_of, priority_of, start_within_of
 

@@ -2,15 +2,15 @@
 
 import time
 
-from gateway.core.prompts import measure, with_thinking
-from gateway.core.route import Route
+from gateway.cluster.secret import PROMPT_SECRET
+from gateway.core.fleet.route import Route
+from gateway.core.model.tokens import measure, with_thinking
 from gateway.domain import Demand, Feature, Prompt, Refusal, invalid
 from gateway.engines.resuming import resumable_on
 from gateway.protocols.fields import field
 from gateway.protocols.request import NativeForm, Request
 from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
-from gateway.runtime.ledger.secret import PROMPT_SECRET
 
 
 def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from gateway.config.models import Dispatch
-from gateway.core.route import Route
+from gateway.core.fleet.route import Route
 from gateway.domain import Refusal
 from gateway.protocols.chat.request import Chat
 from gateway.protocols.fields import Body

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from gateway.core.commands import Dropped, Failed, Finished, Paused, Wait
-from gateway.core.route import Route
+from gateway.core.fleet.route import Route
+from gateway.core.messages import Dropped, Failed, Finished, Paused, Wait
 from gateway.domain import Api, Kind, ModelTie, Refusal, Usage
 from gateway.engines.faults import Fault, LaneRefusal
 from gateway.protocols.request import Request

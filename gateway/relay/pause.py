@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gateway.core.rules import needed_context
+from gateway.core.policy.rules import needed_context
 from gateway.domain import Resume
 from gateway.engines.faults import Fault
 from gateway.relay import checks, repeats

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from gateway.core.route import DEFAULT_SETTINGS, Route
+from gateway.core.fleet.route import DEFAULT_SETTINGS, Route
 from gateway.domain import Api, Refusal, State, invalid
 from gateway.protocols.chat.request import Chat
 from gateway.protocols.request import Request

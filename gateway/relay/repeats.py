@@ -1,6 +1,6 @@
 """A paused request is sent again, perhaps exactly as its lane has it cached. That must not bring the engine down."""
 
-from gateway.core.rules import SHORT_PROMPT
+from gateway.core.policy.rules import SHORT_PROMPT
 from gateway.domain import GENERATING
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease

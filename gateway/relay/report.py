@@ -3,8 +3,8 @@
 import sys
 import time
 
-from gateway.core.commands import Dropped, Wait
-from gateway.core.speed.sampler import was_cut
+from gateway.core.messages import Dropped, Wait
+from gateway.core.model.speed.sampler import was_cut
 from gateway.relay.call import Call, Sink
 from gateway.runtime.lease import HeldLease
 from gateway.telemetry import record

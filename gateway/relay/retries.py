@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.core.commands import Wait
-from gateway.core.lane import Lane
-from gateway.core.ranking import describe
-from gateway.core.route import Route
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
+from gateway.core.messages import Wait
+from gateway.core.policy.ranking import describe
 from gateway.domain import (
     POOL_OUTPUT,
     Api,

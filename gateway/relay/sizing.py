@@ -4,8 +4,8 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 
-from gateway.core.lane import Lane
-from gateway.core.route import Route
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
 from gateway.domain import Demand, State
 from gateway.engines.faults import Fault
 from gateway.engines.openai import Engine

@@ -6,7 +6,7 @@ Each slice is a longer prefix of the prompt's exact tokens. The request itself t
 import math
 import time
 
-from gateway.core.prefill import TILE
+from gateway.core.model.prefill import TILE
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
 from gateway.relay import repeats

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from copy import copy
 from typing import Any, NamedTuple
 
-from gateway.core.lane import Lane
-from gateway.core.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, Tokenizer
-from gateway.core.route import Route
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
+from gateway.core.model.tokens import MEDIA_TOKENS, TEMPLATE_TOKENS, Tokenizer
 from gateway.domain import Api, Prompt, Refusal, State
 from gateway.protocols.fields import field
 from gateway.protocols.request import Request

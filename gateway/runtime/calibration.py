@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from gateway.core.commands import Failed
-from gateway.core.lane import Lane
+from gateway.core.fleet.lane import Lane
+from gateway.core.messages import Failed
 from gateway.domain import Api, Demand, OwnRoute, Priority, Prompt, Purpose, Refusal, invalid
 from gateway.runtime import synthetic
 from gateway.runtime.driver import Driver

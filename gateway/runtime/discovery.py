@@ -6,8 +6,8 @@ from itertools import count
 
 from gateway.config import models
 from gateway.config.models import Config
-from gateway.core.lane import Lane
-from gateway.core.server import ServerReport, server_name
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.server import ServerReport, server_name
 from gateway.domain import Kind
 from gateway.engines.connection import UNRESOLVED
 from gateway.engines.watcher import NO_POD, Address, Watcher

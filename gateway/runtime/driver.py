@@ -7,9 +7,14 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self
 
+from gateway.cluster.local import Capacities, Ledger
+from gateway.cluster.names import Kept
 from gateway.config.models import Config
-from gateway.core import ranking
-from gateway.core.commands import (
+from gateway.core.fleet.device import Setback
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
+from gateway.core.fleet.server import ServerReport
+from gateway.core.messages import (
     Abandon,
     Ask,
     Command,
@@ -26,18 +31,14 @@ from gateway.core.commands import (
     Wait,
     Warn,
 )
-from gateway.core.device import Setback
-from gateway.core.explain import explain
-from gateway.core.lane import Lane
-from gateway.core.route import Route
+from gateway.core.policy import ranking
+from gateway.core.policy.explain import explain
 from gateway.core.scheduler import Scheduler
-from gateway.core.server import ServerReport
 from gateway.domain import Api, Demand, Hold, Priority, Purpose
 from gateway.runtime import synthetic
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.hosts import Hosts
 from gateway.runtime.lease import HeldLease
-from gateway.runtime.ledger.local import Capacities, Kept, Ledger
 from gateway.runtime.profiles import Store
 from gateway.runtime.rooms import Rooms
 from gateway.runtime.tasks import Tasks

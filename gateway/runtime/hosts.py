@@ -15,7 +15,7 @@ import msgspec
 
 from gateway.config import models
 from gateway.config.models import Config
-from gateway.core.device import GpuFaults, Setback
+from gateway.core.fleet.device import GpuFaults, Setback
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.hardware.cards import describe

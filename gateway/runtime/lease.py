@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gateway.core import pausing
-from gateway.core.commands import Dropped, Grant, Outcome
+from gateway.core.messages import Dropped, Grant, Outcome
+from gateway.core.policy import pausing
 from gateway.domain import PauseCause, Resume
 
 if TYPE_CHECKING:

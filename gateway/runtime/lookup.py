@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from gateway.cluster.local import Ledger
 from gateway.domain import Refusal
-from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.usage_sharing import UsageSharing
 from gateway.telemetry.history.keeper import History
 from gateway.telemetry.history.query import Filter

@@ -14,10 +14,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.config.models import Gpu
-from gateway.core.lane import Lane
-from gateway.core.server import server_name
-from gateway.core.speed.curve import Curve, Sample
-from gateway.core.speed.profile import Profile, Solo
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.server import server_name
+from gateway.core.model.speed.curve import Curve, Sample
+from gateway.core.model.speed.profile import Profile, Solo
 from gateway.domain import Facts
 
 log = logging.getLogger("pacelane")

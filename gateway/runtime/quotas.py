@@ -7,10 +7,10 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from gateway.cluster.local import Ledger
 from gateway.config.expiry import in_words
 from gateway.config.models import Key, Quota
 from gateway.domain import Refusal
-from gateway.runtime.ledger.local import Ledger
 from gateway.telemetry.history.usage import hour_of
 from gateway.telemetry.record import Record
 

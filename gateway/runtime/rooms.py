@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.core.lane import Lane
+from gateway.core.fleet.lane import Lane
 from gateway.runtime.profiles import replace_file
 
 log = logging.getLogger("pacelane")

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.core.lane import Lane
-from gateway.core.loading import room_of
-from gateway.core.reserves import reserve
-from gateway.core.route import Route
-from gateway.core.waiter import Waiter
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
+from gateway.core.model.loading import room_of
+from gateway.core.model.reserves import reserve
+from gateway.core.policy.waiter import Waiter
 from gateway.domain import OWN_ROUTE, Api, Lease, Priority, Resume
 from gateway.hardware.findings import Finding, Seen, find
 from gateway.runtime.driver import Driver

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from gateway.core.commands import Dropped, Failed, Finished
-from gateway.core.lane import Lane
+from gateway.core.fleet.lane import Lane
+from gateway.core.messages import Dropped, Failed, Finished
 from gateway.domain import GENERATING, NO_USAGE, Api, Kind, Purpose, Usage
 from gateway.engines.faults import Fault, ReadingReply
 from gateway.engines.watcher import Watcher

@@ -8,12 +8,12 @@ from contextlib import suppress
 from copy import copy
 from itertools import islice
 
+from gateway.cluster import usage
+from gateway.cluster.link import TROUBLE
+from gateway.cluster.local import Ledger
+from gateway.cluster.spending import KEPT_SECONDS, Spent
+from gateway.cluster.usage import Entry, News, UsageBoard, entries_of
 from gateway.domain import Refusal
-from gateway.runtime.ledger import usage
-from gateway.runtime.ledger.link import TROUBLE
-from gateway.runtime.ledger.local import Ledger
-from gateway.runtime.ledger.spending import KEPT_SECONDS, Spent
-from gateway.runtime.ledger.usage import Entry, News, UsageBoard, entries_of
 from gateway.telemetry.history.keeper import History
 from gateway.telemetry.history.usage import HOUR, UsageRow
 

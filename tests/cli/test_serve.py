@@ -61,7 +61,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("form", ["flags", "variables"])
 async def test_each_flag_has_a_variable_and_wins_over_it(started, monkeypatch, form):
-    monkeypatch.setattr("gateway.runtime.ledger.redis.RedisLedger", lambda *arguments: arguments)
+    monkeypatch.setattr("gateway.cluster.redis.RedisLedger", lambda *arguments: arguments)
     flags = [part for (flag, _), value in SETTINGS.items() for part in (flag, value) if form == "flags"]
     variables = {variable: "1" if flags else value for (_, variable), value in SETTINGS.items()}
     result = await pacelane("serve", *flags, **variables, PACELANE_REDIS_PASSWORD="s3cr3t")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.core.lane import Sparsity
+from gateway.core.fleet.lane import Sparsity
 from gateway.domain import Code
 from gateway.simulator import Curve
 from tests.core.world import World, lane

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gateway.core import ranking
-from gateway.core.prompts import Tokenizer, measure
+from gateway.core.model.tokens import Tokenizer, measure
+from gateway.core.policy import ranking
 from gateway.domain import Code
 from tests.core.world import World, flat, lane, text
 

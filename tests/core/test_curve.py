@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core.speed.curve import Curve, Sample
-from gateway.core.speed.profile import Profile
+from gateway.core.model.speed.curve import Curve, Sample
+from gateway.core.model.speed.profile import Profile
 
 
 def teach(curve, steps, times=4, context=100):

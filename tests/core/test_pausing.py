@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.core.breaker import FAILURES
-from gateway.core.reserves import reserve
+from gateway.core.fleet.breaker import FAILURES
+from gateway.core.model.reserves import reserve
 from gateway.domain import Code, Hold, Lease, PauseCause, Priority, Purpose, State
 from tests.core.world import World, flat, lane, text
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core.prompts import PromptCache, Tokenizer, measure
+from gateway.core.model.cache import PromptCache
+from gateway.core.model.tokens import Tokenizer, measure
 from tests.core.world import text
 
 PROSE = "The harbour was quiet that winter, and the old ferry waited for its last passengers. " * 50  # 850 tokens or so

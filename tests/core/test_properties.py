@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core.lane import Sparsity
+from gateway.core.fleet.lane import Sparsity
 from gateway.domain import Priority, State
 from tests.core.world import World, lane
 

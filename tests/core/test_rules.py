@@ -2,9 +2,9 @@
 
 import pytest
 
-from gateway.core import reserves
-from gateway.core.lane import Sparsity
-from gateway.core.speed.profile import Solo
+from gateway.core.fleet.lane import Sparsity
+from gateway.core.model import reserves
+from gateway.core.model.speed.profile import Solo
 from gateway.domain import Api, Code, Feature, Lease, OwnRoute, Priority, Purpose, Reason, State
 from tests.core.world import World, flat, lane
 

@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from gateway.core.speed.sampler import SpeedSampler
+from gateway.core.model.speed.sampler import SpeedSampler
 from gateway.domain import Facts, Lease, Prompt, Usage
 from tests.core.world import START, World, lane, text
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.core.speed.profile import Solo
+from gateway.core.model.speed.profile import Solo
 from tests.core.world import START, lane
 
 

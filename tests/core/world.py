@@ -5,14 +5,14 @@ from itertools import count
 from msgspec.structs import replace
 
 from gateway.config.models import Config
-from gateway.core import pausing
-from gateway.core.commands import Ask, Dropped, Failed, Finished, Pause, Paused, Probe, Refuse, Start
+from gateway.core.fleet.server import ServerReport, Traits
 from gateway.core.leases import Replicas
-from gateway.core.prompts import measure
+from gateway.core.messages import Ask, Dropped, Failed, Finished, Pause, Paused, Probe, Refuse, Start
+from gateway.core.model.speed.curve import Sample
+from gateway.core.model.speed.profile import Profile, Solo
+from gateway.core.model.tokens import measure
+from gateway.core.policy import pausing
 from gateway.core.scheduler import Scheduler
-from gateway.core.server import ServerReport, Traits
-from gateway.core.speed.curve import Sample
-from gateway.core.speed.profile import Profile, Solo
 from gateway.domain import Demand, Facts, Kind, Prompt, State, Usage
 
 START = 1000.0

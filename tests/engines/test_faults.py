@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core.breaker import Breaker
+from gateway.core.fleet.breaker import Breaker
 from gateway.domain import Kind
 from gateway.engines.faults import classify
 from gateway.protocols.sse import EventReader

@@ -1,9 +1,9 @@
 """Fleets and traffic on paper, for plans."""
 
 from gateway.config.models import Config
-from gateway.core.lane import digest
-from gateway.core.speed.curve import Sample
-from gateway.core.speed.profile import Profile, Solo
+from gateway.core.fleet.lane import digest
+from gateway.core.model.speed.curve import Sample
+from gateway.core.model.speed.profile import Profile, Solo
 from gateway.plan.planner import Change, Planner
 from gateway.plan.traffic import Arrival, Traffic
 from gateway.runtime.profiles import About, Saved

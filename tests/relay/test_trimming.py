@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.core.prompts import Tokenizer
+from gateway.core.model.tokens import Tokenizer
 from gateway.protocols import PROTOCOLS
 from gateway.relay.trimming import Window, trim
 from tests.harness import user

@@ -5,13 +5,13 @@ import time
 from contextlib import asynccontextmanager
 from itertools import count
 
+from gateway.cluster.local import Ledger
 from gateway.config.models import Config
-from gateway.core.commands import Finished
-from gateway.core.speed.curve import Sample
-from gateway.core.speed.profile import Solo
+from gateway.core.messages import Finished
+from gateway.core.model.speed.curve import Sample
+from gateway.core.model.speed.profile import Solo
 from gateway.domain import Demand, Prompt
 from gateway.runtime.driver import Driver
-from gateway.runtime.ledger.local import Ledger
 from gateway.runtime.profiles import Store
 from tests.harness import until
 

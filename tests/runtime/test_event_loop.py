@@ -12,10 +12,10 @@ from functools import wraps
 
 import pytest
 
+from gateway.cluster.link import connect
+from gateway.cluster.redis import RedisLedger
 from gateway.http.listener import Acceptor, listen
 from gateway.runtime import event_loop
-from gateway.runtime.ledger.link import connect
-from gateway.runtime.ledger.redis import RedisLedger
 from gateway.simulator.clock import VirtualLoop
 
 

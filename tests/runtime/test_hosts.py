@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gateway.config.models import Config
-from gateway.core.device import hosts_of
+from gateway.core.fleet.device import hosts_of
 from gateway.hardware.placement import Placement, place
 from gateway.runtime import hosts as polling
 from gateway.runtime.hosts import Hosts

@@ -74,7 +74,7 @@ async def test_a_verdict_lapses_when_the_model_unloads_and_the_next_request_is_i
 async def test_a_floor_out_of_reach_is_refused_once_measured_and_refusals_bring_few_probes(
     engines, behind, monkeypatch
 ):
-    monkeypatch.setattr("gateway.core.speed.profile.AGREEMENT_FACTOR", 100)  # probes agree on a busy machine
+    monkeypatch.setattr("gateway.core.model.speed.profile.AGREEMENT_FACTOR", 100)  # probes agree on a busy machine
     replica = await behind(engine := await engines(curve=Curve({1: 100})))
     with pytest.raises(Refusal, match="No lane can reach"):
         await replica.ask(floor=5000, own_floor=True)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from itertools import pairwise, permutations
 from math import inf
 
-from gateway.core.shares import LEAST_SHARE, TURN
+from gateway.core.policy.shares import LEAST_SHARE, TURN
 from gateway.simulator import words
 from tests.simulation.scenario import JITTER, PRIORITIES, RENAMED, SPARSE_BATCH
 
