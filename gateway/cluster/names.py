@@ -3,8 +3,6 @@
 import re
 from enum import IntEnum
 
-from gateway.cluster.names import Kept
-
 LAYOUT_VERSION = 1
 DEFAULT_PREFIX = "pacelane"
 # No brace, which would end the hash tag, and nothing that a pattern in an ACL or in SCAN treats as special.
