@@ -50,7 +50,7 @@ async def dry_run(request: AnyRequest, prompt_tokens: PromptTokens = None) -> Re
         gateway.capacity.release(claim)
     unwritten = Record("explain", Chat.api)
     call = Call(unwritten, Trace(unwritten, {}))
-    route, suffix = await gateway.relay.resolve(call, chat.model, wait=False)
+    route, suffix = await gateway.requests.relay.resolve(call, chat.model, wait=False)
     call.read_terms(request.headers, chat.body, suffix)
     return json(_explain(gateway, call, chat, route, prompt_tokens, final=True))
 

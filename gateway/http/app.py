@@ -19,6 +19,7 @@ from gateway.protocols import PROTOCOLS
 from gateway.protocols.ollama.replies import error_of
 from gateway.protocols.stream import openai_error
 from gateway.relay.errors import without_frames
+from gateway.relay.serve import new_request_id
 
 EXPOSED_HEADERS = [
     "x-request-id", "request-id", "retry-after", "x-should-retry", "x-pacelane-lane", "x-pacelane-route",
@@ -88,7 +89,7 @@ def _with_own_headers(send: Send, connection: ClientConnection, method: str) -> 
 
 def _refused(request: AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
     without_frames(refusal)
-    headers = id_headers(inference.new_request_id(), path_as_sent(request.scope)) | retry_headers(refusal)
+    headers = id_headers(new_request_id(), path_as_sent(request.scope)) | retry_headers(refusal)
     body = openai_error(refusal)
     return Response(
         error_of(body) if path_as_sent(request.scope).startswith("/api/") else body,

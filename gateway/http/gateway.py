@@ -13,19 +13,18 @@ from gateway.hardware.findings import Finding
 from gateway.http.access import Access
 from gateway.http.body import Bodies
 from gateway.http.overload import Capacity
-from gateway.relay.relay import Relay
+from gateway.relay.serve import Requests
 from gateway.runtime import status
 from gateway.runtime.driver import Driver
 from gateway.runtime.lookup import Lookup
 from gateway.runtime.quotas import Quotas
 from gateway.runtime.usage_sharing import UsageSharing
 from gateway.telemetry.history.keeper import History, Unwell
-from gateway.telemetry.journal import Journal
+from gateway.telemetry.journal import Journal, Unfinished
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.output import Output
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Spans
-from gateway.telemetry.unfinished import Unfinished
 
 FINDINGS_CACHE_SECONDS_PER_100_LANES = 2  # since a large fleet's take long to work out
 
@@ -44,7 +43,6 @@ class Gateway:
         self.driver = driver
         self.config = source.config
         self.access = Access(source.config, on_loopback)
-        self.relay = Relay(driver)
         self.capacity = Capacity(source.config.limits, driver.shed)
         self.bodies = Bodies(self.capacity)
         self.spans = Spans()
@@ -55,6 +53,7 @@ class Gateway:
         self.running: dict[str, Unfinished] = {}  # by id
         self.lookup = Lookup(self.journal, history, self.sharing, driver.ledger, self.running)
         self.quotas = Quotas(driver.ledger, history.book.origin, self.sharing.recalled)
+        self.requests = Requests(driver, self.quotas, self.spans, self.journal, self.running)
         self.stopping = False
         self.started_at = time.time()
         self._version = version("pacelane")

@@ -5,11 +5,11 @@ import hashlib
 import re
 import secrets
 import time
-from collections import OrderedDict
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import msgspec
+from cachetools import LRUCache
 
 from gateway.config.models import Dispatch
 from gateway.core.fleet.route import Route
@@ -28,20 +28,23 @@ INSTRUCTION = 'Choose the route that suits the user\'s request. Answer only with
 
 
 class NoChoice(Exception):
-    """Its one argument says why, for the record: timeout, refused or invalid."""
+    """The small model chose no route. The one argument says why, for the record: timeout, refused or invalid."""
 
 
 class Dispatcher:
     def __init__(self, serve: Serve) -> None:
         self._serve = serve
-        self._chosen: OrderedDict[bytes, str] = OrderedDict()  # by a keyed hash of how a conversation began
+        self._chosen: LRUCache[bytes, str] = LRUCache(REMEMBERED)  # by a keyed hash of how a conversation began
         # How many in a row, and when the last was:
         self._timeouts: WeakKeyDictionary[Route, tuple[int, float]] = WeakKeyDictionary()
 
     async def run(
         self, call: Call, chat: Chat, name: str, dispatch: Dispatch, ask: Route, sink: Sink, part: str | None
     ) -> str:
-        """The choice rests on the first user message alone, so another replica is likely to make the same one."""
+        """Serves the chat on the route that was chosen for its conversation, asking the small model if none was.
+
+        The choice rests on the first user message alone, so another replica is likely to make the same one.
+        """
         roles = [message.role for message in chat.messages]
         first = roles.index("user") if "user" in roles else 0
         opening = [call.key_name, name, *(text_of(message) for message in chat.messages[: first + 1])]
@@ -53,18 +56,12 @@ class Dispatcher:
                 chosen = await self._ask(replace(call, limited=False), dispatch, opening[-1], ask)
             except NoChoice as cause:
                 chosen, call.record.defaulted = dispatch.default, str(cause)
-        self._remember(_hash(opening, reply), chosen)
+        self._chosen[_hash(opening, reply)] = chosen
         call.record.chosen = sink.headers["x-pacelane-route"] = chosen
         text = await self._serve(call, chat, chosen, sink, part)
         if reply is None:
-            self._remember(_hash(opening, text), chosen)
+            self._chosen[_hash(opening, text)] = chosen
         return text
-
-    def _remember(self, conversation: bytes, chosen: str) -> None:
-        self._chosen[conversation] = chosen
-        self._chosen.move_to_end(conversation)
-        if len(self._chosen) > REMEMBERED:
-            self._chosen.popitem(last=False)
 
     async def _ask(self, call: Call, dispatch: Dispatch, request: str, ask: Route) -> str:
         timeouts, last = self._timeouts.get(ask, (0, 0))
@@ -118,6 +115,6 @@ def _hash(opening: list[str], reply: str | None = None) -> bytes:
 
 
 def _excerpt(text: str, size: int) -> str:
-    """Both ends, since the task stands before a pasted document or after it."""
+    """Cuts the text to `size` bytes. It keeps both ends, since the task stands before a pasted document or after it."""
     data, half = text.encode(), max(size // 2 - 3, 16)
     return text if len(data) <= size else (data[:half] + b"\n...\n" + data[-half:]).decode(errors="ignore")

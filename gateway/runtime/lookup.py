@@ -12,8 +12,7 @@ from gateway.domain import Refusal
 from gateway.runtime.usage_sharing import UsageSharing
 from gateway.telemetry.history.keeper import History
 from gateway.telemetry.history.query import Filter
-from gateway.telemetry.journal import Journal
-from gateway.telemetry.unfinished import Unfinished
+from gateway.telemetry.journal import Journal, Unfinished
 
 
 class Find(Struct, tag="find"):

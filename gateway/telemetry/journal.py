@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections import OrderedDict
 from collections.abc import Callable
-from itertools import islice
+from typing import NamedTuple
 
 import msgspec
+from cachetools import FIFOCache
 
 from gateway.telemetry.output import Output
 from gateway.telemetry.record import Record
@@ -17,12 +17,35 @@ RECENT = 2000  # records
 BATCH = 0.1  # seconds; records are handled together, which costs far less than one at a time
 
 
+class Sighting(msgspec.Struct):
+    """What a lookup shows of an unfinished request."""
+
+    id: str
+    time: float  # of its arrival, in seconds since the epoch
+    route: str | None
+    reply_id: str | None
+
+
+class Unfinished(NamedTuple):
+    """A request that still waits or runs, and so is not in the journal yet."""
+
+    record: Record
+    reply_id: Callable[[], str | None]  # as far as its client has had one
+    end: Callable[[], object]
+
+    def has_id(self, name: str) -> bool:
+        return name in (self.record.id, self.reply_id(), self.record.client_id)
+
+    def sighting(self) -> Sighting:
+        return Sighting(self.record.id, self.record.time, self.record.route, self.reply_id() or None)
+
+
 class Journal:
     def __init__(self, output: Output | None, on_record: Callable[[Record, bytes], None]) -> None:
         self._on_record = on_record
         self._output = output
         self._readable = bool(output and output.is_terminal)
-        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._recent: FIFOCache[str, bytes] = FIFOCache(RECENT)
         self._pending: list[Record] = []
         self._warned = False
 
@@ -42,7 +65,7 @@ class Journal:
 
     def latest(self, count: int) -> list[msgspec.Raw]:
         self.flush()
-        return [msgspec.Raw(line) for line in islice(reversed(self._recent.values()), count)]
+        return [msgspec.Raw(self._recent[each]) for each in list(self._recent)[::-1][:count]]
 
     def flush(self) -> None:
         records, self._pending, lines = self._pending, [], []
@@ -50,8 +73,6 @@ class Journal:
             self._recent[record.id] = line = msgspec.json.encode(record)
             self._on_record(record, line)
             lines.append((record.describe().encode() if self._readable else line) + b"\n")
-        while len(self._recent) > RECENT:
-            self._recent.popitem(last=False)
         if lines and self._output:
             self._output.write(lines)
         if self.dropped and not self._warned:
