@@ -87,7 +87,8 @@ class Batch:
         """As on the real engines, half a prompt stays too, and a text takes the place of those that it extends."""
         read = len(job.prompt) * (job.prompt_tokens - job.unread) // max(job.prompt_tokens, 1)
         if text := job.prompt[:read] if job.unread else job.prompt + answer:
-            self._cache = [*(old for old in self._cache if not text.startswith(old)), text][-self._settings.slots :]
+            room = self._settings.cached_prompts or self._settings.slots
+            self._cache = [*(old for old in self._cache if not text.startswith(old)), text][-room:]
 
     async def stop(self) -> None:
         self._cache.clear()

@@ -50,7 +50,7 @@ class Inference:
             return web.json_response(preview)
         shape = SHAPES[ask.api](self._dialect, self._plan(ask, serial))
         self._response.headers["Content-Type"] = shape.content_type
-        with self._state.batch.hold(shape.answer.job, shape.answer.text("content")):
+        with self._state.batch_of(model).hold(shape.answer.job, shape.answer.text("content")):
             return await (self._stream(shape) if ask.stream else self._whole(shape))
 
     def _plan(self, ask: Ask, serial: int) -> Answer:
@@ -89,7 +89,7 @@ class Inference:
         prompt = "\n".join(texts)
         self._draw_fault(prompt)
         job = Job(prompt, count_tokens(prompt), length=0)
-        with self._state.batch.hold(job, ""):
+        with self._state.batch_of(model).hold(job, ""):
             await self._finish_unseen(job)
         reply = scores.embeddings(texts) if ability == "embeddings" else scores.ranking(str(body.get("query")), texts)
         if self._received.path == "/api/embed":

@@ -57,6 +57,8 @@ class Settings:
     """Multiplies the time of every step."""
     prefill_chunk: int = 512
     prompt_cache: bool = True
+    cached_prompts: int | None = None
+    """How many texts the cache keeps; one for each slot by default."""
     hybrid: bool = False
     """The model cannot rewind, so it reuses only a cached prompt that the new one contains whole."""
     tokens_per_event: int = 1

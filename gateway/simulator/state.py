@@ -61,6 +61,10 @@ class State(Settings):
         """The most slots ever asked for at once. Above `slots`, requests queued inside the engine."""
         return self.batch.peak
 
+    def batch_of(self, model: str) -> Batch:
+        """The batch that runs this model's requests. All models share one, unless a subclass gives each its own."""
+        return self.batch
+
     def listed_name(self, name: str) -> str:
         return f"{name}:latest" if self.dialect == "ollama" and ":" not in name else name
 

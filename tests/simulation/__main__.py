@@ -11,7 +11,7 @@ from tests.simulation.judging import Totals, judge
 from tests.simulation.scenario import SIZE, draw
 from tests.simulation.world import play
 
-REQUESTS = 100_000
+SEEDS = 200
 SHOWN_BREACHES = 3  # of each seed
 PROGRESS_EVERY = 100  # seeds
 
@@ -20,6 +20,7 @@ def replay(seed, size):
     scenario = draw(seed, size)
     history = play(scenario)
     found = breaches(history)
+    print(f"{scenario.kind} traffic on {scenario.replicas} replicas, with Redis {scenario.redis_delay} s away")
     print(*scenario.lanes, scenario.keys, scenario.layout, *history.decisions(), *found, sep="\n")
     return not found
 
@@ -51,7 +52,7 @@ def replay_command(seed, size):
 def print_totals(totals):
     print(f"{totals.outcomes.total():,} requests simulated: {listed(totals.outcomes)}.")
     print(f"{totals.mishaps.total():,} mishaps: {listed(totals.mishaps)}.")
-    print(f"The gateway counted: {listed(totals.counted).replace('_', ' ')}.")
+    print(f"They had {listed(totals.counted)}.")
     print(f"It took {totals.cpu_seconds:,.0f} s of CPU.", flush=True)
 
 
@@ -69,15 +70,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--seed", type=int, help="replay this seed")
-    amount.add_argument("--seeds", type=positive, help="play this many seeds")
-    amount.add_argument("--requests", type=positive, default=REQUESTS, help="play this many in all (%(default)s)")
+    amount.add_argument("--seeds", type=positive, default=SEEDS, help="play this many seeds (%(default)s)")
+    amount.add_argument("--requests", type=positive, help="play as many seeds as make this many requests")
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
     parser.add_argument("--size", type=positive, default=SIZE, help="requests in each seed (%(default)s)")
     parser.add_argument("--workers", "--jobs", type=positive, help="processes; one for each core by default")
     given = parser.parse_args()
     if given.seed is not None:
         return replay(given.seed, given.size)
-    count = given.seeds or math.ceil(given.requests / given.size)
+    count = math.ceil(given.requests / given.size) if given.requests else given.seeds
     return sweep(range(given.first, given.first + count), given.size, given.workers)
 
 

@@ -1,20 +1,24 @@
 """Sends each request on its API, and reads the reply as that API's clients would."""
 
 import asyncio
-import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
 
+from gateway.simulator import words
 from tests.harness import Reply, user
 from tests.simulation.connection import Connection
-from tests.simulation.scenario import Request
+from tests.simulation.traffic import Request
 
 PATHS = {"chat": "/v1/chat/completions"}  # any other API's path is its name
 KEEP_ALIVE = 4  # seconds for which an idle connection is used again
+SPECIAL_FIELDS = {
+    "schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string"}}}},
+    "seed": {"seed": 7},
+}
 
 
-@dataclass
+@dataclass(eq=False)
 class Exchange:
     """One request, as its client saw it."""
 
@@ -28,6 +32,8 @@ class Exchange:
     def outcome(self):
         if self.left:
             return "left"
+        if self.reply is None:
+            return "never ended"
         return "whole" if self.claims_success else self.error_code
 
     @property
@@ -106,12 +112,6 @@ class Clients:
         return connection
 
 
-def number_in(prompt):
-    """Which request an engine's prompt belongs to. The gateway's own probes belong to none."""
-    found = re.search(r"Request (\d+)\.", prompt)
-    return int(found[1]) if found else None
-
-
 def _headers(request):
     headers = {"authorization": f"Bearer secret-of-{request.key}", "x-pacelane-pause": request.pause}
     headers["x-request-id"] = str(request.number)
@@ -125,13 +125,27 @@ def _headers(request):
 
 
 def _body(request):
-    prompt = f"Request {request.number}. [[tokens={request.tokens}]]" + " river" * request.prompt_words
+    messages = _messages(request)
+    prompt, limit = messages[-1]["content"], request.tokens + 36
     fields = {
-        "chat": {"messages": [user(prompt)]},
-        "messages": {"messages": [user(prompt)], "max_tokens": 100},
+        "chat": {"messages": messages} | ({"max_tokens": limit} if request.limited else {}),
+        "messages": {"messages": messages, "max_tokens": limit},
         # Unstreamed, it shows no progress, and a lane that hangs gets the time for the longest answer that is allowed.
-        "responses": {"input": prompt} | ({} if request.stream else {"max_output_tokens": 100}),
-        "completions": {"prompt": prompt, "max_tokens": 100},
+        "responses": {"input": prompt} | ({} if request.stream else {"max_output_tokens": limit}),
+        "completions": {"prompt": prompt, "max_tokens": limit},
         "embeddings": {"input": prompt},
     }
-    return {"model": request.route, **fields[request.api]} | ({"stream": True} if request.stream else {})
+    body = {"model": request.route, **fields[request.api], **SPECIAL_FIELDS.get(request.special, {})}
+    return body | ({"stream": True} if request.stream else {})
+
+
+def _messages(request):
+    """Only the last names the request, so that an engine can tell whose prompt it has."""
+    messages = []
+    if request.topic is not None:
+        messages.append({"role": "system", "content": f"Topic {request.topic}." + " meadow" * request.topic_words})
+    for asked, answered in request.turns:
+        messages += [user("Say" + " river" * asked), {"role": "assistant", "content": words(answered)}]
+    own = f"Request {request.number}. [[tokens={request.tokens}]]"
+    said = " river" * request.prompt_words
+    return [*messages, user(own + said if request.topic is None else f"Say{said} {own}")]

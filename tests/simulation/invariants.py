@@ -1,33 +1,30 @@
-"""What must hold in every history. Each check yields a sentence for each breach."""
+"""What must hold in every history. Each check yields a sentence for each breach.
 
-from collections import Counter, defaultdict, deque
-from itertools import pairwise, permutations
+None imports the scheduler's numbers, or takes the gateway's reasons as an excuse. `promises.py` has those about time.
+"""
+
+from collections import Counter
+from itertools import pairwise
 from math import inf
 
-from gateway.core.policy.shares import LEAST_SHARE, TURN
 from gateway.simulator import words
-from tests.simulation.scenario import JITTER, PRIORITIES, RENAMED, SPARSE_BATCH
+from tests.simulation.oracle import Oracle
+from tests.simulation.promises import PROMISES, REACTION
+from tests.simulation.scenario import RENAMED
 
-FLOOR_TOKENS = 16  # a shorter reply has no floor
-IN_TRANSIT = 0.002  # seconds for which one side may not yet know what the other has done
-LONGEST_IDLE = 0.8  # seconds; more than the 0.5 for which a lane that answers 429 is passed over
-PATIENCE_OF_PROBES = 25  # seconds; they come every 5 to 20
-# What a lane may have against a waiter even when idle.
-EXCUSES = {"failed", "unsupported", "too_slow", "held"}
-BETTER_LANE = {"cache", "residency", "not_chosen"}  # it is waited for, but for half of `max_wait` at most
-CALM_ERRORS = {"queue_timeout", "floor_unreachable", "invalid_request"}
-ERRORS = CALM_ERRORS | {"lane_failed", "lane_timeout", "no_lane_available"}
+MOST_RESTARTS = 3
+LANE_ERRORS = ("lane_failed", "lane_timeout", "no_lane_available")
 
 
 def breaches(history):
-    return [f"{check.__name__}: {breach}" for check in CHECKS for breach in check(history)]
+    oracle = Oracle(history)
+    return [f"{check.__name__}: {breach}" for check in CHECKS for breach in check(history, oracle)]
 
 
 # The clients' side
 
 
-def every_request_ends_whole_or_with_an_explicit_error(history):
-    errors = ERRORS if history.scenario.mishaps else CALM_ERRORS
+def every_request_ends_whole_or_with_an_explicit_error(history, oracle):
     for exchange in history.exchanges:
         request, reply = exchange.request, exchange.reply
         answer = "" if request.api == "embeddings" else words(request.tokens)
@@ -42,219 +39,200 @@ def every_request_ends_whole_or_with_an_explicit_error(history):
         elif exchange.claims_success:
             if exchange.error_code or exchange.text != answer:
                 yield f"request {request.number} claims a success that it is not: {reply}"
-        elif exchange.error_code not in errors:
-            yield f"request {request.number} has no fitting error: {reply}"
+        elif not _error_fits(history, oracle, exchange):
+            yield f"request {request.number} has an error that nothing explains: {reply}"
 
 
-def no_paused_request_fails_for_waiting(history):
+def _error_fits(history, oracle, exchange):
+    """Whether what the error says was so."""
+    began, ended = exchange.began, exchange.ended
+    routes = history.routes_of(exchange, ended)
+    match exchange.error_code:
+        case "queue_timeout":
+            return ended - began >= min(route["max_wait"] for route in routes)
+        case "start_unreachable":  # whether it was reachable is a promise of its own
+            refuses = any(route["late"] == "refuse" for route in routes)
+            return refuses and exchange.request.start_within and not history.token_times(exchange)
+        case "floor_unreachable":
+            refuses = exchange.request.floor or any(route["below_floor"] == "refuse" for route in routes)
+            return refuses and any(oracle.floors_of(exchange)) and not oracle.able_lanes(exchange, ended)
+        case code if code in LANE_ERRORS:
+            troubled = oracle.is_troubled(oracle.lanes_of(exchange, ended), began, ended)
+            return troubled and not oracle.able_lanes(exchange, ended)
+    return False
+
+
+def no_request_fails_for_having_been_paused(history, oracle):
+    """pausing.md: only the loss of its lanes fails a paused request."""
     for exchange in history.exchanges:
-        if _pauses(history, exchange) and exchange.ended and not exchange.left:
-            excused = history.scenario.mishaps and exchange.outcome not in ("queue_timeout", "queue_full")
-            if exchange.outcome != "whole" and not excused:
+        pauses = _pauses(oracle, exchange)
+        if pauses and exchange.ended and exchange.outcome not in ("whole", "left"):
+            lost = oracle.is_troubled(oracle.lanes_of(exchange, exchange.ended), exchange.began, exchange.ended)
+            if not (lost and exchange.outcome in LANE_ERRORS):
                 yield f"request {exchange.request.number} was paused, and ended with {exchange.outcome}"
-
-
-def no_answer_is_paused_against_its_wish(history):
-    for exchange in history.exchanges:
-        if exchange.request.pause == "never" and any(each["tokens"] for each in _pauses(history, exchange)):
-            yield f"request {exchange.request.number} was paused in mid-answer"
 
 
 # The engines' side
 
 
-def no_engine_gets_more_than_its_lane_allows(history):
-    lanes = {lane.name: lane for lane in history.scenario.lanes}
+def only_answers_that_can_give_way_are_paused(history, oracle):
+    """pausing.md: `pause: never` holds, and so does a stream that could not be resumed, once it has begun."""
+    for exchange in history.exchanges:
+        request = exchange.request
+        if request.pause == "never" or (request.stream and (request.special or request.api == "completions")):
+            for stay in _pauses(oracle, exchange):
+                if stay.token_times and stay.token_times[0] + history.in_transit < stay.ended:
+                    yield f"request {request.number} was paused in mid-answer {history.at(stay.ended)}"
+
+
+def a_request_is_restarted_only_a_few_times(history, oracle):
+    """pausing.md: an answer that cannot be resumed is thrown away, three times at most."""
+    for exchange in history.exchanges:
+        paused, stays = _pauses(oracle, exchange), [stay for stay in history.stays_of(exchange) if stay.token_times]
+        restarts = sum(
+            stay in paused and len(stay.token_times) > 1 and after.job.length == exchange.request.tokens
+            for stay, after in pairwise(stays)
+        )
+        if restarts > MOST_RESTARTS:
+            yield f"request {exchange.request.number} was restarted {restarts} times"
+
+
+def nothing_is_paused_for_nobody(history, oracle):
+    """pausing.md: a pause is for a request that waits, or for a stream with a floor."""
+    for exchange in history.exchanges:
+        for stay in _pauses(oracle, exchange):
+            since = stay.ended - 1 - oracle.seconds_to_yield([stay.lane])  # it may end its word or its step first
+            others = (each for each in history.exchanges if each.began < stay.ended and since < (each.ended or inf))
+            if not any(each is not exchange for each in others):
+                yield f"request {exchange.request.number} was paused for nobody {history.at(stay.ended)}"
+
+
+def an_answer_keeps_to_one_model(history, oracle):
+    for exchange in history.exchanges:
+        stays = [stay for stay in history.stays_of(exchange) if stay.token_times]
+        for before, stay in pairwise(stays):
+            goes_on = words(1) in stay.job.prompt.rpartition("Request")[2]
+            if goes_on and stay.lane.model != before.lane.model:
+                yield f"request {exchange.request.number} went on with another model {history.at(stay.began)}"
+
+
+def no_engine_gets_more_than_its_lane_allows(history, oracle):
     for stay, others in _arrivals(history):
-        lane = lanes[stay.lane]
-        batch = 1 + sum(other.lane == stay.lane for other in others)
-        if batch > (min(lane.slots, SPARSE_BATCH) if lane.sparse else lane.slots):
-            yield f"{stay.lane} held {batch} requests {_at(history, stay.began)}"
+        batch = 1 + sum(other.lane == stay.lane and bool(other.job) for other in others)
+        if stay.job and batch > stay.lane.most_streams:
+            yield f"{stay.lane.name} held {batch} requests {history.at(stay.began)}"
 
 
-def exclusive_lanes_take_turns(history):
-    exclusive = {lane.name for lane in history.scenario.lanes if lane.exclusive}
+def no_load_would_evict_a_model_that_is_answering(history, oracle):
+    """models.md: a server is never asked for more models at once than it has room for."""
     for stay, others in _arrivals(history):
-        running = {stay.lane, *(other.lane for other in others)} & exclusive
-        if stay.lane in exclusive and len(running) > 1:
-            yield f"{sorted(running)} ran together {_at(history, stay.began)}"
+        server = stay.lane.server
+        models = {each.lane.model for each in (stay, *others) if each.lane.server == server}
+        if server.room and len(models) > server.room:
+            yield f"{server.name} was asked for {sorted(models)} at once {history.at(stay.began)}"
 
 
-def keys_keep_to_their_limits(history):
+def exclusive_lanes_take_turns(history, oracle):
+    for stay, others in _arrivals(history):
+        running = {each.lane.name for each in (stay, *others) if each.lane.exclusive}
+        if stay.lane.exclusive and len(running) > 1:
+            yield f"{sorted(running)} ran together {history.at(stay.began)}"
+
+
+def keys_keep_to_their_limits(history, oracle):
     key_of = {request.number: request.key for request in history.scenario.requests}
     for stay, others in _arrivals(history):
         key = key_of.get(stay.number)
         limit = history.scenario.keys.get(key, {}).get("max_streams")
         if limit and sum(key_of.get(other.number) == key for other in others) >= limit:
-            yield f"the key {key} went over {limit} streams {_at(history, stay.began)}"
+            yield f"the key {key} went over {limit} streams {history.at(stay.began)}"
 
 
-def requests_run_only_where_they_may(history):
-    exchanges = {each.request.number: each for each in history.exchanges}
+def requests_run_only_where_they_may(history, oracle):
+    drains = [each for each in history.troubles if each.mishap.kind == "drain"]
     for stay in history.stays:
-        if stay.number is None:
+        if not (exchange := oracle.exchange_of(stay)):
             continue
-        exchange = exchanges[stay.number]
-        where = f"request {stay.number} entered {stay.lane} {_at(history, stay.began)}"
-        routes = [layout.routes[exchange.request.route] for layout in _layouts(history, exchange.began, stay.began)]
-        if not any(stay.lane in route["lanes"] + route["fallback"] for route in routes):
+        where = f"request {stay.number} entered {stay.lane.name} {history.at(stay.began)}"
+        if stay.lane not in oracle.lanes_of(exchange, stay.began):
             yield f"{where}, which is not on its route"
-        for lane, since, until in history.drains:
-            drained = lane == stay.lane and since + IN_TRANSIT < stay.began < until
-            if drained and not _goes_on(history, exchange, stay, since):
+        for drain in drains:
+            since, until = drain.began + REACTION + history.in_transit, drain.ended - history.in_transit
+            drained = drain.mishap.lane == stay.lane.name and since < stay.began < until
+            if drained and not _may_have_begun(history, oracle, exchange, stay.lane, since):
                 yield f"{where}, which was drained"
-        if exchange.ended and stay.ended > exchange.ended + IN_TRANSIT:
+        if exchange.ended and stay.ended > exchange.ended + history.in_transit:
             yield f"{where}, and stayed after its client had gone"
 
 
-def _times_of_answer(history, request):
-    """A request that is paused as its first token is on the way starts afresh, and its client never gets that token."""
-    stays = [stay.job.token_times for stay in history.stays_by_number[request.number]]
-    while sum(map(len, stays[1:])) >= request.tokens:
-        del stays[0]
-    return sorted(at for times in stays for at in times)
-
-
-def floors_hold_while_nothing_goes_wrong(history):
-    scenario = history.scenario
-    for exchange in history.exchanges:
-        request = exchange.request
-        if (
-            scenario.mishaps
-            or not exchange.ended
-            or exchange.outcome != "whole"
-            or "x-pacelane-below-floor" in exchange.reply.headers
-        ):
-            continue
-        times = _times_of_answer(history, request)
-        usual = scenario.keys[request.key].get("floor", scenario.layout.routes[request.route]["floor"])
-        floor = usual if request.floor is None else request.floor
-        if len(times) < FLOOR_TOKENS:
-            continue
-        speed = (len(times) - 1) / (times[-1] - times[0])
-        if speed < floor * (1 - JITTER):  # an idle lane is judged without a margin
-            yield f"request {request.number} got {speed:.1f} tok/s, under its floor of {floor}"
-
-
-def nobody_overtakes_a_like_request_of_higher_priority(history):
-    """Like requests differ in nothing else that a rule looks at, so a lane that takes one could take the other."""
-    if history.scenario.mishaps:
-        return
-    entered = {stay.number: stay.began for stay in reversed(history.stays)}
-    kinds = defaultdict(list)
-    for each in history.exchanges:
-        if each.request.priority and each.request.key == "people":
-            kinds[each.request.route, each.request.api, each.request.floor, each.request.prompt_words].append(each)
-    for waiter, other in (pair for alike in kinds.values() for pair in permutations(alike, 2)):
-        first, second = waiter.request, other.request
-        outranks = PRIORITIES.index(first.priority) < PRIORITIES.index(second.priority)
-        if outranks and second.number in entered:
-            waited_until = entered.get(first.number, waiter.ended or inf)
-            at = entered[second.number]
-            overtook = waiter.began + IN_TRANSIT < at < waited_until - IN_TRANSIT
-            if overtook and not (_may_have_turn(history, second, at) or _is_out_of_time(history, other, at)):
-                yield f"request {second.number} overtook {first.number} {_at(history, at)}"
+def _may_have_begun(history, oracle, exchange, lane, drained_at):
+    """A drained lane lets its requests finish, so it takes the rest of one that it has paused or read a slice of."""
+    earlier = (stay for stay in history.stays if stay.lane == lane and exchange.began < stay.began < drained_at)
+    unseen = oracle.is_troubled([lane], exchange.began, drained_at, admin=False, recovering=False)
+    return any(history.may_serve(stay, exchange) for stay in earlier) or (unseen and exchange.began < drained_at)
 
 
 # The gateway's own account
 
 
-def no_lease_is_lost(history):
+def no_lease_is_lost(history, oracle):
     """Leases and waiters are those of clients that are still there, and all that an engine runs has a lease."""
-    moments = [at for at, _ in history.looks]
-    around = zip(history.looks, _near(history.exchanges, moments), _near(history.stays, moments), strict=True)
-    for (at, status), exchanges, stays in around:
-        clients = sum(each.began <= at <= (each.ended or at) + IN_TRANSIT for each in exchanges)
-        known = status["queue"] + [stream for lane in status["lanes"] for stream in lane["streams"]]
-        if (count := sum(each["route"] != "(probe)" for each in known)) > clients:
-            yield f"{count} leases and waiters for {clients} clients {_at(history, at)}"
-        running = Counter(stay.lane for stay in stays if stay.began + IN_TRANSIT < at < stay.ended - IN_TRANSIT)
-        for lane in status["lanes"]:
-            running[history.lanes_by_url[lane["url"]]] -= len(lane["streams"])
-        for name in +running:
-            yield f"{name} ran a request that had no lease {_at(history, at)}"
-
-
-def no_lane_idles_beside_a_waiter_that_it_could_serve(history):
-    since, coming, used_until = {}, deque(history.stays), defaultdict(float)
+    slack = 2 * history.in_transit
     for at, status in history.looks:
-        while coming and coming[0].began < at:
-            stay = coming.popleft()
-            used_until[stay.lane] = max(used_until[stay.lane], stay.ended)
-        since = {pair: since.get(pair, at) for pair in _idle_beside_waiters(history, status)}
-        for (waiter, lane, patience), began in since.items():
-            if used_until[lane] > began:
-                since[waiter, lane, patience] = at
-            elif at - began > patience:
-                shown = next(each for each in status["queue"] if each["id"] == waiter)
-                yield f"{lane} was idle for {at - began:.1f} s {_at(history, at)}, beside {shown}"
-                return
+        clients = sum(each.began - slack <= at <= (each.ended or inf) + slack for each in history.exchanges)
+        known = status["queue"] + [stream for lane in status["lanes"] for stream in lane["streams"]]
+        if (count := len({each["id"] for each in known if each["route"] != "(probe)"})) > clients:
+            yield f"{count} leases and waiters for {clients} clients {history.at(at)}"
+        running = Counter(stay.lane.name for stay in history.stays if stay.began + slack < at < stay.ended - slack)
+        for lane in status["lanes"]:
+            running[lane["name"].removesuffix(RENAMED)] -= len(lane["streams"])
+        for name in +running:
+            # A replica that has reloaded does not list the other's streams on a lane that it has dropped.
+            if history.scenario.replicas == 1 or all(name in layout.names for _, layout in history.layouts):
+                yield f"{name} ran a request that had no lease {history.at(at)}"
 
 
-def _idle_beside_waiters(history, status):
-    lanes = {lane.name: lane for lane in history.scenario.lanes}
-    busy = [lanes[history.lanes_by_url[each["url"]]] for each in status["lanes"] if each["streams"]]
-    streams = Counter(stream["key"] for each in status["lanes"] for stream in each["streams"])
-    members = {route["name"]: route["lanes"] for route in status["routes"]}
-    for shown in status["lanes"]:
-        lane = lanes[history.lanes_by_url[shown["url"]]]
-        hindered = any(other.gpu == lane.gpu or (other.exclusive and lane.exclusive) for other in busy)
-        if hindered or shown["state"] != "up":
-            continue
-        for waiter in status["queue"]:
-            limit = history.scenario.keys.get(waiter["key"], {}).get("max_streams")
-            if shown["name"] not in members.get(waiter["route"], ()) or (limit and streams[waiter["key"]] >= limit):
-                continue
-            codes = {reason["code"] for reason in waiter["reasons"] if reason["lane"] == shown["name"]}
-            if not codes & EXCUSES:
-                yield waiter["id"], lane.name, _longest_idle(history, waiter, codes)
-
-
-def _longest_idle(history, waiter, codes):
-    if "unmeasured" in codes:
-        return PATIENCE_OF_PROBES
-    if codes & BETTER_LANE:
-        routes = (layout.routes.get(waiter["route"]) for _, layout in history.layouts)
-        return max(route["max_wait"] for route in routes if route) / 2 + LONGEST_IDLE
-    return LONGEST_IDLE
-
-
-def every_reply_has_a_record(history):
+def every_reply_has_a_record(history, oracle):
     for exchange in history.exchanges:
         record = history.records.get(exchange.request.number, {})
         if exchange.reply and record.get("id") != exchange.reply.headers["x-request-id"]:
             yield f"request {exchange.request.number} has no record"
 
 
-def nothing_is_left_at_the_end(history):
-    _, status = history.looks[-1]
-    left = {
-        "leases": sum(len(lane["streams"]) for lane in status["lanes"]),
-        "waiters": status["queued"],
-        "requests": status["process"]["requests"],
-        "bytes of bodies": status["process"]["held"],
-        "lanes that are down": sum(lane["state"] in ("down", "loading", "drained") for lane in status["lanes"]),
-    }
-    yield from (f"{count} {what}" for what, count in left.items() if count)
+def nothing_is_left_at_the_end(history, oracle):
+    for status in history.last_looks:
+        left = {
+            "leases": sum(len(lane["streams"]) for lane in status["lanes"]),
+            "waiters": status["queued"],
+            "requests": status["process"]["requests"],
+            "bytes of bodies": status["process"]["held"],
+            "lanes that are down": sum(lane["state"] in ("down", "loading", "drained") for lane in status["lanes"]),
+            "ledger that is not connected": not status["ledger"]["connected"],
+        }
+        yield from (f"{count:d} {what}" for what, count in left.items() if count)
 
 
-def nothing_crashes(history):
+def nothing_crashes(history, oracle):
     if "Traceback" in history.log:
         yield history.log[history.log.index("Traceback") :][:3000]
+    if "Redis cannot be reached" in history.log:
+        yield "a replica lost a Redis that was there"
 
 
 CHECKS = (
     every_request_ends_whole_or_with_an_explicit_error,
-    no_paused_request_fails_for_waiting,
-    no_answer_is_paused_against_its_wish,
+    no_request_fails_for_having_been_paused,
+    only_answers_that_can_give_way_are_paused,
+    a_request_is_restarted_only_a_few_times,
+    nothing_is_paused_for_nobody,
+    an_answer_keeps_to_one_model,
     no_engine_gets_more_than_its_lane_allows,
+    no_load_would_evict_a_model_that_is_answering,
     exclusive_lanes_take_turns,
     keys_keep_to_their_limits,
     requests_run_only_where_they_may,
-    floors_hold_while_nothing_goes_wrong,
-    nobody_overtakes_a_like_request_of_higher_priority,
+    *PROMISES,
     no_lease_is_lost,
-    no_lane_idles_beside_a_waiter_that_it_could_serve,
     every_reply_has_a_record,
     nothing_is_left_at_the_end,
     nothing_crashes,
@@ -269,71 +247,15 @@ def _arrivals(history):
     """
     under_way = []
     for stay in history.stays:
-        under_way = [each for each in under_way if each.ended - IN_TRANSIT * each.abandoned > stay.began]
+        under_way = [each for each in under_way if each.ended - history.in_transit * each.abandoned > stay.began]
         yield stay, under_way
         under_way = [*under_way, stay]
 
 
-def _near(spans, moments):
-    """For each moment, the spans that have begun and are not long over. Both are given in order of time."""
-    coming, near = deque(spans), []
-    for at in moments:
-        while coming and coming[0].began <= at:
-            near.append(coming.popleft())
-        near = [each for each in near if (each.ended or at) + IN_TRANSIT >= at]
-        yield near
-
-
-def _pauses(history, exchange):
-    attempts = history.records.get(exchange.request.number, {}).get("attempts", ())
-    return [each for each in attempts if each["outcome"] == "paused"]
-
-
-def _goes_on(history, exchange, stay, drained_at):
-    """A drained lane lets its requests finish, so it takes the rest of one that it has paused or read a slice of."""
-    own = history.stays_by_number[stay.number]
-    earlier = (each for each in own if each.lane == stay.lane and each.began <= drained_at + IN_TRANSIT)
-    if any(each.abandoned or not each.job.length for each in earlier):
-        return True
-    # Only the record tells of an attempt that waited for its model to load, or was paused before its engine saw it.
-    at = exchange.began
-    for attempt in history.records[stay.number]["attempts"]:
-        at += attempt["wait"]
-        admitted_before = attempt["lane"].removesuffix(RENAMED) == stay.lane and at <= drained_at + IN_TRANSIT
-        at += attempt["seconds"]
-        if admitted_before and (attempt["outcome"] == "paused" or at >= stay.began):
-            return True
-    return False
-
-
-def _may_have_turn(history, request, at):
-    """A priority that is crowded out goes first, if it has no work on the lanes and has had time to earn its share."""
-    lanes, priority = (
-        history.scenario.layout.routes[request.route]["lanes"],
-        history.records[request.number]["priority"],
-    )
-    peers = {number for number, record in history.records.items() if record["priority"] == priority}
-    running = (stay for stay in history.stays if stay.began < at - IN_TRANSIT and stay.ended > at + IN_TRANSIT)
-    if any(stay.number in peers and stay.lane in lanes for stay in running):
-        return False
-    present_since = at  # without a break
-    for each in reversed(history.exchanges):
-        if each.request.number in peers and each.began < present_since <= (each.ended or inf):
-            present_since = each.began
-    return (at - present_since) * LEAST_SHARE * len(lanes) >= TURN
-
-
-def _is_out_of_time(history, exchange, at):
-    """A paused request goes first once it has used up its `max_wait`."""
-    max_wait = history.scenario.layout.routes[exchange.request.route]["max_wait"]
-    return bool(_pauses(history, exchange)) and at - exchange.began >= max_wait
-
-
-def _layouts(history, since, until):
-    """Those in force at some time in between."""
-    spans = pairwise([*history.layouts, (inf, None)])
-    return [layout for (began, layout), (ended, _) in spans if began <= until and ended + IN_TRANSIT >= since]
-
-
-def _at(history, moment):
-    return f"at {moment - history.start:.3f} s"
+def _pauses(oracle, exchange):
+    """The stays that the gateway cut short by its own choice, and not for a mishap."""
+    return [
+        stay
+        for stay in oracle.interruptions(exchange)
+        if not oracle.is_troubled(oracle.hardware_of(stay.lane), stay.began, stay.ended, admin=False, recovering=False)
+    ]

@@ -10,8 +10,6 @@ from tests.simulation.invariants import breaches
 from tests.simulation.scenario import draw
 from tests.simulation.world import play
 
-COUNTED = ("pauses", "failovers", "continuations", "config_reloads")  # by the gateway's metrics
-
 
 @dataclass
 class Totals:
@@ -34,11 +32,24 @@ def judge(seed, size):
         history = play(draw(seed, size))
         return breaches(history), Totals(
             outcomes=Counter(each.outcome for each in history.exchanges if each.ended),
-            mishaps=Counter(each.kind for each in history.mishaps),
-            counted=Counter({name: history.counters[f"pacelane_{name}"] for name in COUNTED}),
+            mishaps=Counter(each.mishap.kind for each in history.troubles),
+            counted=_counts(history),
             cpu_seconds=time.process_time() - began,
         )
     except Exception:
         return [traceback.format_exc()], Totals()
     finally:
         gc.collect()  # the gateway freezes what exists when it starts, so this seed's garbage would stay for good
+
+
+def _counts(history):
+    """What shows that the seeds reach the hard cases."""
+    return Counter(
+        {
+            "seeds on two replicas": history.scenario.replicas > 1,
+            "pauses": sum(record["pauses"] for record in history.records.values()),
+            "model loads": sum(stay.job is None for stay in history.stays),
+            "long prefixes found cached": sum(bool(stay.job and stay.job.cached > 500) for stay in history.stays),
+            "tokens": sum(len(stay.token_times) for stay in history.stays),
+        }
+    )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -15,25 +16,25 @@ from tests.simulation.invariants import breaches
 from tests.simulation.scenario import draw
 from tests.simulation.world import play
 
-SIZE = 40  # requests in each seed, so that it is quick
 
-
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_invariants_hold(seed):
-    assert breaches(play(draw(seed, SIZE))) == [], f"replay it with `{simulate.replay_command(seed, SIZE)}`"
+    assert breaches(play(draw(seed))) == [], f"replay it with `make simulate SEED={seed}`"
 
 
 def simulated(*flags, hash_seed=0):
     command = [sys.executable, "-m", "tests.simulation", *map(str, flags)]
     environment = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
-    return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True).splitlines()
+    replay = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, stdout=subprocess.PIPE, text=True)
+    return replay.stdout.splitlines()
 
 
-@pytest.mark.parametrize("seed", [0, 5])
-def test_a_seed_gives_the_same_decisions_in_another_process(seed):
-    first = simulated("--seed", seed, "--size", SIZE, hash_seed=1)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_seed_gives_the_same_decisions_in_another_process(replicas):
+    seed = next(seed for seed in count() if draw(seed).replicas == replicas and draw(seed).mishaps)
+    first = simulated("--seed", seed, hash_seed=1)
     assert sum("enters" in line for line in first) > 10
-    assert simulated("--seed", seed, "--size", SIZE, hash_seed=2) == first
+    assert simulated("--seed", seed, hash_seed=2) == first
 
 
 def test_a_sweep_goes_on_past_a_failing_seed_and_lists_it(monkeypatch, capsys):
