@@ -4,7 +4,7 @@ None imports the scheduler's numbers, or takes the gateway's reasons as an excus
 """
 
 from collections import Counter
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from math import inf
 
 from gateway.simulator import words
@@ -117,7 +117,7 @@ def an_answer_keeps_to_one_model(history, oracle):
 
 
 def no_engine_gets_more_than_its_lane_allows(history, oracle):
-    for stay, others in _arrivals(history):
+    for stay, others in _arrivals(history, oracle):
         batch = 1 + sum(other.lane == stay.lane and bool(other.job) for other in others)
         if stay.job and batch > stay.lane.most_streams:
             yield f"{stay.lane.name} held {batch} requests {history.at(stay.began)}"
@@ -125,7 +125,7 @@ def no_engine_gets_more_than_its_lane_allows(history, oracle):
 
 def no_load_would_evict_a_model_that_is_answering(history, oracle):
     """models.md: a server is never asked for more models at once than it has room for."""
-    for stay, others in _arrivals(history):
+    for stay, others in _arrivals(history, oracle):
         server = stay.lane.server
         models = {each.lane.model for each in (stay, *others) if each.lane.server == server}
         if server.room and len(models) > server.room:
@@ -133,7 +133,7 @@ def no_load_would_evict_a_model_that_is_answering(history, oracle):
 
 
 def exclusive_lanes_take_turns(history, oracle):
-    for stay, others in _arrivals(history):
+    for stay, others in _arrivals(history, oracle):
         running = {each.lane.name for each in (stay, *others) if each.lane.exclusive}
         if stay.lane.exclusive and len(running) > 1:
             yield f"{sorted(running)} ran together {history.at(stay.began)}"
@@ -141,7 +141,7 @@ def exclusive_lanes_take_turns(history, oracle):
 
 def keys_keep_to_their_limits(history, oracle):
     key_of = {request.number: request.key for request in history.scenario.requests}
-    for stay, others in _arrivals(history):
+    for stay, others in _arrivals(history, oracle):
         key = key_of.get(stay.number)
         limit = history.scenario.keys.get(key, {}).get("max_streams")
         if limit and sum(key_of.get(other.number) == key for other in others) >= limit:
@@ -183,7 +183,8 @@ def no_lease_is_lost(history, oracle):
         known = status["queue"] + [stream for lane in status["lanes"] for stream in lane["streams"]]
         if (count := len({each["id"] for each in known if each["route"] != "(probe)"})) > clients:
             yield f"{count} leases and waiters for {clients} clients {history.at(at)}"
-        running = Counter(stay.lane.name for stay in history.stays if stay.began + slack < at < stay.ended - slack)
+        stays = (stay for stay in history.stays if stay.began + slack < at < stay.ended - slack)
+        running = Counter(stay.lane.name for stay in filterfalse(oracle.is_question, stays))
         for lane in status["lanes"]:
             running[lane["name"].removesuffix(RENAMED)] -= len(lane["streams"])
         for name in +running:
@@ -239,14 +240,14 @@ CHECKS = (
 )
 
 
-def _arrivals(history):
+def _arrivals(history, oracle):
     """Each stay, with those that were under way when it began.
 
     That leaves out one whose connection the gateway had just closed. Engines do not acknowledge a cancellation, so the
     next request, which comes on another connection, can reach an engine a moment before it notices.
     """
     under_way = []
-    for stay in history.stays:
+    for stay in filterfalse(oracle.is_question, history.stays):
         under_way = [each for each in under_way if each.ended - history.in_transit * each.abandoned > stay.began]
         yield stay, under_way
         under_way = [*under_way, stay]

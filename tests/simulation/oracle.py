@@ -19,7 +19,8 @@ RECOVERY_FROM_ADMIN = 1
 REQUESTS_TO_RELEARN = 3  # after a lane's speed has changed (docs/speed.md)
 # Twice the promised tenth is as much as a crowded-out priority may take from a higher one.
 LARGEST_SHARE = 0.2
-LEAST_TURN = 0.25  # seconds
+SLOWEST_REPAYMENT = 0.5  # seconds of debt that a second on a lane pays
+LEAST_TURN, MOST_OWED = 0.25, 10  # seconds
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,11 @@ class Oracle:
 
     def _proved_well(self, lane, since):
         """When every replica had seen the lane finish an answer, which closes its breaker."""
-        replicas = self.history.scenario.replicas
-        ends = [inf] * replicas
+        ends = [inf] * self.history.scenario.replicas
         for stay in self.history.stays:
             exchange = self.exchange_of(stay)
             if exchange and stay.lane == lane and stay.began > since and stay.token_times and not stay.abandoned:
-                replica = exchange.request.replica % replicas
+                replica = self.replica_of(exchange)
                 ends[replica] = min(ends[replica], stay.ended + self.history.in_transit)
         return max(ends)
 
@@ -155,6 +155,14 @@ class Oracle:
     def exchange_of(self, stay):
         return self.history.exchanges_by_number.get(stay.number)
 
+    def replica_of(self, exchange):
+        return exchange.request.replica % self.history.scenario.replicas
+
+    def is_question(self, stay):
+        """A lane that seems to have hung is asked for one token, whatever it has already (docs/failures.md)."""
+        asked = stay.is_probe and stay.job and stay.job.length <= 1
+        return asked and self.is_troubled(self.hardware_of(stay.lane), stay.began, stay.began, admin=False)
+
     def floors_of(self, exchange):
         """One, unless it arrived during a reload."""
         request = exchange.request
@@ -202,7 +210,7 @@ class Oracle:
             route["max_wait"] for route in self.history.routes_of(exchange)
         )
         first, last = (max(bisect_right(self._spell_starts, at) - 1, 0) for at in (since - 0.1, until))
-        owed = self._owed[exchange.request.rank][first : last + 2]
+        owed = self._owed[self._sharer(exchange)][first : last + 2]
         return bool(out_of_time) or max(owed, default=0) >= LEAST_TURN
 
     @cached_property
@@ -211,23 +219,24 @@ class Oracle:
 
     @cached_property
     def _owed(self):
-        """For each priority, the most lane time that it can have been owed as each spell began."""
-        owed = {rank: [0] for rank in range(3)}
+        """For each priority on each replica, the most lane time that it can have been owed as each spell began."""
+        owed = {self._sharer(each): [0] for each in self.history.exchanges}
         for spell in self.history.spells:
-            seconds = spell.ended - spell.began
-            served = [(stay.lane, each.request.rank) for stay in spell.running if (each := self.exchange_of(stay))]
-            for rank, debts in owed.items():
-                wanted = [
-                    self.lanes_of(each, spell.began) for each in spell.perhaps_waiting if each.request.rank == rank
-                ]
-                has = {lane for lane, other in served if other == rank}
+            served = [(stay.lane, each) for stay in spell.running if (each := self.exchange_of(stay))]
+            present = [*spell.perhaps_waiting, *(each for _, each in served)]
+            highest = max((each.request.rank for each in present), default=0)
+            for sharer, debts in owed.items():
+                has = {lane for lane, each in served if self._sharer(each) == sharer}
+                waiters = (each for each in spell.perhaps_waiting if self._sharer(each) == sharer)
+                wanted = (self.lanes_of(each, spell.began) for each in waiters if each.request.rank < highest)
                 crowded = {lane for lanes in wanted if has.isdisjoint(lanes) for lane in lanes}
-                outranked = any(other > rank for _, other in served) or any(
-                    each.request.rank > rank for each in spell.perhaps_waiting
-                )
-                change = LARGEST_SHARE * len(crowded) if crowded and outranked else -0.5 * bool(has)
-                debts.append(min(max(debts[-1] + change * seconds, 0), 10))
+                rate = LARGEST_SHARE * len(crowded) if crowded else -SLOWEST_REPAYMENT * bool(has)
+                debts.append(min(max(debts[-1] + rate * (spell.ended - spell.began), 0), MOST_OWED))
         return owed
+
+    def _sharer(self, exchange):
+        """Each replica keeps its own shares (docs/replicas.md)."""
+        return exchange.request.rank, self.replica_of(exchange)
 
 
 def _take_turns(one, other):

@@ -146,6 +146,7 @@ def low_priority_gets_a_tenth_of_the_time(history, oracle):
     """pausing.md: a priority that others crowd out gets a tenth of the contended lanes' time.
 
     Tolerance: it may be behind by what it earns in 15 s and the longest stay of other work, and one lane counts.
+    What it got beyond its share while others waited counts too.
     """
     low = {each.request.number for each in history.exchanges if each.request.rank == 0}
     longest = max((stay.ended - stay.began for stay in history.stays if stay.number not in low), default=0)
@@ -153,7 +154,8 @@ def low_priority_gets_a_tenth_of_the_time(history, oracle):
     for spell in history.spells:
         seconds = spell.ended - spell.began
         if any(stay.number in low or stay.topic is not None or not stay.job for stay in spell.running):
-            owed = max(owed - (1 - PROMISED_SHARE) * seconds, 0)
+            contended = any(each.request.number not in low for each in spell.waiting)
+            owed = max(owed - (1 - PROMISED_SHARE) * seconds, -inf if contended else min(owed, 0))
         elif any(
             each.request.number in low
             and not any(oracle.floors_of(each))
