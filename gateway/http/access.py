@@ -16,7 +16,7 @@ from gateway.domain import Refusal
 class Access:
     def __init__(self, config: Config, on_loopback: bool) -> None:
         self._keys = [(digest, name, key) for name, key in config.keys.items() for digest in key.digests]
-        self._origins = {origin.lower().rstrip("/") for origin in config.access.origins}
+        self.origins = frozenset(origin.lower().rstrip("/") for origin in config.access.origins)
         self._host_names = {name.lower() for name in config.access.host_names}
         self._checks_host = on_loopback and not config.keys
 
@@ -54,8 +54,8 @@ class Access:
         if not self._keys:
             self._check_browser(headers)
 
-    def lists_origin(self, origin: str) -> bool:
-        return "*" in self._origins or origin.lower() in self._origins
+    def _lists_origin(self, origin: str) -> bool:
+        return "*" in self.origins or origin.lower() in self.origins
 
     def _check_browser(self, headers: Mapping[str, str]) -> None:
         host = headers.get("host", "localhost").lower()
@@ -66,7 +66,7 @@ class Access:
             )
             raise Refusal(403, "origin_forbidden", message)
         origin = headers.get("origin")
-        if origin is not None and origin.lower().partition("://")[2] != host and not self.lists_origin(origin):
+        if origin is not None and origin.lower().partition("://")[2] != host and not self._lists_origin(origin):
             raise Refusal(403, "origin_forbidden", "This web page may not call the gateway. See `access.origins`.")
 
 

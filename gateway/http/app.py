@@ -1,5 +1,7 @@
-"""The litestar app: its routes, CORS and errors, and what every request needs of its connection."""
+"""The litestar app: its routes, CORS and errors."""
 
+import re
+from functools import lru_cache, partial
 from typing import Any
 
 from litestar import Litestar, Response
@@ -10,12 +12,11 @@ from litestar.exceptions import HTTPException, ValidationException
 from gateway.domain import Refusal, invalid
 from gateway.http import admin, dashboard, history, inference, ollama_pages, pages
 from gateway.http.asgi import App, Receive, Send, path_as_sent
-from gateway.http.client import id_headers, retry_headers
-from gateway.http.connection import ClientConnection, connection_of
+from gateway.http.client import JSON, id_headers, retry_headers
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest
-from gateway.http.upload import Upload
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.fields import encode
 from gateway.protocols.ollama.replies import error_of
 from gateway.protocols.stream import openai_error
 from gateway.relay.errors import without_frames
@@ -27,19 +28,35 @@ EXPOSED_HEADERS = [
 ]  # fmt: skip
 
 
-class ReloadableCors(CORSConfig):
-    """Takes the origins from the config that is in force."""
-
-    def __init__(self, gateway: Gateway) -> None:
-        super().__init__(allow_origins=[], allow_methods=["GET", "HEAD", "POST"], expose_headers=EXPOSED_HEADERS)
-        self._gateway = gateway
-
-    def is_origin_allowed(self, origin: str) -> bool:
-        return self._gateway.access.lists_origin(origin)
-
-
 def create_app(gateway: Gateway) -> App:
-    litestar = Litestar(
+    """Returns the gateway's ASGI app. litestar's CORS is fixed, so a reload that changes the origins builds it anew."""
+    litestar_for = lru_cache(maxsize=1)(partial(_litestar, gateway))
+    litestar_for(gateway.access.origins)
+
+    async def app(scope: Any, receive: Receive, send: Send) -> None:
+        if scope["method"] == "OPTIONS":
+            send = _allowing_private_network(send)
+        await litestar_for(gateway.access.origins)(scope, receive, send)
+
+    return app
+
+
+async def use_https(scope: Any, receive: Receive, send: Send) -> None:
+    """The app for a client that sends plain HTTP to a port that serves TLS."""
+    body = encode(openai_error(invalid("This port serves TLS. Use https://.")))
+    headers = [*JSON, (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
+    await send({"type": "http.response.start", "status": 400, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+def _litestar(gateway: Gateway, origins: frozenset[str]) -> Litestar:
+    cors = CORSConfig(
+        allow_origins=[],
+        allow_origin_regex=".*" if "*" in origins else f"(?i:{'|'.join(map(re.escape, origins))})",
+        allow_methods=["GET", "HEAD", "POST"],
+        expose_headers=EXPOSED_HEADERS,
+    )
+    return Litestar(
         [
             *inference.routes(gateway),
             *pages.ROUTES,
@@ -49,42 +66,22 @@ def create_app(gateway: Gateway) -> App:
             ollama_pages.router,
         ],
         state=State({"gateway": gateway}),
-        cors_config=ReloadableCors(gateway),
+        cors_config=cors,
         exception_handlers={Refusal: _refused, ValidationException: _bad_parameter, HTTPException: _not_served},
         openapi_config=None,
         logging_config=None,
     )
 
-    async def app(scope: Any, receive: Receive, send: Send) -> None:
-        connection = connection_of(scope)
-        scope["state"]["send_part"] = send
-        send = _with_own_headers(send, connection, scope["method"])
-        # A copy, since the server goes by the original: it is what leaves the body out of a reply to HEAD.
-        scope = scope | {"method": "GET" if scope["method"] == "HEAD" else scope["method"]}
-        try:
-            if connection.body_has_come:
-                await litestar(scope, receive, send)
-            else:
-                upload = Upload(receive, send, expects_continue=b"expect" in dict(scope["headers"]))
-                await litestar(scope, upload.receive, upload.send)
-                await upload.finish()
-        finally:
-            del scope["state"]["send_part"]  # it refers back to the scope, which would then wait for the collector
-            connection.request_ended()
 
-    return app
+def _allowing_private_network(send: Send) -> Send:
+    """Adds a header that litestar's CORS lacks. It means nothing to an origin that is not allowed."""
 
-
-def _with_own_headers(send: Send, connection: ClientConnection, method: str) -> Send:
-    async def send_with_headers(message: Any) -> None:
+    async def send_with_header(message: Any) -> None:
         if message["type"] == "http.response.start":
-            if connection.closes_after_reply:
-                message["headers"] = [*message["headers"], (b"connection", b"close")]
-            if method == "OPTIONS":  # litestar's CORS lacks this. It means nothing to an origin that is not allowed.
-                message["headers"] = [*message["headers"], (b"access-control-allow-private-network", b"true")]
+            message["headers"] = [*message["headers"], (b"access-control-allow-private-network", b"true")]
         await send(message)
 
-    return send_with_headers
+    return send_with_header
 
 
 def _refused(request: AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import gc
 import io
 import zlib
 from collections.abc import Callable, Mapping
@@ -13,8 +12,8 @@ from typing import TypeVar
 from gateway.config.models import Config
 from gateway.domain import Refusal, invalid
 from gateway.http.asgi import Receive
+from gateway.http.json_limits import check_shape
 from gateway.http.overload import Capacity, Claim
-from gateway.http.shape import check_shape
 
 T = TypeVar("T")
 
@@ -34,6 +33,7 @@ class Bodies:
     async def read(
         self, claim: Claim, receive: Receive, headers: Mapping[str, str], config: Config, has_come: bool = False
     ) -> bytes:
+        """Returns the unpacked body, or raises a Refusal. One that `has_come` already needs no timer."""
         limit, seconds = config.limits.max_body_bytes, config.timeouts.upload
         if int(headers.get("content-length") or 0) > limit:
             raise _too_large(limit)
@@ -65,13 +65,13 @@ class Bodies:
             raise Refusal(408, "upload_timeout", f"The body stalled after {received} bytes.") from None
 
     async def parse(self, claim: Claim, body: bytes, parser: Callable[[bytes], T]) -> T:
-        """`parser` must be safe to run in a thread."""
+        """Checks the body against the limits on JSON, and parses it. `parser` must be safe to run in a thread."""
         if parts := await self._work_on(body, check_shape):
             self._capacity.grow(claim, parts)
         return await self._work_on(body, parser)
 
     async def _work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
-        return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(_without_collector, work, data)
+        return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(work, data)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, work, *arguments)
@@ -86,7 +86,7 @@ class Inflater:
         return self._member.eof
 
     def feed(self, data: bytes, room: int) -> bytes:
-        """Stops one byte past `room`."""
+        """Unpacks more of a gzip body, and stops one byte past `room`."""
         pieces = []
         for start in range(0, len(data), GZIP_SLICE_BYTES):
             packed = data[start : start + GZIP_SLICE_BYTES]
@@ -100,15 +100,6 @@ class Inflater:
                 room -= len(pieces[-1])
                 packed = self._member.unused_data
         return b"".join(pieces)
-
-
-def _without_collector(work: Callable[[bytes], T], data: bytes) -> T:
-    """A parse makes no cycles, and looking for them among its arrays would double the time that it stalls the loop."""
-    gc.disable()
-    try:
-        return work(data)
-    finally:
-        gc.enable()
 
 
 def _too_large(limit: int) -> Refusal:

@@ -30,7 +30,7 @@ SAFE_IN_HEADERS = string.punctuation + " "
 
 
 class Client:
-    """The relay's `Sink` for an HTTP client. `ClientConnection` sees to it that `send` never waits."""
+    """The relay's `Sink` for an HTTP client. `BufferedTransport` sees to it that `send` never waits."""
 
     stream_headers: Sequence[tuple[bytes, bytes]] = EVENTS
 
@@ -113,7 +113,7 @@ class Client:
         self._beating = asyncio.create_task(self._write_heartbeat())
 
     async def _write_heartbeat(self) -> None:
-        """It is made as it is sent, since some APIs number their events."""
+        """Writes a heartbeat, unless the client is behind. It is made only now, as some APIs number their events."""
         if self.request and not self._connection.unsent_bytes:
             await self.write(self.request.writer.heartbeat())
 

@@ -92,7 +92,7 @@ class HttpCaller:
         self._client.close()
 
     def has_left(self) -> bool:
-        return self._connection.transport.is_closing()
+        return self._connection.output.is_closing()
 
     async def refuse(self, refusal: Refusal) -> None:
         await self._client.refuse(refusal, self._api)

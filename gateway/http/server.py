@@ -11,22 +11,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from gateway.cluster.local import Ledger
 from gateway.config.addresses import is_loopback
 from gateway.config.reload import Source
-from gateway.http.app import create_app
-from gateway.http.batching import Sender
+from gateway.http.app import create_app, use_https
 from gateway.http.certificate import Certificate
-from gateway.http.connection import ClientConnection, ProtocolFactory
+from gateway.http.connection import ClientConnection, protocol_factory
 from gateway.http.gateway import Gateway
-from gateway.http.listener import Acceptor, listen
+from gateway.http.listener import Acceptor, listen, open_plain, open_tls
 from gateway.http.memory import return_free_pages, return_large_blocks_when_freed
 from gateway.http.systemd import Notifier
-from gateway.http.tls import TlsLayer
-from gateway.http.uvicorn_protocols import protocol_factory
 from gateway.runtime.driver import Driver
 from gateway.runtime.profiles import Store
 from gateway.telemetry.history.keeper import History
@@ -77,7 +73,7 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
 
 
 class Server:
-    """Stands in for `uvicorn.Server`, which accepts without limit and cannot wait for requests while it listens."""
+    """Serves clients on a listening socket until a signal stops it."""
 
     def __init__(
         self, gateway: Gateway, listener: socket.socket, certificate: Certificate | None, notifier: Notifier
@@ -87,7 +83,8 @@ class Server:
         self._certificate = certificate
         self._notifier = notifier
         self._connections: set[ClientConnection] = set()
-        self._sender = Sender()
+        self._serving_app = protocol_factory(create_app(gateway), self._connections)
+        self._asking_for_https = protocol_factory(use_https, self._connections)
         self._signals = 0
         self._signalled = asyncio.Event()
 
@@ -96,9 +93,8 @@ class Server:
         loop.add_signal_handler(signal.SIGTERM, self._stop)
         loop.add_signal_handler(signal.SIGINT, self._stop)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
-        new_connection = partial(self._new_connection, protocol_factory(create_app(self._gateway)))
         async with asyncio.TaskGroup() as group:
-            accepting = group.create_task(Acceptor(new_connection, self._connections).run(self._listener))
+            accepting = group.create_task(Acceptor(self._open, self._connections).run(self._listener))
             await self._serve_until_signalled()
             # It still accepts, so that a load balancer is told to go elsewhere instead of being refused.
             await self._let_requests_finish()
@@ -106,9 +102,11 @@ class Server:
         self._listener.close()
         await self._close_connections()
 
-    def _new_connection(self, new_protocol: ProtocolFactory) -> asyncio.Protocol:
-        connection = ClientConnection(new_protocol, self._connections, self._sender)
-        return TlsLayer(self._certificate.context, connection) if self._certificate else connection
+    async def _open(self, client: socket.socket) -> None:
+        if self._certificate:
+            await open_tls(self._serving_app, self._asking_for_https, self._certificate.context, client)
+        else:
+            await open_plain(self._serving_app, client)
 
     async def _serve_until_signalled(self) -> None:
         while not self._signals:
@@ -135,7 +133,7 @@ class Server:
             connection.close_after_reply()
         await _wait_while(lambda: any(connection.closes_after_reply for connection in self._connections), FLUSH_SECONDS)
         for connection in list(self._connections):
-            connection.transport.abort()
+            connection.output.abort()
         await _wait_while(lambda: bool(self._connections or self._gateway.running), FLUSH_SECONDS)
 
     def _reload(self) -> None:

@@ -52,7 +52,10 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
     def read_terms(self, headers: Mapping[str, str], body: fields.Body, suffix: str | None) -> None:
-        """Takes the floor out of the body. Each floor that is given must be valid, though only the first counts."""
+        """Reads the floor, priority and start target that the request asks for, and takes the floor out of the body.
+
+        Each floor that is given must be valid, though only the first counts.
+        """
         in_body = fields.field(body, "throughput_floor") if "throughput_floor" in body else None
         body.pop("throughput_floor", None)
         if isinstance(in_body, bool) or not isinstance(in_body, int | float | None):
@@ -88,7 +91,7 @@ class Call:
 
 
 def may_use(key: models.Key | None, route: str, names: Mapping[str, str]) -> bool:
-    """`names` resolves the spellings of a discovered model."""
+    """Whether the key may use the route. `names` resolves the spellings of a discovered model."""
     return key is None or key.routes is None or any(names.get(name) == route for name in key.routes)
 
 
@@ -99,6 +102,6 @@ def parse_floor(text: str, where: str) -> float:
 
 
 def split_suffix(model: str, names: Collection[str]) -> tuple[str, str | None]:
-    """`drafter@40` is a name and a floor, unless it is a name as it stands."""
+    """Splits `drafter@40` into a name and a floor, unless it is a name as it stands."""
     name, at, suffix = model.rpartition("@")
     return (name, suffix) if at and model not in names and name in names else (model, None)

@@ -10,7 +10,7 @@ LARGE = 2**20  # bytes; less takes a few milliseconds, and a thread would cost m
 
 
 async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
-    """For work whose time grows with a client's or a lane's bytes."""
+    """Runs `work`, whose time grows with a client's or a lane's `size` bytes, in a thread if they are many."""
     return await asyncio.to_thread(work) if size > LARGE else work()
 
 

@@ -33,7 +33,10 @@ class Relay:
         self._dispatcher = Dispatcher(self.serve)
 
     async def resolve(self, call: Call, model: str, wait: bool = True) -> tuple[Route, str | None]:
-        """The route, and the floor suffix if there is one."""
+        """Returns the route that `model` names and its floor suffix, or raises a Refusal.
+
+        With `wait`, an unknown name is looked for again while a server that may list it is loading.
+        """
         fleet, began = self._fleet, time.monotonic()
         while True:
             name, suffix = split_suffix(model, fleet.names)

@@ -31,7 +31,7 @@ def _fill_standard_descriptors() -> None:
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
-    """A program that runs the command in its own process may have chosen a loop, say for virtual time. That stands."""
+    """Returns uvloop, unless a program that embeds the command chose another, say for virtual time."""
     chosen = asyncio.new_event_loop()
     if type(chosen) is not asyncio.SelectorEventLoop:
         return chosen
@@ -47,14 +47,19 @@ class Loop(uvloop.Loop):
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
-        """Never early, or whoever waits for a deadline would spin until it comes. `call_at` comes here too.
+        """Sets a timer that never rings early, or whoever waits for a deadline would spin until it comes.
 
         A handle's `when` is libuv's and only rough, so a timer's owner keeps the deadline itself.
         """
         return super().call_later(delay + TIMER_ERROR, callback, *args, context=context)
 
+    def call_at(  # type: ignore[override]
+        self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        return super().call_later(when - time.monotonic() + TIMER_ERROR, callback, *args, context=context)
+
     async def getaddrinfo(self, host: Any, port: Any, **options: int) -> Any:
-        """libuv looks up two names at a time, so two that hang would cut off every lane that has a name."""
+        """Looks a name up in a thread. libuv does two at a time, so two that hang would cut off every named lane."""
         look_up = partial(socket.getaddrinfo, host, port, **options)
         try:
             ipaddress.ip_address(host)

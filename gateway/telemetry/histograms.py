@@ -1,28 +1,18 @@
-"""Histograms for /metrics, kept as plain counts.
+"""Histograms for /metrics, from prometheus_client.
 
-The SDK can read counters when it collects, but must be handed each of a histogram's values, at a twentieth of a
-request's CPU. So it gets them only when there is an exporter to send them to.
+The OpenTelemetry SDK takes a twentieth of a request's CPU to record them, so it gets the values only for an exporter.
 """
 
 import math
-from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 
+import prometheus_client
+from cachetools import LRUCache
 from opentelemetry.metrics import Histogram as Instrument
 from opentelemetry.metrics import Meter
-from prometheus_client.metrics_core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 MOST_SERIES = 2000  # as in the SDK. Each new pod is a new lane, so the series longest unused makes room
-
-
-@dataclass(slots=True)
-class _Series:
-    counts: list[int]  # for each bucket alone, and last for what is over them all
-    total: float = 0
 
 
 class Histogram(Collector):
@@ -30,7 +20,14 @@ class Histogram(Collector):
         """Names are in OpenTelemetry's spelling. `unit` is `s` or empty, and `buckets` are upper bounds."""
         self._name, self._unit, self._description = name, unit, description
         self._labels, self._buckets = labels, buckets
-        self._series: OrderedDict[tuple[str, ...], _Series] = OrderedDict()  # by label values; the latest used last
+        self._scraped = prometheus_client.Histogram(
+            name.replace(".", "_") + ("_seconds" if unit == "s" else ""),
+            description,
+            [label.replace(".", "_") for label in labels],
+            buckets=buckets,
+            registry=None,
+        )
+        self._series: LRUCache[tuple[str, ...], prometheus_client.Histogram] = LRUCache(MOST_SERIES)  # by label values
         self._exported: Instrument | None = None
 
     def export_through(self, meter: Meter) -> None:
@@ -41,25 +38,22 @@ class Histogram(Collector):
     def record(self, value: float, *labels: str) -> None:
         if not 0 <= value < math.inf:
             return
-        series = self._series.get(labels) or self._new_series(labels)
-        self._series.move_to_end(labels)
-        series.counts[bisect_left(self._buckets, value)] += 1
-        series.total += value
+        try:
+            series = self._series[labels]
+        except KeyError:
+            if len(self._series) == MOST_SERIES:
+                self._scraped.remove(*self._series.popitem()[0])
+            series = self._series[labels] = self._scraped.labels(*labels)
+        series.observe(value)
         if self._exported:
             self._exported.record(value, dict(zip(self._labels, labels, strict=True)))
 
-    def _new_series(self, labels: tuple[str, ...]) -> _Series:
-        if len(self._series) >= MOST_SERIES:
-            self._series.popitem(last=False)
-        self._series[labels] = _Series([0] * (len(self._buckets) + 1))
-        return self._series[labels]
-
-    def collect(self) -> Iterator[HistogramMetricFamily]:
-        """Called from a thread, so it works on copies."""
-        name = self._name.replace(".", "_") + ("_seconds" if self._unit == "s" else "")
-        family = HistogramMetricFamily(name, self._description, labels=[n.replace(".", "_") for n in self._labels])
-        bounds = [*map(str, self._buckets), "+Inf"]
-        for labels, series in self._series.copy().items():
-            family.add_metric(labels, list(zip(bounds, accumulate(series.counts.copy()), strict=True)), series.total)
-        if family.samples:
-            yield family
+    def collect(self) -> Iterator[prometheus_client.Metric]:
+        """Yields the series as the SDK would name them: with `le="1"` for `le="1.0"`, and no `_created`."""
+        for family in self._scraped.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            for sample in family.samples:
+                if "le" in sample.labels:
+                    sample.labels["le"] = sample.labels["le"].removesuffix(".0")
+            if family.samples:
+                yield family

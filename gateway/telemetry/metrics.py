@@ -48,7 +48,7 @@ Status = Callable[[], Mapping[str, Any]]
 
 
 class Metrics:
-    """`status` gives /admin/status, and may be called from an exporter's thread."""
+    """Counts records, and renders /metrics. `status` gives /admin/status, and may be called from any thread."""
 
     def __init__(self, status: Status) -> None:
         self._status = status
@@ -144,7 +144,7 @@ class Metrics:
             counts["failovers"][route, lane] += 1
 
     def _count_continuations(self, attempts: list[Attempt]) -> None:
-        """Each break counts for the first lane to write after it, whatever pauses come between."""
+        """Counts each break for the first lane to write after it, whatever pauses come between."""
         broken = False
         for attempt in attempts:
             if attempt.tokens or attempt.outcome == OK:

@@ -10,10 +10,8 @@ from contextlib import asynccontextmanager
 import pytest
 import pytest_asyncio
 
-from gateway.http.batching import Sender
-from gateway.http.connection import ClientConnection
-from gateway.http.tls import TlsLayer
-from gateway.http.uvicorn_protocols import protocol_factory
+from gateway.http.connection import protocol_factory
+from gateway.http.listener import open_tls
 from gateway.simulator import Fault, words
 from tests.harness import Client, chat_config, until
 from tests.harness.tls import Authority, TlsGateway
@@ -88,26 +86,26 @@ async def test_sigterm_lets_a_stream_finish_and_waits_for_no_handshake(module_ri
 
 @asynccontextmanager
 async def accepted(authority):
-    """The gateway's end of a connection, and the client's, which blocks and has not begun its handshake."""
+    """The gateway's end of a connection and the task that opens it, and the client's end, which blocks."""
     ours, theirs = socket.socketpair()
     theirs.settimeout(30)
-    still_open = set()
-    connection = ClientConnection(protocol_factory(app), still_open, Sender())
-    layer = TlsLayer(authority.server_context, connection)
+    connections = set()
+    connection = protocol_factory(app, connections)()
+    opening = asyncio.create_task(open_tls(lambda: connection, lambda: connection, authority.server_context, ours))
     with theirs:
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: layer, ours)
-        yield connection, theirs
-        if still_open:
-            connection.transport.abort()
+        yield connection, opening, theirs
+        if connections:
+            connection.output.abort()
 
 
 @asynccontextmanager
 async def having_sent(directory, request):
     """Its client raises if the connection ends with no close_notify."""
     authority = Authority(directory)
-    async with accepted(authority) as (connection, plain):
+    async with accepted(authority) as (connection, opening, plain):
         wrap = authority.client_context.wrap_socket
         with await asyncio.to_thread(wrap, plain, server_hostname="127.0.0.1", suppress_ragged_eofs=False) as client:
+            await opening
             await asyncio.to_thread(client.sendall, request)
             yield connection, client
 
@@ -117,16 +115,21 @@ async def read_to_end(client):
         return await asyncio.to_thread(file.read)
 
 
-async def test_a_handshake_has_a_time_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("gateway.http.tls.HANDSHAKE_SECONDS", 0.01)
-    async with accepted(Authority(tmp_path)) as (_, client):
+@pytest.mark.parametrize("sent", [b"", b"\x16\x03"], ids=["silent", "begun"])
+async def test_a_handshake_has_a_time_limit(tmp_path, monkeypatch, sent):
+    monkeypatch.setattr("gateway.http.listener.HANDSHAKE_SECONDS", 0.01)
+    async with accepted(Authority(tmp_path)) as (_, opening, client):
+        client.sendall(sent)
+        with pytest.raises(TimeoutError):
+            await opening
         assert await read_to_end(client) == b""
 
 
 async def test_what_is_neither_tls_nor_http_is_dropped(tmp_path):
-    async with accepted(Authority(tmp_path)) as (connection, client):
+    async with accepted(Authority(tmp_path)) as (connection, opening, client):
         client.sendall(bytes(100))
-        await until(connection.transport.is_closing, timeout=5)
+        await opening
+        await until(connection.output.is_closing, timeout=5)
 
 
 async def test_a_client_that_stops_reading_is_seen_to_be_behind_and_dropped(tmp_path):
@@ -135,12 +138,12 @@ async def test_a_client_that_stops_reading_is_seen_to_be_behind_and_dropped(tmp_
         now = time.monotonic()
         for later, closed in [(0, False), (59, False), (61, True)]:
             connection.close_if_stuck(now + later)
-            assert connection.transport.is_closing() == closed
+            assert connection.output.is_closing() == closed
 
 
 async def test_a_slow_reader_gets_all_of_a_reply_that_ends_with_the_connection(tmp_path):
     async with having_sent(tmp_path, b"GET /5000000 HTTP/1.0\r\n\r\n") as (connection, client):
-        await until(connection.transport.is_closing)
+        await until(connection.output.is_closing)
         connection.close_after_reply()  # as a stop does, though it is closing already
         assert connection.unsent_bytes
         assert (await read_to_end(client)).partition(b"\r\n\r\n")[2] == bytes(5_000_000)
@@ -148,7 +151,7 @@ async def test_a_slow_reader_gets_all_of_a_reply_that_ends_with_the_connection(t
 
 async def test_what_is_not_http_gets_its_400_while_it_is_still_being_sent(tmp_path):
     async with having_sent(tmp_path, b"nonsense\r\n\r\n" + bytes(2**20)) as (_, client):
-        assert (await read_to_end(client)).startswith(b"HTTP/1.1 400")
+        assert (await asyncio.to_thread(client.recv, 100)).startswith(b"HTTP/1.1 400")
 
 
 async def test_close_notify_is_a_client_leaving(tmp_path):

@@ -8,13 +8,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import wraps
+from functools import partial, wraps
 
 import pytest
 
 from gateway.cluster.link import connect
 from gateway.cluster.redis import RedisLedger
-from gateway.http.listener import Acceptor, listen
+from gateway.http.listener import Acceptor, listen, open_plain
 from gateway.runtime import event_loop
 from gateway.simulator.clock import VirtualLoop
 
@@ -91,7 +91,8 @@ async def test_a_crowd_of_clients_is_accepted_in_a_few_passes():
     with listen("127.0.0.1", 0) as listener, ExitStack() as clients:
         for _ in range(100):
             clients.enter_context(socket.create_connection(listener.getsockname()))
-        accepting, passes = asyncio.create_task(Acceptor(new_connection, ()).run(listener)), 0
+        acceptor = Acceptor(partial(open_plain, new_connection), ())
+        accepting, passes = asyncio.create_task(acceptor.run(listener)), 0
         while len(accepted) < 100:
             await asyncio.sleep(0)
             passes += 1

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.domain import Refusal
-from gateway.http import shape
+from gateway.http import json_limits
 
 
 @given(st.lists(st.text('\\"[]{},:a', max_size=12), max_size=6), st.integers(1, 9))
@@ -16,7 +16,7 @@ def test_the_depth_limit_is_exact_after_any_text(texts, size):
     def nested(depth):
         return json.dumps([*texts, json.loads("[" * (depth - 1) + "]" * (depth - 1)), []]).encode()
 
-    with patch.object(shape, "SLICE", size):
-        shape.check_shape(nested(shape.MAX_DEPTH))
+    with patch.object(json_limits, "SLICE", size):
+        json_limits.check_shape(nested(json_limits.MAX_DEPTH))
         with pytest.raises(Refusal, match="deeper"):
-            shape.check_shape(nested(shape.MAX_DEPTH + 1))
+            json_limits.check_shape(nested(json_limits.MAX_DEPTH + 1))
