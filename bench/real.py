@@ -1,6 +1,7 @@
-"""Floors on real engines: two llama.cpp lanes on the same cores, with and without Pacelane.
+"""Real llama.cpp, with and without Pacelane, timed at the client. Lanes are as `pacelane init` writes them.
 
-The floor is set a third of the way from the speed of two streams to that of one. Speeds are timed at the client.
+floors: two lanes on the same cores. The floor is a third of the way from the speed of two streams to that of one.
+experts: a mixture of experts, to which people come in bursts. Their floor and start target suit a whole burst at once.
 """
 
 import argparse
@@ -10,20 +11,24 @@ import json
 import os
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
+from ruamel.yaml import YAML
 
-from scripts import engines, models
+from scripts import engines, granite, models
 from tests.harness.process import Gateway
 
 WORDS = ["the", "court", "held", "that", "a", "party", "may", "not", "rely", "on", "its", "own", "delay", "in", "law"]
 CLIENTS = 4
 SHORT = 20  # words in a prompt
+BURST_REPLY = 96  # tokens: so many that a request which waits for another starts late
 # A build without F16C reads a 16-bit cache so slowly that a long prompt alone is as slow as two streams.
 FLAGS = ("--cache-ram", "0", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32")
 
@@ -75,52 +80,106 @@ def row(name, floor, results, seconds):
     return f"| {name} | {kept} of {len(results)} | {total:.1f} | {wait:.1f} s | {error} |"
 
 
-async def measure(urls, options):
+def lanes_by_init(urls):
+    command = [sys.executable, "-m", "gateway", "init", *urls, "--output", "-"]
+    written = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: lane | {"gpus": []} for name, lane in YAML(typ="safe").load(written)["lanes"].items()}
+
+
+@asynccontextmanager
+async def pacelane(lanes, **route):
+    """A gateway that knows no speeds yet, with one route."""
+    with tempfile.TemporaryDirectory() as directory:
+        gateway = Gateway(Path(directory))
+        gateway.write_config({"lanes": lanes, "routes": {"chat": route | {"lanes": list(lanes), "max_wait": 3600}}})
+        try:
+            await gateway.start()
+            yield gateway
+        finally:
+            await gateway.stop()
+
+
+async def floors(session, urls, options):
+    dice = random.Random(-1)
+    alone = [(await ask(session, url, options.long, 64, dice)).speed for url in urls * 2]
+    pairs = [await asyncio.gather(*(ask(session, url, SHORT, 64, dice) for url in urls)) for _ in range(2)]
+    solo, pair = statistics.median(alone), statistics.median(result.speed for both in pairs for result in both)
+    floor = round(pair + (solo - pair) * options.between, 1)
+    print(f"A long prompt alone gets {solo:.1f} tok/s, and two short ones {pair:.1f} each. The floor is {floor}.\n")
+    print("| | Floors kept | Total tok/s | First token, median | Prediction error, median and p90 |")
+    print("|---|---|---|---|---|")
+    async with pacelane(lanes_by_init(urls), floor=floor) as gateway:
+        print(row("Pacelane", floor, *await load(session, [gateway.url], options)), flush=True)
+    print(row("Direct", floor, *await load(session, urls, options)), end="\n\n")
+
+
+async def bursts(session, url, count):
+    """The same seeded requests each time. Each burst comes when the one before has been answered."""
+    dice, results, began = random.Random(0), [], time.monotonic()
+    for _ in range(count):
+        results += await asyncio.gather(*(ask(session, url, SHORT, BURST_REPLY, dice) for _ in range(CLIENTS)))
+    return results, time.monotonic() - began
+
+
+async def experts(session, urls, options):
+    direct, seconds = await bursts(session, urls[0], options.bursts)
+    floor = round(min(result.speed for result in direct) / 2, 1)
+    target = round(max(result.wait for result in direct) * 2, 1)
+    ((name, lane),) = lanes_by_init(urls).items()
+    print(f"`init` wrote experts: {lane.get('experts')}. The floor is {floor}, and the start target {target} s.\n")
+    print("| | Floor and target kept | Total tok/s | First token, worst |")
+    print("|---|---|---|---|")
+
+    def show(title, results, seconds):
+        good = sum(result.speed >= floor and result.wait <= target for result in results)
+        total, wait = sum(result.tokens for result in results) / seconds, max(result.wait for result in results)
+        print(f"| {title} | {good} of {len(results)} | {total:.1f} | {wait:.1f} s |", flush=True)
+
+    show("Direct", direct, seconds)
+    capped = lane | {"experts": lane.get("experts", {}) | {"max_touched": 0.5}}
+    for title, settings in (("Pacelane", lane), ("Pacelane with `max_touched: 0.5`", capped)):
+        async with pacelane({name: settings}, floor=floor, start_within=target) as gateway:
+            await gateway.until_status(has_been_probed, timeout=300)
+            show(title, *await bursts(session, gateway.url, options.bursts))
+    print()
+
+
+def has_been_probed(status):
+    return all(lane["speed"]["source"] == "measured" and not lane["streams"] for lane in status["lanes"])
+
+
+async def with_session(measure, urls, options):
     connector, no_limit = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(connector=connector, timeout=no_limit) as session:
-        dice = random.Random(-1)
-        alone = [(await ask(session, url, options.long, 64, dice)).speed for url in urls * 2]
-        pairs = [await asyncio.gather(*(ask(session, url, SHORT, 64, dice) for url in urls)) for _ in range(2)]
-        solo, pair = statistics.median(alone), statistics.median(result.speed for both in pairs for result in both)
-        floor = round(pair + (solo - pair) * options.between, 1)
-        print(f"A long prompt alone gets {solo:.1f} tok/s, and two short ones {pair:.1f} each. The floor is {floor}.\n")
-        print("| | Floors kept | Total tok/s | First token, median | Prediction error, median and p90 |")
-        print("|---|---|---|---|---|")
-        lane = {"gpus": []} | ({"experts": options.experts} if options.experts else {})
-        route = {"lanes": ["a", "b"], "floor": floor, "max_wait": 3600}
-        with tempfile.TemporaryDirectory() as directory:
-            gateway = Gateway(Path(directory))
-            lanes = {name: lane | {"url": url} for name, url in zip("ab", urls, strict=True)}
-            gateway.write_config({"lanes": lanes, "routes": {"chat": route}})
-            try:
-                await gateway.start()
-                print(row("Pacelane", floor, *await load(session, [gateway.url], options)), flush=True)
-            finally:
-                await gateway.stop()
-        print(row("Direct", floor, *await load(session, urls, options)))
+        await measure(session, urls, options)
 
 
-def experts(text):
-    total, active = map(int, text.split(","))
-    return {"total": total, "active": active}
+def run(measure, model, options, servers, slots):
+    cores = sorted(os.sched_getaffinity(0))
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, cores[-engines.THREADS :])  # the engines inherit it
+        lanes = [stack.enter_context(engines.llama_cpp("--model", model, *FLAGS, slots=slots)) for _ in range(servers)]
+        os.sched_setaffinity(0, cores[: -engines.THREADS] or cores)
+        print(f"## {measure.__name__}, on {model.name}\n", flush=True)
+        asyncio.run(with_session(measure, [lane.url for lane in lanes], options))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="a GGUF file; default SmolLM2-135M-Instruct")
-    parser.add_argument("--experts", type=experts, metavar="TOTAL,ACTIVE")
-    parser.add_argument("--requests", type=int, default=40)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=("floors", "experts"))
+    parser.add_argument("--model", type=Path, help="a GGUF file; default SmolLM2-135M for floors, Granite for experts")
+    parser.add_argument("--requests", type=int, default=40, help="for floors")
     parser.add_argument("--long", type=int, default=200, help="words in a long prompt; a quarter are long")
     parser.add_argument(
         "--between", type=float, default=1 / 3, help="0 puts the floor at two streams' speed, 1 at one's"
     )
+    parser.add_argument("--bursts", type=int, default=3, help=f"for experts; each is of {CLIENTS} requests")
     options = parser.parse_args()
-    model, cores = options.model or models.smollm2().gguf, sorted(os.sched_getaffinity(0))
-    with ExitStack() as stack:
-        os.sched_setaffinity(0, cores[-engines.THREADS :])  # the engines inherit it
-        lanes = [stack.enter_context(engines.llama_cpp("--model", model, *FLAGS)) for _ in range(2)]
-        os.sched_setaffinity(0, cores[: -engines.THREADS] or cores)
-        asyncio.run(measure([lane.url for lane in lanes], options))
+    if options.only != "experts":
+        run(floors, options.model or models.smollm2().gguf, options, servers=2, slots=2)
+    if options.only != "floors":
+        run(experts, options.model or granite.granite(), options, servers=1, slots=CLIENTS)
 
 
 if __name__ == "__main__":

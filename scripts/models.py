@@ -60,7 +60,7 @@ def _build(model: Model) -> None:
     print(f"Downloading {REPOSITORY} into {model.directory}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(dir=model.directory) as scratch, engines.ollama(model.ollama_home) as server:
         source = Path(scratch)
-        _download(source)
+        download(REPOSITORY, source)
         print("Converting it for Ollama and llama.cpp", file=sys.stderr, flush=True)
 
         def create(name: str, modelfile: str) -> None:
@@ -75,18 +75,18 @@ def _build(model: Model) -> None:
     cache.build_step([quantize, weights, model.gguf, "Q8_0"])
 
 
-def _download(directory: Path) -> None:
+def download(repository: str, directory: Path) -> None:
     from huggingface_hub import snapshot_download  # slow to import, and needed once
 
     try:
         snapshot_download(
-            REPOSITORY,
+            repository,
             local_dir=directory,
             allow_patterns=["*.json", "model.safetensors", "merges.txt"],
             ignore_patterns=["*/*"],
         )
     except Exception as error:  # the hub's client raises the errors of whichever HTTP library it is built on
-        raise Unavailable(f"{REPOSITORY} could not be downloaded: {error}") from error
+        raise Unavailable(f"{repository} could not be downloaded: {error}") from error
 
 
 if __name__ == "__main__":
