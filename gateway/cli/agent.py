@@ -31,7 +31,7 @@ def clean_token(context: click.Context, parameter: click.Parameter, text: str | 
 @click.option("--ignore-xid", "ignored", type=click.IntRange(1), multiple=True, metavar="N",
               help="An Xid error that does not count against a GPU. Repeatable.")  # fmt: skip
 def command(host: str, port: int, token: str | None, allow_anonymous: bool, ignored: tuple[int, ...]) -> None:
-    """Report this machine's GPUs to gateways. It only reads.
+    """Report this machine's GPUs, and its engines' experts, to gateways. It only reads.
 
     Give its address as the host's `agent` in routes.yaml.
     """

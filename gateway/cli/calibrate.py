@@ -68,6 +68,7 @@ def command(admin: Admin, lane: str | None, floor: float | None, path: Path, sta
 async def _directly(path: Path, state_dir: Path, name: str | None, tell: News) -> None:
     async with Driver(load(path), Ledger(), Store(state_dir)) as driver:
         await driver.ready.wait()
+        await driver.discovery.find_experts()
         for about in _chosen(status(driver)["lanes"], name):
             try:
                 async for news in calibrate(driver, driver.fleet.lanes[about["name"]]):

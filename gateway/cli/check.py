@@ -85,6 +85,7 @@ def _as_written(config: Config) -> tuple[Lanes, list[Finding]]:
 async def _as_found(config: Config, state_dir: Path) -> tuple[Lanes, list[Finding]]:
     async with Driver(config, Ledger(), Store(state_dir)) as driver:
         await driver.ready.wait()
+        await driver.discovery.find_experts()
         lanes: Lanes = status.status(driver)["lanes"]
         for lane in lanes:
             if not driver.discovery.watcher_of(driver.fleet.lanes[lane["name"]]).checked.is_set():

@@ -33,6 +33,11 @@ def host_of(url: str) -> str:
     return "localhost" if is_loopback(host) or host in ("0.0.0.0", "::") else host
 
 
+def port_of(url: str) -> int:
+    parts = urlsplit(url)
+    return parts.port or (443 if parts.scheme == "https" else 80)
+
+
 def base_url(text: str) -> str:
     """A server's address with no trailing slash, /v1 or endpoint."""
     try:

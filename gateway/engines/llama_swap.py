@@ -4,6 +4,7 @@ Anything that it passes on, /props included, loads the model and restarts its id
 asked for once, while it runs, and remembered. Its active profile may pin any name to another model, on /props too.
 """
 
+import shlex
 from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
 from gateway.engines.openai import Card, Engine, context_of
+from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body
 
 Running = dict[str, dict[str, Any]]  # model -> its entry in /running
@@ -21,6 +23,14 @@ Running = dict[str, dict[str, Any]]  # model -> its entry in /running
 class Settings(NamedTuple):
     command: object  # that started the model's server
     props: dict[str, Any]  # empty if that server is no llama.cpp
+
+
+def _launch(settings: Settings) -> Launch:
+    try:
+        arguments = shlex.split(str(settings.command or ""), comments=True)
+    except ValueError:
+        arguments = []
+    return Launch(str(settings.props.get("model_path") or ""), tuple(arguments))
 
 
 class LlamaSwap(Engine):
@@ -43,6 +53,9 @@ class LlamaSwap(Engine):
         models = [self._facts(card, serving[card["id"]], cards, running) for card in cards]
         with_page = {model for model, settings in self._settings.items() if settings.props}
         self._on_llama_cpp = {facts.model: facts.context for facts in models if facts.runner in with_page}
+        self.launches = {
+            each.model: _launch(self._settings[each.runner]) for each in models if each.runner in with_page
+        }
         return models
 
     def adapt(self, body: Body, api: Api) -> None:

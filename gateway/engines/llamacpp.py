@@ -17,6 +17,7 @@ from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
 from gateway.engines.openai import Engine, is_at_most, positive
 from gateway.engines.wording import LLAMA_CPP
+from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
@@ -49,9 +50,12 @@ class LlamaCpp(Engine):
         self._router = props.get("role") == "router"
         self.naming = Naming.LISTED if self._router else Naming.ANY_FOR_ITS_ONE
         if not self._router:
+            self.launches = {card["id"]: _launch(card, props) for card in cards[:1]}
             return [self._facts(card, props, not props.get("is_sleeping")) for card in cards[:1]]
         self._last_loaded = {card["id"]: known for card in cards if (known := self._last_loaded.get(card["id"]))}
-        return [await self._routed(card, props) for card in cards]
+        models = [await self._routed(card, props) for card in cards]
+        self.launches = {card["id"]: _launch(card, self._last_loaded.get(card["id"], {})) for card in cards}
+        return models
 
     async def _routed(self, card: dict[str, Any], router: dict[str, Any]) -> Facts:
         model, status = card["id"], card.get("status") or {}
@@ -214,6 +218,12 @@ def with_props(facts: Facts, props: dict[str, Any]) -> Facts:
         context_pool=context if slots == AUTOMATIC_SLOTS else None,
         lacks=frozenset(feature for feature, able in abilities.items() if able is False),
     )
+
+
+def _launch(card: dict[str, Any], props: dict[str, Any]) -> Launch:
+    """A router lists the arguments that it starts each model with."""
+    own = (card.get("status") or {}).get("args")
+    return Launch(str(props.get("model_path") or ""), tuple(map(str, own)) if isinstance(own, list) else None)
 
 
 def _tokens_read(reply: dict[str, Any]) -> int | None:

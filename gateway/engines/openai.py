@@ -8,6 +8,7 @@ from gateway.core.fleet.server import Naming, Traits
 from gateway.domain import Api, Facts, Prompt
 from gateway.engines.connection import Connection
 from gateway.engines.wording import ANY_SERVER
+from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
 
 # Assembling a stream could lose or change what these ask for.
@@ -51,6 +52,7 @@ class Engine:
 
     def __init__(self, connection: Connection) -> None:
         self.attach(connection)
+        self.launches: dict[str, Launch] = {}  # by model, as of the last survey; for those whose file it names
         self.failed_resumes: set[tuple[str, str]] = set()  # each a model and its build
         self.paused_prompts: deque[Prompt] = deque(maxlen=PAUSED_PROMPTS)  # unless it `survives_repeats`
 

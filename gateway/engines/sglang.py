@@ -15,6 +15,7 @@ from gateway.engines.vllm import (
     last_reasoning,
     respell_sampling,
 )
+from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
 
 INFO_PATHS = ("/server_info", "/get_server_info")  # the second is the older name
@@ -38,6 +39,7 @@ class Sglang(FixedContextEngine):
         if self._info is None:
             self._info = await self._read_info()
         info = self._info or {}
+        self.launches = {card["id"]: Launch(str(info["model_path"])) for card in cards if info.get("model_path")}
         self.truncates = bool(info.get("allow_auto_truncate"))
         self.shares_cache = self.keeps_prompts = not info.get("disable_radix_cache")
         ranks = info.get("internal_states") or [{}]  # one for each data-parallel rank

@@ -16,6 +16,7 @@ from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.openai import ASLEEP, Card, Engine, context_of, is_at_most, positive
 from gateway.engines.wording import VLLM
+from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
@@ -99,6 +100,8 @@ class Vllm(Engine):
         self._weights = {
             card["id"]: f"{card.get('root')} {bases.get(card.get('parent'), {}).get('root')}" for card in cards
         }
+        roots = {card["id"]: bases.get(card.get("parent"), card).get("root") for card in cards}
+        self.launches = {model: Launch(str(root)) for model, root in roots.items() if root}
         return [self._facts(card, others, bases.get(card.get("parent"), card)) for card, *others in models]
 
     async def require_awake(self) -> None:

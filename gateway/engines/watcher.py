@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gateway.config.models import Config, Lane
@@ -22,6 +23,7 @@ from gateway.engines.ollama import Ollama
 from gateway.engines.openai import ASLEEP, Engine
 from gateway.engines.sglang import Sglang
 from gateway.engines.vllm import Vllm
+from gateway.hardware.launches import Launch, Mixture
 
 log = logging.getLogger("pacelane")
 
@@ -75,6 +77,8 @@ class Watcher:
         self.state, self.detail = State.LOADING, "not probed yet"
         self.models: list[Facts] = []  # the last known, which outlive an outage
         self.checked = asyncio.Event()
+        self.surveyed = asyncio.Event()  # set at each good check, for whoever finds its experts to clear
+        self._mixtures: dict[Launch, Mixture] = {}
         self.starts = 0  # how often it has come up
         self.identified = address.engine is not None
         self._failing_since: float | None = None  # while checks fail and the server still counts as up
@@ -85,7 +89,11 @@ class Watcher:
 
     @property
     def report(self) -> ServerReport:
-        traits, models, pod = self.engine.traits, tuple(self.models), self.address.pod or NO_POD
+        traits, models, pod = (
+            self.engine.traits,
+            tuple(map(self._with_experts, self.models)),
+            self.address.pod or NO_POD,
+        )
         state, detail, starts = self.state, self.detail, self.starts
         return ServerReport(self.id, state, detail, traits, self.identified, models, starts, pod, self._responsive)
 
@@ -94,7 +102,17 @@ class Watcher:
         self.engine = copy.copy(other.engine)
         self.engine.attach(self.connection)
         self.state, self.detail, self.models, self.starts = other.state, other.detail, other.models, other.starts
-        self.identified = other.identified
+        self.identified, self._mixtures = other.identified, other._mixtures
+
+    def take_mixtures(self, mixtures: dict[Launch, Mixture]) -> None:
+        """Adds to its report what has been read from its models' files."""
+        before, self._mixtures = self.report, mixtures
+        if self.report != before:
+            self._on_change(self.report)
+
+    def _with_experts(self, facts: Facts) -> Facts:
+        mixture = self._mixtures.get(self.engine.launches.get(facts.model, Launch()))
+        return replace(facts, experts=mixture.experts) if mixture else facts
 
     async def close_when_idle(self) -> None:
         try:
@@ -127,6 +145,7 @@ class Watcher:
             if self.state is not State.UP:
                 await self._identify()
             self._set(State.UP, "", await self.engine.survey())
+            self.surveyed.set()
         except Fault as fault:
             responsive = fault.kind is not Kind.TIMEOUT or not self.engine.serves_pages_while_busy
             if fault.kind in (Kind.BUSY, Kind.LOCAL):

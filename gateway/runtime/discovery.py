@@ -11,6 +11,7 @@ from gateway.core.fleet.server import ServerReport, server_name
 from gateway.domain import Kind
 from gateway.engines.connection import UNRESOLVED
 from gateway.engines.watcher import NO_POD, Address, Watcher
+from gateway.runtime.experts import ExpertFinder
 from gateway.runtime.names import Names
 from gateway.runtime.tasks import Tasks
 
@@ -25,7 +26,9 @@ class Discovery:
         self._tasks = tasks
         self._on_report = on_report
         self._watchers: dict[int, Watcher] = {}  # by server id
-        self._watching: dict[int, asyncio.Task[None]] = {}
+        self._watching: dict[int, list[asyncio.Task[None]]] = {}
+        self._finders: dict[int, ExpertFinder] = {}
+        self._hosts: dict[int, models.Host | None] = {}  # by server id
         self._entries: dict[str, Watcher] = {}  # by `server_name`
         self._ids = count()
 
@@ -39,6 +42,7 @@ class Discovery:
                 if (address := Address.of(lane, config, pod)) not in known:
                     known[address] = self._start(address, lane.host_name)
                 self._entries[server_name(entry, pod or "")] = known[address]
+                self._hosts[known[address].id] = config.hosts.get(lane.machine)
 
     def _pods_of(self, lane: models.Lane) -> Sequence[str | None]:
         if not lane.discover:
@@ -61,9 +65,15 @@ class Discovery:
         """One for each server, set once it has first been asked."""
         return [watcher.checked for watcher in self._watchers.values()]
 
+    async def find_experts(self) -> None:
+        """Returns once what is otherwise found in the background has been looked for."""
+        await asyncio.gather(*(finder.find() for finder in self._finders.values()))
+
     def keep_only(self, server_ids: Container[int]) -> None:
         for unused in [each for each in self._watchers if each not in server_ids]:
-            self._watching.pop(unused).cancel()
+            for task in self._watching.pop(unused):
+                task.cancel()
+            del self._finders[unused], self._hosts[unused]
             self._tasks.spawn(self._watchers.pop(unused).close_when_idle())
 
     async def close(self) -> None:
@@ -76,7 +86,9 @@ class Discovery:
         if twin := next((old for old in self._watchers.values() if old.address.same_process(address)), None):
             watcher.inherit(twin)
         work = self._stand_in(watcher, host_name) if address.pod == NO_POD else watcher.watch()
-        self._watchers[watcher.id], self._watching[watcher.id] = watcher, self._tasks.spawn(work)
+        finder = ExpertFinder(watcher, lambda: self._hosts.get(watcher.id))
+        self._watchers[watcher.id], self._finders[watcher.id] = watcher, finder
+        self._watching[watcher.id] = [self._tasks.spawn(work), self._tasks.spawn(finder.watch())]
         return watcher
 
     async def _stand_in(self, watcher: Watcher, host_name: str) -> None:

@@ -44,7 +44,7 @@ class Agent:
     """Polls one host's agent."""
 
     def __init__(self, host: str, settings: models.Host, on_poll: Callable[[str, Report | None], None]) -> None:
-        self.address = _address(settings)
+        self.address = agent_address(settings)
         self.report: Report | None = None
         self.detail = ""  # why its last poll had no answer
         self.polled = asyncio.Event()
@@ -103,7 +103,7 @@ class Hosts:
                 self._used[lane.machine].update(lane.gpus or ())
         self._settings = {name: models.Host() for name in (*config.hosts, *self._used)} | config.hosts
         for name, agent in list(self._agents.items()):
-            if name not in self._settings or agent.address != _address(self._settings[name]):
+            if name not in self._settings or agent.address != agent_address(self._settings[name]):
                 self._agents.pop(name).task.cancel()
         for name, settings in config.hosts.items():
             if settings.agent and name not in self._agents:
@@ -193,7 +193,7 @@ class Hosts:
                     self._on_setback(Setback(name, index, xid.number, only_gpu=len(readings) == 1))
 
 
-def _address(settings: models.Host) -> tuple[str, str | None]:
+def agent_address(settings: models.Host) -> tuple[str, str | None]:
     return settings.agent or "", settings.agent_token.get_secret_value() if settings.agent_token else None
 
 

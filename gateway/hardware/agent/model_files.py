@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from gateway.hardware.launches import MAX_EXPERTS
+
 TOTAL_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 ACTIVE_KEYS = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_k", "moe_topk", "moe_top_k")
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -59,7 +61,7 @@ def merged(values: Any, overrides: Any) -> Any:
 
 
 def _counts(total: object, active: object) -> tuple[int, int] | None:
-    if isinstance(total, int) and isinstance(active, int) and total > 1 and 0 < active <= total:
+    if isinstance(total, int) and isinstance(active, int) and 1 < total <= MAX_EXPERTS and 0 < active <= total:
         return total, active
     return None
 

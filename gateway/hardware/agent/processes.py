@@ -1,8 +1,10 @@
 """Finds the engine behind a local port, and reads its flags. Where it may not look, it finds nothing."""
 
 import csv
+import ipaddress
 import json
 import re
+import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, dropwhile, islice, takewhile
@@ -10,17 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+import regex
 
+from gateway.config.addresses import is_loopback
 from gateway.hardware.agent.model_files import merged
 
 # By engine: its program's name, and its port when it has no --port. Ollama has no such flag, so any port may be its.
 PROGRAMS = {"llama.cpp": ("llama-server", 8080), "vllm": ("vllm", 8000), "ollama": ("ollama", None)}
+ENGINE_NAME = re.compile("llama|vllm|sglang", re.IGNORECASE)
 # No other variables are kept, since they may hold secrets.
 SETTINGS = re.compile(
     r"LLAMA_ARG_((N_)?CPU_MOE|OVERRIDE_TENSOR|N_GPU_LAYERS|DEVICE)|OLLAMA_NUM_PARALLEL|HF_HOME|HF_HUB_CACHE|HOME"
 )
 IDLE_CONTEXT = 512 * 2**20  # bytes; CUDA takes about this much on a card that a process sees and does not use
 MOST_LAYERS = 128
+PATTERN_TIMEOUT = 0.1  # seconds for one match, since a pattern comes from outside and may backtrack without end
 EXPERT_TENSORS = {  # by llama.cpp's name, with its layer
     f"blk.{layer}.ffn_{part}_exps.weight": layer
     for layer in range(MOST_LAYERS)
@@ -113,8 +119,8 @@ class Process(NamedTuple):
         unplaced = {name for name, layer in EXPERT_TENSORS.items() if layers is None or layer < layers}
         for override in filter(None, ",".join(given).split(",")):
             pattern, _, buffer = override.partition("=")
-            with suppress(re.error):
-                matched = set(filter(re.compile(pattern).search, unplaced))
+            with suppress(regex.error, TimeoutError):
+                matched = {name for name in unplaced if regex.search(pattern, name, timeout=PATTERN_TIMEOUT)}
                 if matched and HOST_BUFFER.fullmatch(buffer.strip()):
                     return True
                 unplaced -= matched
@@ -151,13 +157,27 @@ def _json(text: str) -> Any:
         return None
 
 
-def behind(port: int, engine: str) -> Process | None:
+def is_this_machine(host: str) -> bool:
+    """Goes by the name or address alone, and looks nothing up."""
+    if is_loopback(host) or host.lower() == socket.gethostname().lower():
+        return True
+    with suppress(OSError, ValueError):
+        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+        with socket.socket(family) as probe:
+            probe.bind((host, 0))  # only one of its own addresses can be bound
+            return True
+    return False
+
+
+def behind(port: int, engine: str, any_program: bool = True) -> Process | None:
+    """Listing every process's sockets is slow. Without `any_program`, only those named like an engine are tried."""
     try:
         everyone = list(psutil.process_iter(["ppid", "cmdline"]))
     except OSError:
         return None  # /proc is not mounted
     parents = {each.pid: each.info["ppid"] for each in everyone}
-    found = _eldest([each for each in everyone if _listens(each, port)])
+    tried = (each for each in everyone if any_program or ENGINE_NAME.search(" ".join(each.info["cmdline"] or [])))
+    found = _eldest([each for each in tried if _listens(each, port)])
     # Another user's sockets are hidden, but not their command lines.
     found = found or _eldest([each for each in everyone if _is_started_as(each.info["cmdline"] or [], engine, port)])
     if found is None:
@@ -174,7 +194,7 @@ def _listens(process: psutil.Process, port: int) -> bool:
         sockets = process.net_connections("tcp")
     except (psutil.Error, OSError):  # it has ended, or is another user's
         return False
-    return any(socket.status == psutil.CONN_LISTEN and socket.laddr.port == port for socket in sockets)
+    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)
 
 
 def _is_started_as(arguments: Sequence[str], engine: str, port: int) -> bool:

@@ -1,6 +1,8 @@
 """The agent's HTTP server. It answers from the latest reading, so no request ever waits for NVML."""
 
+import asyncio
 import hmac
+import json
 import logging
 import threading
 import time
@@ -9,6 +11,8 @@ from typing import Self
 import msgspec
 from aiohttp import web
 
+from gateway.hardware import launches
+from gateway.hardware.agent import mixtures
 from gateway.hardware.agent.nvml import Gpus
 from gateway.hardware.readings import PATH, Report
 
@@ -61,15 +65,28 @@ def application(sampler: Sampler, token: str | None) -> web.Application:
     async def healthz(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"}) if sampler.report else _stale()
 
-    async def gpus(request: web.Request) -> web.Response:
+    def require_token(request: web.Request) -> None:
         given = request.headers.get("authorization", "").encode(errors="replace")
         if token and not hmac.compare_digest(given, expected):
-            error = {"error": {"message": "Send the agent's token as a bearer token."}}
-            return web.json_response(error, status=401, headers={"www-authenticate": "Bearer"})
+            error = json.dumps({"error": {"message": "Send the agent's token as a bearer token."}})
+            headers = {"www-authenticate": "Bearer"}
+            raise web.HTTPUnauthorized(text=error, content_type="application/json", headers=headers)
+
+    async def gpus(request: web.Request) -> web.Response:
+        require_token(request)
         return web.Response(body=report, content_type="application/json") if (report := sampler.report) else _stale()
 
+    async def experts(request: web.Request) -> web.Response:
+        require_token(request)
+        try:
+            question = msgspec.json.decode(await request.read(), type=launches.Question)
+        except (ValueError, RecursionError) as error:
+            return web.json_response({"error": {"message": str(error)}}, status=400)
+        answer = await asyncio.to_thread(mixtures.answer, question)
+        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
     app = web.Application()
-    app.add_routes([web.get("/healthz", healthz), web.get(PATH, gpus)])
+    app.add_routes([web.get("/healthz", healthz), web.get(PATH, gpus), web.post(launches.PATH, experts)])
     return app
 
 
