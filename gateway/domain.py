@@ -4,17 +4,17 @@ Times are seconds on the process's monotonic clock, and speeds are tokens per se
 """
 
 import math
-from collections.abc import Mapping
+import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, StrEnum, auto
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 OWN_ROUTE = "(probe)"  # what status shows as the route of the gateway's own requests
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
-OVERDUE, OVERDUE_GRACE = 1.1, 0.25  # a read is overdue after so many times its predicted time, and so many seconds more
 FLOOR_TOKENS = 16  # a floor applies to replies of at least this many tokens
 # OpenSSL's X509_V_ERR codes for an issuer that is unknown, and for a certificate that signed itself.
 UNKNOWN_ISSUER_CODES = (2, 18, 19, 20, 21)
@@ -59,9 +59,9 @@ class State(StrEnum):
 
 
 class Code(StrEnum):
-    """Why a lane did not take a request, grouped by admission rule."""
+    """Why a lane did not take a request."""
 
-    UNSUPPORTED = "unsupported"  # rule 1
+    UNSUPPORTED = "unsupported"  # the lane is not able
     CONTEXT = "context"
     TOO_SLOW = "too_slow"
     FAILED = "failed"
@@ -69,13 +69,13 @@ class Code(StrEnum):
     RESTING = "resting"
     DRAINED = "drained"
     LOADING = "loading"
-    SLOTS = "slots"  # rule 2
+    SLOTS = "slots"  # it has no room
     EXCLUSIVE = "exclusive"
     POOL = "context_pool"
-    SPARSITY = "sparsity"  # rule 3
-    UNMEASURED = "unmeasured"  # rule 4
+    SPARSITY = "sparsity"
+    UNMEASURED = "unmeasured"  # a floor would break
     SPEED = "speed"
-    STALL = "stall"  # rule 5
+    STALL = "stall"
     HELD = "held"  # the queue
     KEY_LIMIT = "key_limit"
     CACHE = "cache"
@@ -159,6 +159,14 @@ class PauseCause(StrEnum):
     FLOOR = "floor"  # it spends a reserve that is running out, or keeps a floor from being reached
 
 
+class Way(StrEnum):
+    """How an attempt that has begun its answer gives way."""
+
+    RESUME = "resume"  # it goes on from its text so far
+    RESTART = "restart"  # it starts again, which its client cannot see
+    RUN_ON = "run_on"
+
+
 class Resume(NamedTuple):
     """What a paused request takes to its next attempt."""
 
@@ -166,12 +174,13 @@ class Resume(NamedTuple):
     paused_at: float
     read: int = 0  # tokens that were in that cache then, by estimate
     first_at: float | None = None  # when the answer's first token came, if it has
-    was_writing: bool = False  # when it was last paused
+    was_decoding: bool = False  # when it was last paused
     slice_tokens: int = 0  # the size that its slices had come to
     written: int = 0  # tokens, over all attempts
     checked: str = ""  # the id of the lane that wrote the last of them, which is known to go on from there
-    waited: float = 0  # seconds in the queue, before and between them
+    waited: float = 0  # seconds in the queue between them
     wasted: float = 0  # prompts' worth of reading that its pauses are expected to have lost
+    restarts: int = 0
 
 
 class OwnRoute(NamedTuple):
@@ -203,7 +212,9 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     resume: Resume | None = None  # it has been paused, so that at its deadline it goes first instead
     start_within: float | None = None  # seconds from `arrived` to its first token
     refuse_late: bool = False
-    pausable: bool = False  # after its first token, as far as the request itself can tell
+    pausable: bool = False  # its client, key and route let it be preempted after its first token
+    why_not_resumed: Mapping[str, str] = field(default_factory=dict)  # by the name of each engine that could not
+    restartable: bool = False  # it is `pausable`, and its client gets nothing before the end
     uses_cache: bool = True  # False if it tells the engine to read all of its prompt
     purpose: Purpose = Purpose.CLIENT
     api: Api = Api.CHAT
@@ -244,87 +255,43 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
         return self.route.lane_id
 
 
-@dataclass(slots=True, eq=False)
-class Lease:
-    """One request's place on a lane, from admission to the engine's last byte."""
+class Place(NamedTuple):
+    """A waiter's order, as replicas compare it. Lower goes first."""
 
-    id: str
-    lane: str  # the lane's id, which outlives a change of name
-    admitted_at: float
-    key: str = ""
-    route: str = ""
-    floor: float = 0  # 0 when it has none, or is served below it
-    slots: int = 1
-    prompt_tokens: int = 0
-    max_tokens: int | None = None
-    uncached: int = 0  # prompt tokens that the lane is expected to read
-    stall: float = 0  # seconds for which reading them is expected to freeze other streams
-    step: float = 0  # predicted seconds per token; 0 if unknown
-    watched: bool = True  # False while its tokens cannot be seen, so that they are credited instead
-    first_at: float | None = None  # when its first token came
-    tokens: float = 0  # how many it had at `counted_at`
-    counted_at: float = 0
-    request: str = ""  # the id of its request
-    set_aside: int = POOL_OUTPUT
-    context: int | None = None  # as in Demand, if its lane heeds it
-    # For pausing. By default a lease cannot be paused.
-    priority: int = Priority.NORMAL
-    stoppable: bool = False  # it may be paused before its first token
-    pausable: bool = False  # and after it
-    protected_for: float = 0  # seconds from `admitted_at` in which only a floor's defence may pause it
-    start_by: float | None = None  # seconds from `admitted_at` within which its first token is due
-    carried: float | None = None  # its reserve at `admitted_at`, if it resumes an answer that has a floor
-    read_from: float | None = None  # seconds from `admitted_at` after which `stall` runs down
-    whole_stall: float = 0  # `stall` if nothing is cached
-    read_step: float = 0  # seconds of its read that cannot be stopped once begun
-    sliced: bool = False
-    slice_tokens: int = 0  # the size of its next slice
-    loss: float = 1  # the share of its work so far that a pause is expected to lose
-
-    @property
-    def name(self) -> str:
-        """Unique among replicas."""
-        return f"{self.request} {self.id}"
-
-    def stall_left(self, now: float) -> float:
-        """Seconds of its read that are still to come. One that is overdue has probably missed the cache."""
-        if not self.reading(now):
-            return 0
-        if self.whole_stall <= OVERDUE_GRACE:  # too short to count down
-            return self.stall
-        elapsed = 0 if self.read_from is None else now - self.admitted_at - self.read_from
-        if elapsed > OVERDUE * self.stall + OVERDUE_GRACE:
-            return max(self.whole_stall - elapsed, min(2 * self.read_step, self.whole_stall))
-        if self.sliced:  # the end of each slice is reported
-            elapsed = min(elapsed, self.read_step)
-        return max(self.stall - max(elapsed, 0), min(self.stall, OVERDUE_GRACE))
-
-    @property
-    def writes(self) -> bool:
-        return self.max_tokens != 0
-
-    def reading(self, now: float) -> bool:
-        """Whether the engine is still on its prompt. An unwatched lease's first token is a prediction."""
-        return self.first_at is None or self.first_at > now
-
-    def tokens_at(self, now: float) -> float:
-        if self.watched or not self.step:
-            return self.tokens
-        return self.tokens + max(now - self.counted_at, 0) / self.step
+    rank: int
+    has_not_preempted: bool
+    due: float
 
 
-@dataclass(frozen=True, slots=True)
-class Hold:
-    """A waiter's claim on a lane, which keeps later requests off it."""
+class Reservation(NamedTuple):
+    """A waiter's claim on a lane, which keeps later requests of other replicas off it."""
 
-    KEY: ClassVar[str] = "key "  # with a key's name, what a hold or a claim covers in place of a lane
+    lane: str  # the lane's id
+    wide: bool  # whether it covers the lane's neighbours, exclusive partners and siblings too
+    place: Place
 
-    lane: str  # the lane's id, or a key
-    wide: bool  # whether it covers the lane's neighbours and exclusive partners too
-    priority: int
-    since: float
-    pause: str = ""  # instead of a claim: the name of a lease that its replica is asked to pause
-    cause: str = ""  # of that
+
+class KeyReservation(NamedTuple):
+    """A waiter's claim on its key's next stream."""
+
+    key: str
+    place: Place
+
+
+class PauseRequest(NamedTuple):
+    """Asks another replica to preempt one of its leases."""
+
+    lease: str  # its name
+    cause: PauseCause
+    for_request: str  # the id of the request that needs it
+
+
+class Wants(NamedTuple):
+    """What replicas ask of each other."""
+
+    lanes: Sequence[Reservation] = ()
+    keys: Sequence[KeyReservation] = ()
+    pauses: Sequence[PauseRequest] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -375,6 +342,23 @@ def invalid(message: str, param: str | None = None) -> Refusal:
 
 def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "This gateway is shutting down.", retry_after=1)
+
+
+E = TypeVar("E", bound=BaseException)
+
+
+def without_frames(error: E) -> E:
+    """Makes an error that has been handled let go of the functions that it passed through.
+
+    Their variables hold the request's body, and often lead back to the error. Only the collector would free such a
+    cycle, and it goes by the number of objects, not their size.
+    """
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link.__traceback__ = None
+        link = link.__context__
+    return error
 
 
 def same_model(name: str) -> str:

@@ -7,8 +7,9 @@ from gateway.cluster.names import Kept
 from gateway.cluster.questions import Questions
 from gateway.cluster.spending import Spending, Spent
 from gateway.cluster.usage import UsageBoard
-from gateway.core.leases import Replicas
-from gateway.domain import CacheChange, Hold, Lease
+from gateway.core.fleet.lease import Lease
+from gateway.core.messages import Replicas
+from gateway.domain import CacheChange, Wants
 
 Capacities = Mapping[tuple[str, ...], int]  # the most streams, by the sorted ids of the lanes that share them
 
@@ -19,7 +20,7 @@ class Replica(Protocol):
     def hear_replicas(self) -> None:
         """There is `news`."""
 
-    def holds(self, now: float) -> list[Hold]: ...
+    def wants(self) -> Wants: ...
 
     def capacities(self) -> Capacities: ...
 
@@ -62,7 +63,7 @@ class Ledger:
     def tell_spent(self, spent: Spent) -> None:
         """It reaches the other replicas no later than a release that follows it."""
 
-    def holds_changed(self) -> None:
+    def wants_changed(self) -> None:
         """This replica's may have."""
 
     def progressed(self) -> None:

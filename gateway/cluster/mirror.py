@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import chain
 
 from gateway.cluster import wire
 from gateway.cluster.secret import Keyring
 from gateway.cluster.spending import Spending
-from gateway.domain import CacheChange, Hold, Lease
+from gateway.core.fleet.lease import Lease
+from gateway.domain import CacheChange, Wants
 
 log = logging.getLogger("pacelane")
 
@@ -18,7 +20,7 @@ class Mirror:
         self.offset = 0.0  # Redis's clock less this process's
         self.replicas: set[str] = set()  # the others
         self.leases: dict[str, Lease] = {}  # by field
-        self.holds: dict[str, list[Hold]] = {}  # by field
+        self.wants: dict[str, Wants] = {}  # by field
         self._drained = drained  # the ledger's own set
         self._spending = spending  # the ledger's own too
         self._replica = replica
@@ -40,7 +42,7 @@ class Mirror:
             fresh = [field for field in pairs[::2] if field not in self.leases]
             self._apply(zip(pairs[::2], pairs[1::2], strict=False))
             for lease in filter(None, map(self.leases.get, fresh)):
-                if lease.first_at is None:  # else it is an old one, registered again
+                if lease.state.first_at is None:  # else it is an old one, registered again
                     self._admitted.append(lease)
             self._replay_caches(zip(pairs[::2], pairs[1::2], strict=False))
         return True
@@ -48,7 +50,7 @@ class Mirror:
     def replace(self, epoch: str, number: int, state: dict[str, str], keep_absent: bool) -> None:
         """With `keep_absent`, replicas that Redis does not list are taken to be about to register again."""
         self.epoch, self.seen = epoch, number
-        fields = [*self.leases, *self.holds, *(f"{replica} here" for replica in self.replicas)]
+        fields = [*self.leases, *self.wants, *(f"{replica} here" for replica in self.replicas)]
         if keep_absent:
             fields = [field for field in fields if f"{field.partition(' ')[0]} here" in state]
         else:
@@ -56,7 +58,10 @@ class Mirror:
         self._apply([*((field, "") for field in fields if field not in state), *state.items()])
 
     def clear(self) -> None:
-        self._apply((field, "") for field in [*self.leases, *self.holds])
+        self._apply((field, "") for field in [*self.leases, *self.wants])
+
+    def all_wants(self) -> Wants:
+        return Wants(*(list(chain(*parts)) for parts in zip(*self.wants.values(), strict=True)))
 
     def take_events(self) -> tuple[list[Lease], list[CacheChange]]:
         """The leases that have begun and the caches that have changed since it was last asked."""
@@ -71,10 +76,10 @@ class Mirror:
                 if owner == self._replica:
                     continue
                 self.changed = True
-                if kind == "lease":
+                if kind == wire.STREAM:
                     self._set_lease(field, value)
-                elif kind == "holds":
-                    self._set_holds(field, value)
+                elif kind == wire.WANTS:
+                    self._set_wants(field, value)
                 elif kind == "here":
                     (self.replicas.add if value else self.replicas.discard)(owner)
                     if not value:
@@ -104,8 +109,8 @@ class Mirror:
         else:
             self.leases.pop(field, None)
 
-    def _set_holds(self, field: str, value: str) -> None:
-        if holds := wire.read_holds(value, self.offset):
-            self.holds[field] = holds
+    def _set_wants(self, field: str, value: str) -> None:
+        if value:
+            self.wants[field] = wire.read_wants(value, self.offset)
         else:
-            self.holds.pop(field, None)
+            self.wants.pop(field, None)

@@ -12,8 +12,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from gateway.cluster.local import Capacities
+from gateway.cluster.wire import STREAM
 from gateway.core.fleet.lane import Allowances
-from gateway.domain import Lease
+from gateway.core.fleet.lease import Lease
 
 LONGEST_PAUSE = 10  # seconds for which a request may wait for Redis, on a replica that has no slot for it
 LOOK_AGAIN = 0.25  # seconds between looks at what changes with time, and at the fleet's lanes
@@ -51,7 +52,7 @@ class Outage:
         """`theirs` are by field. For `noticed_in` seconds the others may still think all slots theirs to claim."""
         if not self._members:  # else Redis was back only for a moment, and the first division stands
             for lease in own:
-                self._held[lease.lane][f"{self._replica} lease {lease.id}"] = lease
+                self._held[lease.lane][f"{self._replica} {STREAM} {lease.id}"] = lease
         for field, lease in theirs.items():
             self._held[lease.lane][field] = lease
         self._members |= {self._replica, *others}
@@ -117,7 +118,7 @@ class Outage:
 
 def _surely_over(lease: Lease) -> float:
     """Only a limit on its tokens and a known speed can tell."""
-    if lease.max_tokens is None or not lease.step:
+    if lease.max_tokens is None or not lease.state.step:
         return math.inf
-    predicted = lease.stall + lease.max_tokens * lease.step
-    return (lease.first_at or lease.admitted_at) + SLOWER * predicted + LATER
+    predicted = lease.state.prefill.stall + lease.max_tokens * lease.state.step
+    return (lease.state.first_at or lease.admitted_at) + SLOWER * predicted + LATER

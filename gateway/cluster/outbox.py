@@ -9,7 +9,8 @@ from gateway.cluster import wire
 from gateway.cluster.names import Kept
 from gateway.cluster.secret import Keyring
 from gateway.cluster.spending import Spent
-from gateway.domain import CacheChange, Hold, Lease
+from gateway.core.fleet.lease import Lease
+from gateway.domain import CacheChange, Wants
 
 BACKLOG, PER_EXCHANGE = 2000, 500  # records and profiles; the second keeps an exchange quick
 
@@ -29,7 +30,7 @@ class Outbox:
         self.claims: dict[Lease, Claim] = {}  # until `confirm` has its answer
         self.cache_changes: deque[CacheChange] = deque(maxlen=PER_EXCHANGE)
         self._replica = replica
-        self._holds = self._offer = ""  # as Redis has them
+        self._wants = self._offer = ""  # as Redis has them
         self._unheard: dict[str, str] = {}  # drains and resumes made during an outage
         self._kept: deque[tuple[int, str, str]] = deque(maxlen=BACKLOG)
 
@@ -47,7 +48,7 @@ class Outbox:
 
     def start_again(self) -> None:
         """Redis is about to forget what it has of this replica."""
-        self.own, self._holds, self._offer = dict.fromkeys(self.own), "", ""
+        self.own, self._wants, self._offer = dict.fromkeys(self.own), "", ""
         self.changes = self.drains | {f"{self._replica} here": "1"}
 
     def drain(self, lanes: set[str], drained: bool, heard: bool) -> None:
@@ -71,9 +72,9 @@ class Outbox:
     def note_spent(self, spent: Spent) -> None:
         self.changes[f"{self._replica} spent {spent.key}"] = wire.write_spent(spent)
 
-    def note_holds(self, holds: list[Hold], offset: float) -> None:
-        if (value := wire.write_holds(holds, offset)) != self._holds:
-            self.changes[f"{self._replica} holds"] = self._holds = value
+    def note_wants(self, wants: Wants, offset: float) -> None:
+        if (value := wire.write_wants(wants, offset)) != self._wants:
+            self.changes[f"{self._replica} {wire.WANTS}"] = self._wants = value
 
     def note_caches(self, keyring: Keyring) -> None:
         if (offer := keyring.offer()) != self._offer:
@@ -88,9 +89,9 @@ class Outbox:
     def note_progress(self, offset: float, *, reserves: bool = False, everything: bool = False) -> None:
         """First tokens are always noted. `reserves` adds the later tokens of streams that have a floor."""
         for lease, published in self.own.items():
-            progress = lease.first_at, lease.counted_at
+            progress = lease.state.first_at, lease.state.counted_at
             if progress != published and (
-                everything or not published or published[0] != lease.first_at or (reserves and lease.floor)
+                everything or not published or published[0] != lease.state.first_at or (reserves and lease.state.floor)
             ):
                 self.own[lease] = progress
                 self.changes[self._field(lease)] = wire.write_lease(lease, offset)
@@ -117,11 +118,11 @@ class Outbox:
         if (claim := self.claims.get(lease)) and not claim.granted.done():
             claim.granted.set_result(stands)
             if stands:
-                self.own[lease] = lease.first_at, lease.counted_at
+                self.own[lease] = lease.state.first_at, lease.state.counted_at
 
     def refuse_claims(self) -> None:
         for lease in self.claims:
             self.answer(lease, False)
 
     def _field(self, lease: Lease) -> str:
-        return f"{self._replica} lease {lease.id}"
+        return f"{self._replica} {wire.STREAM} {lease.id}"

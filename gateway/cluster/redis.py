@@ -25,15 +25,16 @@ from gateway.cluster.questions import Questions
 from gateway.cluster.secret import PROMPT_SECRET, Keyring
 from gateway.cluster.spending import Spent
 from gateway.cluster.usage import UsageBoard
-from gateway.core.leases import Replicas
-from gateway.domain import CacheChange, Lease
+from gateway.core.fleet.lease import Lease
+from gateway.core.messages import Replicas
+from gateway.domain import CacheChange, Wants
 
 __all__ = ["RedisLedger", "connect"]
 
 log = logging.getLogger("pacelane")
 
 LEASE_LIFE = 5  # seconds after a replica's last exchange
-RENEW, NEWS, HOLDS = 1, 0.05, 0.01  # seconds: between renewals; between reports of progress; for holds to find a ride
+RENEW, NEWS, WANTS = 1, 0.05, 0.01  # seconds: between renewals; between reports of progress; for wants to find a ride
 EARLY = 0.002  # seconds by which a timer may ring before its time
 RETRY = 0.25  # seconds between attempts to connect
 NOTICED_IN = RENEW + PATIENCE  # seconds by which every replica has found that Redis does not answer
@@ -105,9 +106,9 @@ class RedisLedger(Ledger):
 
     def news(self) -> Replicas:
         admitted, cache_changes = self._mirror.take_events()
-        leases, holds = dict(self._mirror.leases), [hold for holds in self._mirror.holds.values() for hold in holds]
+        leases, wants = dict(self._mirror.leases), self._mirror.all_wants()
         allowances = self._outage.allowances(leases.values())
-        return Replicas(leases, holds, admitted, cache_changes, frozenset(self.drained), self.sharers, allowances)
+        return Replicas(leases, wants, admitted, cache_changes, frozenset(self.drained), self.sharers, allowances)
 
     @property
     def sharers(self) -> int | None:
@@ -119,8 +120,8 @@ class RedisLedger(Ledger):
         self._outbox.note_spent(spent)
         self._due.set()
 
-    def holds_changed(self) -> None:
-        self._exchange_at(time.monotonic() + HOLDS)
+    def wants_changed(self) -> None:
+        self._exchange_at(time.monotonic() + WANTS)
 
     def progressed(self) -> None:
         self._news = True
@@ -161,7 +162,7 @@ class RedisLedger(Ledger):
     @property
     def _awaited(self) -> bool:
         """Whether another replica has a waiter, which this one's progress might let in."""
-        return bool(self._mirror.holds and self._outbox.own)
+        return bool(self._mirror.wants and self._outbox.own)
 
     async def _stay_connected(self) -> None:
         listening = None
@@ -227,7 +228,7 @@ class RedisLedger(Ledger):
         claims = {} if register else outbox.open_claims(self._link.offset)
         if settled:
             outbox.repeat_unheard()
-        outbox.note_holds(self._gateway.holds(now) if self._gateway else [], self._link.offset)
+        outbox.note_wants(self._gateway.wants() if self._gateway else Wants(), self._link.offset)
         outbox.note_caches(self._keyring)
         needed = any((renew, settled, leave, claims, outbox.changes, outbox.full, self._behind, self._reread))
         if renew or (now + EARLY >= self._reported + NEWS and (self._awaited or (needed and self._news))):

@@ -1,20 +1,85 @@
 """What replicas store in Redis.
 
-A replica's fields of the shared hash end with it: `REPLICA here`, `REPLICA lease ID`, `REPLICA holds`, `REPLICA secret`
-(an Offer), `REPLICA caches` (its latest changes to prompt caches, encrypted) and `REPLICA spent KEY` (a Spent).
+A replica's fields of the shared hash end with it: `REPLICA here`, `REPLICA stream ID` (a Stream), `REPLICA wants`
+(Asks), `REPLICA secret` (an Offer), `REPLICA caches` (its latest changes to prompt caches, encrypted) and
+`REPLICA spent KEY` (a Spent). A replica ignores kinds of field that it does not know, so a message that changes
+gets a new kind.
+
 `all drain LANE` outlasts the replicas, so later releases must read it. Usage and answers have keys of their own.
 Times are on Redis's clock, which is a replica's own plus its `offset`.
 """
 
-import dataclasses
+import math
 from collections.abc import Iterable
 
 import msgspec
 
 from gateway.cluster.spending import Spent
-from gateway.domain import CacheChange, Hold, Lease
+from gateway.core.fleet.lease import Lease, LeaseState, Prefill
+from gateway.domain import CacheChange, KeyReservation, PauseCause, PauseRequest, Place, Reservation, Wants, Way
 
 EVERYONE = "all"
+STREAM, WANTS = "stream", "wants"  # kinds of field
+# Seconds. Times are rounded on their way through Redis's clock, by up to a quarter of this. Another replica's waiter
+# counts as so much later, or two that are due together could each seem the earlier, and wait for each other.
+ROUNDING = 1e-6
+
+_Place = tuple[int, bool, float]
+
+
+class Stream(msgspec.Struct):
+    """A lease, as other replicas are told of it. `Lease`, `LeaseState` and `Prefill` say what the fields mean."""
+
+    id: str
+    lane: str
+    request: str
+    key: str
+    route: str
+    priority: int
+    slots: int
+    max_tokens: int | None
+    expected_tokens: float
+    set_aside: int
+    context: int | None
+    loss: float
+    floor: float
+    step: float
+    stoppable: bool
+    way: Way
+    why_not_resumed: str
+    watched: bool
+    tokens: float
+    prefill: tuple[int, int, float, float, float]  # tokens, uncached, stall, whole_stall, step
+    slice_tokens: int
+    times: list[float | None]  # admitted_at, start_by, protected_until, begins_at, counted_at; None is never
+    first_at: float | None
+    resume_by: float | None
+
+
+# Those of its fields that are copied as they are.
+_TERMS = (
+    "id",
+    "lane",
+    "request",
+    "key",
+    "route",
+    "priority",
+    "slots",
+    "max_tokens",
+    "expected_tokens",
+    "set_aside",
+    "context",
+    "loss",
+)
+_STATE = ("floor", "step", "stoppable", "way", "why_not_resumed", "watched", "tokens")
+
+
+class Asks(msgspec.Struct):
+    """What a replica wants of the others."""
+
+    lanes: list[tuple[str, bool, _Place]]  # reservations
+    keys: list[tuple[str, _Place]]
+    pauses: list[tuple[str, PauseCause, str]]
 
 
 class Offer(msgspec.Struct):
@@ -29,26 +94,70 @@ read_offer = msgspec.json.Decoder(Offer).decode
 read_spent = msgspec.json.Decoder(Spent).decode
 read_cache_changes = msgspec.msgpack.Decoder(list[CacheChange]).decode
 write_cache_changes = msgspec.msgpack.Encoder().encode
-_lease = msgspec.json.Decoder(Lease).decode
-_holds = msgspec.json.Decoder(list[Hold]).decode
+_stream = msgspec.json.Decoder(Stream).decode
+_asks = msgspec.json.Decoder(Asks).decode
 read_message = msgspec.json.Decoder(tuple[str, int, list[str]]).decode  # epoch, sequence number, fields and values
 
 
 def write_lease(lease: Lease, offset: float) -> str:
-    return msgspec.json.encode(_shifted(dataclasses.replace(lease), offset)).decode()
+    state, prefill = lease.state, lease.state.prefill
+    times = lease.admitted_at, lease.start_by, lease.protected_until, prefill.begins_at, state.counted_at
+    stream = Stream(
+        **{name: getattr(lease, name) for name in _TERMS},
+        **{name: getattr(state, name) for name in _STATE},
+        prefill=(prefill.tokens, prefill.uncached, prefill.stall, prefill.whole_stall, prefill.step),
+        slice_tokens=prefill.slice_tokens,
+        times=[None if time == math.inf else time + offset for time in times],
+        first_at=_shifted(state.first_at, offset),
+        resume_by=_shifted(lease.resume_by, offset),
+    )
+    return msgspec.json.encode(stream).decode()
 
 
 def read_lease(value: str, offset: float) -> Lease:
-    return _shifted(_lease(value), -offset)
+    stream = _stream(value)
+    times = (math.inf if time is None else time - offset for time in stream.times)
+    admitted_at, start_by, protected_until, begins_at, counted_at = times
+    state = LeaseState(
+        Prefill(*stream.prefill, stream.slice_tokens, begins_at),
+        first_at=_shifted(stream.first_at, -offset),
+        counted_at=counted_at,
+        **{name: getattr(stream, name) for name in _STATE},
+    )
+    return Lease(
+        state=state,
+        admitted_at=admitted_at,
+        start_by=start_by,
+        protected_until=protected_until,
+        resume_by=_shifted(stream.resume_by, -offset),
+        **{name: getattr(stream, name) for name in _TERMS},
+    )
 
 
-def write_holds(holds: list[Hold], offset: float) -> str:
-    entries = [dataclasses.replace(hold, since=hold.since + offset) for hold in holds]
-    return msgspec.json.encode(entries).decode() if entries else ""
+def write_wants(wants: Wants, offset: float) -> str:
+    """Empty if there are none."""
+    if not any(wants):
+        return ""
+
+    def written(place: Place) -> _Place:
+        return place.rank, place.has_not_preempted, place.due + offset
+
+    lanes = [(each.lane, each.wide, written(each.place)) for each in wants.lanes]
+    keys = [(each.key, written(each.place)) for each in wants.keys]
+    return msgspec.json.encode(Asks(lanes, keys, list(wants.pauses))).decode()
 
 
-def read_holds(value: str, offset: float) -> list[Hold]:
-    return [dataclasses.replace(hold, since=hold.since - offset) for hold in _holds(value or "[]")]
+def read_wants(value: str, offset: float) -> Wants:
+    def read(place: _Place) -> Place:
+        rank, has_not_preempted, due = place
+        return Place(rank, has_not_preempted, due - offset + ROUNDING)
+
+    asks = _asks(value)
+    return Wants(
+        [Reservation(lane, wide, read(place)) for lane, wide, place in asks.lanes],
+        [KeyReservation(key, read(place)) for key, place in asks.keys],
+        [PauseRequest(*each) for each in asks.pauses],
+    )
 
 
 def write_offer(offer: Offer) -> str:
@@ -63,9 +172,5 @@ def write_drains(lanes: Iterable[str], drained: bool) -> dict[str, str]:
     return {f"{EVERYONE} drain {lane}": "1" * drained for lane in lanes}
 
 
-def _shifted(lease: Lease, seconds: float) -> Lease:
-    lease.admitted_at += seconds
-    lease.counted_at += seconds
-    if lease.first_at is not None:
-        lease.first_at += seconds
-    return lease
+def _shifted(time: float | None, seconds: float) -> float | None:
+    return None if time is None else time + seconds

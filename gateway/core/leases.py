@@ -1,52 +1,75 @@
-"""The lease book: who is on which lane, on this replica and on the others."""
+"""The lease book: who is on which lane, on this replica and on the others. It alone changes a lease's state."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import count
-from typing import NamedTuple
 
 from gateway.core.fleet.inventory import Fleet
-from gateway.core.fleet.lane import Allowances, Lane
-from gateway.core.messages import Dropped, Finished, Grant, Outcome, Paused
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease, Prefill
+from gateway.core.messages import Dropped, Finished, Grant, Limitation, Outcome, Paused, Replicas
 from gateway.core.model import prefill
-from gateway.core.model.reserves import carried_reserve
 from gateway.core.model.speed.sampler import SpeedSampler
-from gateway.core.pauses import Leaving
-from gateway.core.policy import pausing, rules
-from gateway.core.policy.ranking import note_home
-from gateway.core.policy.rules import Offer
+from gateway.core.model.timeline import Timeline
+from gateway.core.policy.options import Option, lease_for
 from gateway.core.policy.shares import Group
-from gateway.core.policy.waiter import Waiter
-from gateway.domain import OWN_ROUTE, CacheChange, Hold, Lease, Prompt
+from gateway.domain import CacheChange, KeyReservation, PauseRequest, Prompt, Reservation, Way
 
-FOR_GOOD = 1e9  # seconds; JSON has no infinity
+ANSWER_WITHIN = 3  # seconds after which another replica is taken to have declined a preemption
 
 
-class Replicas(NamedTuple):
-    """What this replica has heard of the others."""
+class Leaving:
+    """The leases that have been asked to give way. Another replica's are known by name: each report replaces them."""
 
-    leases: Mapping[str, Lease] = {}  # all of theirs, by a name that stays as a lease progresses
-    holds: Sequence[Hold] = ()  # all of theirs
-    admitted: Sequence[Lease] = ()  # those of `leases` that have begun since the last news
-    cache_changes: Sequence[CacheChange] = ()  # since the last news
-    drained: frozenset[str] = frozenset()  # lane names
-    sharers: int | None = None  # while they cannot be heard, how many share each lane; 0 if none may then serve
-    allowances: Allowances | None = None  # during an outage, in place of equal shares
+    def __init__(self) -> None:
+        self._own: set[str] = set()
+        self._elsewhere: dict[str, tuple[PauseRequest, float]] = {}  # with when it was asked
+
+    def __contains__(self, lease: object) -> bool:
+        if not (self._own or self._elsewhere) or not isinstance(lease, Lease):
+            return False
+        return lease.name in self._own or lease.name in self._elsewhere
+
+    @property
+    def requests(self) -> list[PauseRequest]:
+        """To the other replicas."""
+        return [request for request, _ in self._elsewhere.values()]
+
+    def add(self, lease: Lease) -> None:
+        self._own.add(lease.name)
+
+    def ask_elsewhere(self, request: PauseRequest, now: float) -> None:
+        self._elsewhere[request.lease] = request, now
+
+    def discard(self, lease: Lease) -> None:
+        if self._own:
+            self._own.discard(lease.name)
+
+    def keep_unanswered(self, others: Iterable[Lease], now: float) -> None:
+        """`others` are all the leases of the other replicas."""
+        if self._elsewhere:
+            standing = {lease.name for lease in others}
+            asked = self._elsewhere.items()
+            self._elsewhere = {name: ask for name, ask in asked if name in standing and now <= ask[1] + ANSWER_WITHIN}
 
 
 class LeaseBook:
     def __init__(self, fleet: Fleet) -> None:
         self.own: dict[Lease, Grant] = {}
         self.streams: Counter[str] = Counter()  # by key name, on all replicas
-        self.holds: dict[str, list[Hold]] = {}  # the others', by what they hold: a lane's id, or a key
+        self.key_reservations: dict[str, list[KeyReservation]] = {}  # the other replicas', by key name
         self.sampler = SpeedSampler()
         self.leaving = Leaving()
         self._fleet = fleet
         self._groups: dict[str, Group] = {}
         self._group_of: dict[Lease, Group] = {}
         self._others: Mapping[str, Lease] = {}
+        self._reservations: dict[str, list[Reservation]] = {}  # the other replicas', by lane id
         self._numbers = count()
+
+    @property
+    def others_wait(self) -> bool:
+        return bool(self._reservations)
 
     def group(self, name: str, now: float) -> Group:
         if name not in self._groups:
@@ -63,27 +86,27 @@ class LeaseBook:
         for group in self._groups.values():
             group.keep_only(in_use)
 
-    def grant(self, offer: Offer, waiter: Waiter, now: float) -> tuple[Grant, CacheChange]:
-        lane, demand = offer.lane, waiter.demand
-        lease = _lease_for(offer, waiter, str(next(self._numbers)), now)
+    # This replica's leases
+
+    def grant(self, option: Option, now: float) -> tuple[Grant, CacheChange]:
+        lane, waiter = option.lane, option.newcomer.waiter
+        demand, lease = waiter.demand, lease_for(option, str(next(self._numbers)), now)
         waiter.group.count(now)
         waiter.group.begin_running(demand.priority, demand.key, lane.id, lease.slots)
         self._group_of[lease] = waiter.group
         lane.leases.append(lease)
         self.streams[lease.key] += 1
-        rules.apply_stall(lane, lease, now)
+        _charge_stall(lane, lease, now)
         change = CacheChange(lane.id, demand.prompt.prefixes, demand.prompt.length, lane.slots - len(lane.leases))
         lane.cache.apply(change, lane.cache_capacity)
-        if demand.prompt.prefixes and not demand.resume:
-            lane.conversations.note_prompt(demand.prompt, lease.prompt_tokens, now)
         progress = self.sampler.start(lane, lease, demand.prompt, now, trusted=demand.synthetic)
         if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
             self.sampler.disturb(lane, now, prefill=True)
-        first_at = now + offer.first_token_in
-        load = offer.loading.seconds if offer.loading.begins else None
-        if offer.loading.begins:
+        first_at = lease.state.prefill.begins_at + (option.newcomer.prefill_seconds or 0)
+        load = option.loading.seconds if option.loading.begins else None
+        if option.loading.begins:
             lane.server.residency.note_load_begun(lane.model, lane.context_for(demand), now)
-        self.own[lease] = grant = Grant(demand, lane, lease, progress, offer.speed, first_at, load)
+        self.own[lease] = grant = Grant(demand, lane, lease, progress, option.speed, first_at, load)
         return grant, change
 
     def release(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange | None:
@@ -98,11 +121,11 @@ class LeaseBook:
             group = self._group_of.pop(lease)
             group.count(now)
             group.end_running(grant.demand.priority, lease.key, lane.id, lease.slots)
-        if isinstance(outcome, Paused) and lease.reading(now):
-            lane.paused_read = now, now + min(lease.read_step, lease.stall_left(now))
-            rules.refund_stall(lane, lease, now)
-        if isinstance(outcome, Finished) and not lease.writes:
-            self.note_answer(grant, now)
+        if isinstance(outcome, Paused) and lease.in_prefill(now):
+            lane.stopped_prefill = now, now + lease.unstoppable_stall(now)
+            _refund_stall(lane, lease, now)
+        if isinstance(outcome, Finished) and not lease.decodes:
+            _note_answer(grant, now)
         elif isinstance(outcome, Finished):
             lane.server.residency.note_answer(lane.model, now)
         _learn_about_cache(grant, usage.cached)
@@ -110,34 +133,64 @@ class LeaseBook:
             lane.cache.apply(change, lane.cache_capacity)
         return change
 
-    def note_answer(self, grant: Grant, now: float) -> None:
-        """Its first token has come, or all of a reply that has none. A load took what the rest does not explain."""
-        lane = grant.lane
-        lane.server.residency.note_answer(lane.model, now)
-        if grant.predicted_load is not None:
-            lane.server.residency.note_load(lane.model, grant.predicted_load + now - grant.predicted_first_at)
+    def note_tokens(self, grant: Grant, events: int, count: int | None, now: float) -> bool:
+        """Token events have come, with the engine's running count if any. True if admission has news."""
+        progress, state = grant.progress, grant.lease.state
+        if first := not progress.events:
+            _note_answer(grant, now)
+        progress.add(events, count, now)
+        if state.watched:
+            state.tokens, state.counted_at = progress.tokens / grant.lease.slots, now
+            if first:
+                state.first_at = now
+        return self.sampler.advance(progress, first, now)
 
     def note_count(self, grant: Grant, prompt_tokens: int) -> None:
-        grant.lease.prompt_tokens, grant.lease.uncached = prompt_tokens, min(grant.lease.uncached, prompt_tokens)
+        state = grant.lease.state
+        uncached = min(state.prefill.uncached, prompt_tokens)
+        state.prefill = state.prefill._replace(tokens=prompt_tokens, uncached=uncached)
 
     def note_slice(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> None:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
-        lane, lease = grant.lane, grant.lease
+        lane, lease, state = grant.lane, grant.lease, grant.lease.state
         self.sampler.disturb(lane, now, prefill=True)
         others = (each for near in (lane, *lane.neighbours) for each in near.leases if each is not lease)
-        alone = not any(each.reading(now) for each in others) and lane.paused_read[1] < now - seconds
+        alone = not any(each.in_prefill(now) for each in others) and lane.stopped_prefill[1] < now - seconds
+        size = state.prefill.slice_tokens
         if alone and read >= prefill.TILE and seconds > 0:
-            lease.slice_tokens = prefill.slice_at(read / seconds)
+            size = prefill.slice_at(read / seconds)
             if done < 2 * read:  # a deeper slice says nothing of a prompt of its size
                 lane.profile.add_prefill(read, seconds)
-        per_token = max((lane.profile.prefill_seconds(total) or 0) / total, prefill.SLICE_SECONDS / lease.slice_tokens)
+        per_token = max((lane.profile.prefill_seconds(total) or 0) / total, prefill.SLICE_SECONDS / size)
         per_token *= lane.profile.stall_factor
-        lease.prompt_tokens, lease.uncached = total, max(total - done, 1)
-        lease.stall, lease.whole_stall = lease.uncached * per_token, total * per_token
-        lease.read_from = now - lease.admitted_at
+        uncached = max(total - done, 1)
+        state.prefill = Prefill(total, uncached, uncached * per_token, total * per_token, state.prefill.step, size, now)
+
+    def note_limitation(self, grant: Grant, limitation: Limitation, why: str) -> None:
+        lease, state = grant.lease, grant.lease.state
+        if limitation is Limitation.NO_SLICES:
+            share = min(grant.lane.server.engine.read_step / max(lease.prompt_tokens, 1), 1)
+            state.prefill = state.prefill._replace(slice_tokens=0, step=state.prefill.whole_stall * share)
+            return
+        self.leaving.discard(lease)  # each of the others also answers a `Pause`
+        if limitation in (Limitation.NO_STOP_IN_PREFILL, Limitation.NO_PAUSE):
+            state.stoppable = False
+        if limitation is Limitation.NO_STOP_IN_PREFILL:
+            return
+        restarts = lease.restartable and limitation is not Limitation.NO_PAUSE and state.way is not Way.RUN_ON
+        state.way, state.why_not_resumed = Way.RESTART if restarts else Way.RUN_ON, why
+        if limitation is Limitation.UNSEEN:
+            state.watched = False
+            if lease.decodes:  # its tokens are credited from its predicted first one
+                state.first_at, state.counted_at, state.tokens = grant.predicted_first_at, grant.predicted_first_at, 1
+
+    def give_up_floor(self, lease: Lease) -> None:
+        lease.state.floor = 0
+
+    # The other replicas'
 
     def hear(self, news: Replicas, now: float) -> tuple[list[Lane], set[str]]:
-        """Returns the lanes that have changed, and the keys that have had a stream end."""
+        """Returns the lanes that have changed, and the keys that may have a stream to spare now."""
         before, self._others = self._others, news.leases
         changed: dict[str, None] = {}
         keys = set()
@@ -149,14 +202,12 @@ class LeaseBook:
                 keys.add(old.key)
         for lease in news.admitted:
             if lane := self._fleet.by_id.get(lease.lane):
-                rules.apply_stall(lane, lease, now)
+                _charge_stall(lane, lease, now)
         self.leaving.keep_unanswered(news.leases.values(), now)
         for change in news.cache_changes:
             self._replay(change)
-        for held in self._take_holds(news.holds):
-            changed[held] = None
-            if held.startswith(Hold.KEY):
-                keys.add(held.removeprefix(Hold.KEY))
+        changed |= dict.fromkeys(self._take_reservations(news.wants.lanes))
+        keys.update(self._take_key_reservations(news.wants.keys))
         return [lane for lane_id in changed if (lane := self._fleet.by_id.get(lane_id))], keys
 
     def attach(self) -> None:
@@ -165,7 +216,7 @@ class LeaseBook:
             if (lane := self._fleet.by_id.get(lease.lane)) and lease not in lane.leases:
                 lane.leases.append(lease)
         for lane in self._fleet.by_id.values():
-            lane.holds = self.holds.get(lane.id, [])
+            lane.reservations = self._reservations.get(lane.id, [])
 
     def _replace(self, old: Lease | None, new: Lease | None, now: float) -> str:
         """Returns the id of their lane."""
@@ -173,85 +224,98 @@ class LeaseBook:
         assert either
         self.streams[either.key] += bool(new) - bool(old)
         if lane := self._fleet.by_id.get(either.lane):
-            if old and not new and old.reading(now):
-                lane.paused_read = now, now + min(old.read_step, old.stall_left(now)) * (old in self.leaving)
+            if old and not new and old.in_prefill(now):
+                lane.stopped_prefill = now, now + old.unstoppable_stall(now) * (old in self.leaving)
             if old:
                 lane.leases.remove(old)
             if new:
                 lane.leases.append(new)
-            if not (old and new) or (old.first_at is None) != (new.first_at is None):
+            if not (old and new) or (old.state.first_at is None) != (new.state.first_at is None):
                 self.sampler.disturb(lane, now, prefill=True)
         return either.lane
 
-    def _take_holds(self, holds: Sequence[Hold]) -> list[str]:
-        """Returns what has been let go."""
-        before, by_held = self.holds, defaultdict(list)
-        for hold in holds:
-            by_held[hold.lane].append(hold)
-        self.holds = dict(by_held)
-        for lane_id in {**before, **self.holds}:
+    def _take_reservations(self, reservations: Iterable[Reservation]) -> list[str]:
+        """Returns the ids of the lanes on which one has ended or changed."""
+        before, by_lane = self._reservations, defaultdict(list)
+        for reservation in reservations:
+            by_lane[reservation.lane].append(reservation)
+        self._reservations = dict(by_lane)
+        for lane_id in {**before, **by_lane}:
             if lane := self._fleet.by_id.get(lane_id):
-                lane.holds = self.holds.get(lane_id, [])
-        return [held for held, old in before.items() if old != self.holds.get(held)]
+                lane.reservations = self._reservations.get(lane_id, [])
+        return [lane_id for lane_id, old in before.items() if old != self._reservations.get(lane_id)]
+
+    def _take_key_reservations(self, reservations: Iterable[KeyReservation]) -> list[str]:
+        """Returns the keys for which one has ended or changed."""
+        before, self.key_reservations = self.key_reservations, {}
+        for reservation in reservations:
+            self.key_reservations.setdefault(reservation.key, []).append(reservation)
+        return [key for key, old in before.items() if old != self.key_reservations.get(key)]
 
     def _replay(self, change: CacheChange) -> None:
         if lane := self._fleet.by_id.get(change.lane):
             lane.cache.apply(change, lane.cache_capacity)
             for name in lane.routes:
-                note_home(self._fleet.routes[name], Prompt(prefixes=change.prefixes), lane)
+                self._fleet.routes[name].note_home(Prompt(prefixes=change.prefixes), lane)
 
 
-def _lease_for(offer: Offer, waiter: Waiter, lease_id: str, now: float) -> Lease:
-    demand, lane, read, step = waiter.demand, offer.lane, offer.read, offer.steps[offer.lane]
-    turn = waiter.turn and waiter.turn + offer.loading.seconds
-    return Lease(
-        id=lease_id,
-        lane=lane.id,
-        admitted_at=now,
-        key=demand.key,
-        route=demand.route if isinstance(demand.route, str) else OWN_ROUTE,
-        floor=offer.floor,
-        slots=demand.choices,
-        prompt_tokens=read.tokens,
-        max_tokens=demand.max_tokens,
-        uncached=read.uncached,
-        stall=read.stall,
-        step=step.planned if step else 0,
-        request=demand.id,
-        set_aside=demand.set_aside,
-        context=lane.context_asked(demand),
-        priority=demand.priority,
-        stoppable=not demand.synthetic,
-        pausable=demand.pausable and lane.may_continue,
-        protected_for=FOR_GOOD if prefill.is_left_alone(demand, now) else turn,
-        start_by=waiter.start_by - now if waiter.start_by < math.inf else None,
-        carried=carried_reserve(demand, now),
-        read_from=offer.ahead,
-        whole_stall=read.whole_stall,
-        read_step=read.step,
-        sliced=read.sliced,
-        slice_tokens=prefill.first_slice(lane, demand, read.tokens) if read.sliced else 0,
-        loss=lane.cache.loss if demand.writes else 1,
-    )
+def _charge_stall(lane: Lane, newcomer: Lease, now: float) -> None:
+    """Applies an admission, already among the lane's leases, to the streams whose progress is only credited."""
+    for each in (lane, *lane.neighbours):
+        if unseen := [lease for lease in each.leases if not lease.state.watched and lease is not newcomer]:
+            step = Timeline(each, now).first_phase().step(each)
+            for lease in unseen:
+                state = lease.state
+                state.tokens = lease.tokens_at(now)
+                state.counted_at = max(state.counted_at, now) + newcomer.state.prefill.stall
+                state.step = step.planned if step else 0
+
+
+def _refund_stall(lane: Lane, preempted: Lease, now: float) -> None:
+    """Takes back what `_charge_stall` charged for the part of a prefill that a preemption has stopped."""
+    stopped = preempted.stall_left(now) - preempted.unstoppable_stall(now)
+    for each in (lane, *lane.neighbours) if stopped else ():
+        for lease in each.leases:
+            state = lease.state
+            if not state.watched and lease.admitted_at < preempted.admitted_at:
+                state.counted_at = max(state.counted_at - stopped, min(state.counted_at, now))
+
+
+def _note_answer(grant: Grant, now: float) -> None:
+    """Its first token has come, or all of a reply that has none. A load took what the rest does not explain."""
+    lane = grant.lane
+    lane.server.residency.note_answer(lane.model, now)
+    if grant.predicted_load is not None:
+        lane.server.residency.note_load(lane.model, grant.predicted_load + now - grant.predicted_first_at)
 
 
 def _left_in_cache(grant: Grant, outcome: Outcome, now: float) -> CacheChange | None:
     lease, usage, prompt = grant.lease, outcome.usage, grant.demand.prompt
-    was_cached = isinstance(outcome, Dropped) and not outcome.sent and lease.uncached < lease.prompt_tokens
+    was_cached = (
+        isinstance(outcome, Dropped) and not outcome.sent and lease.state.prefill.uncached < lease.prompt_tokens
+    )
     if grant.progress.events or usage.prompt or was_cached:
         tokens = (usage.prompt or lease.prompt_tokens) + (usage.completion or 0)
         return CacheChange(lease.lane, prompt.prefixes, prompt.length, tokens=tokens)
     if not isinstance(outcome, Paused):
         return None
-    share = pausing.share_read(grant, now)
+    share = prefill.share_prefilled(grant, now)
     prefixes = tuple((end, digest) for end, digest in prompt.prefixes if end <= share * prompt.length)
     return CacheChange(lease.lane, prefixes, prompt.length, tokens=round(share * lease.prompt_tokens))
 
 
 def _learn_about_cache(grant: Grant, cached: int | None) -> None:
-    lease = grant.lease
-    expected = lease.prompt_tokens - lease.uncached
-    if grant.demand.resume:
-        pausing.learn_price(grant, cached)
-    elif cached is not None and expected > lease.prompt_tokens / 2 and not lease.sliced:
-        grant.lane.cache.note_prediction(hit=cached > expected / 2)
+    """Learns what a preemption loses from a resume on the same lane, and else whether predicted hits happen."""
+    lease, planned, resume = grant.lease, grant.lease.state.prefill, grant.demand.resume
+    if planned.slice_tokens:  # the engine counts what the slices left as cached
+        return
+    if not resume:
+        expected = planned.tokens - planned.uncached
+        if cached is not None and expected > planned.tokens / 2:
+            grant.lane.cache.note_prediction(hit=cached > expected / 2)
+    elif resume.lane == lease.lane and resume.read >= prefill.FIRST_SLICE:
+        if cached is None and grant.progress.events and planned.whole_stall:  # the time tells
+            seconds = grant.progress.first_at - lease.admitted_at
+            cached = round(planned.tokens * max(1 - seconds / planned.whole_stall, 0))
+        if cached is not None:
+            grant.lane.cache.note_resume(lost=max(1 - cached / min(resume.read, planned.tokens), 0))

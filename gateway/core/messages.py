@@ -1,12 +1,15 @@
-"""What the scheduler asks its driver to do, and how the driver reports that an attempt has ended."""
+"""What the scheduler asks its driver to do, and the facts that need a type of their own."""
 
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lane import Allowances, Lane
+from gateway.core.fleet.lease import Lease
 from gateway.core.model.speed.sampler import StreamProgress
-from gateway.domain import NO_USAGE, Api, CacheChange, Code, Demand, Kind, Lease, PauseCause, Reason, Refusal, Usage
+from gateway.domain import NO_USAGE, Api, CacheChange, Code, Demand, Kind, PauseCause, Reason, Refusal, Usage, Wants
 
 
 class Grant(Struct, frozen=True, eq=False):
@@ -44,6 +47,13 @@ class Pause(NamedTuple):
 
     grant: Grant
     cause: PauseCause
+    for_request: str  # the id of the request that needs its place, or whose floor it endangers
+
+
+class FloorLost(NamedTuple):
+    """The attempt's floor is lost for good, and so is no longer defended."""
+
+    grant: Grant
 
 
 class Probe(NamedTuple):
@@ -81,7 +91,29 @@ class Warn(NamedTuple):
     message: str
 
 
-Command = Start | Refuse | Pause | Probe | Ask | Abandon | ShareCache | SaveProfile | Warn
+Command = Start | Refuse | Pause | FloorLost | Probe | Ask | Abandon | ShareCache | SaveProfile | Warn
+
+
+class Limitation(Enum):
+    """What an attempt turns out not to allow, once it has met its lane."""
+
+    NO_SLICES = auto()  # the rest of its prompt is prefilled in the engine's own steps
+    NO_STOP_IN_PREFILL = auto()
+    NO_RESUME = auto()  # it may still give way by a restart
+    NO_PAUSE = auto()  # it runs on, whatever it is doing
+    UNSEEN = auto()  # its tokens cannot be seen as they are decoded, and so cannot be resumed from
+
+
+class Replicas(NamedTuple):
+    """What this replica has heard of the others."""
+
+    leases: Mapping[str, Lease] = {}  # all of theirs, by a name that stays as a lease progresses
+    wants: Wants = Wants()  # all of theirs
+    admitted: Sequence[Lease] = ()  # those of `leases` that have begun since the last news
+    cache_changes: Sequence[CacheChange] = ()  # since the last news
+    drained: frozenset[str] = frozenset()  # lane names
+    sharers: int | None = None  # while they cannot be heard, how many share each lane; 0 if none may then serve
+    allowances: Allowances | None = None  # during an outage, in place of equal shares
 
 
 class Finished(NamedTuple):

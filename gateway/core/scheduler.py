@@ -5,6 +5,7 @@ facts nothing changes, except that `time_passed` is due at `next_wake`. The same
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from gateway.core.fleet.device import GpuFaults, Setback
 from gateway.core.fleet.energy import EnergyMeter
 from gateway.core.fleet.inventory import Fleet, SavedProfiles
 from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.server import ServerReport
-from gateway.core.leases import LeaseBook, Replicas
+from gateway.core.leases import LeaseBook
 from gateway.core.messages import (
     Abandon,
     Ask,
@@ -24,12 +26,15 @@ from gateway.core.messages import (
     Dropped,
     Failed,
     Finished,
+    FloorLost,
     Grant,
+    Limitation,
     Outcome,
     Pause,
     Paused,
     Probe,
     Refuse,
+    Replicas,
     SaveProfile,
     ShareCache,
     Start,
@@ -37,18 +42,31 @@ from gateway.core.messages import (
 )
 from gateway.core.model.probing import Prober
 from gateway.core.model.speed.profile import Profile
-from gateway.core.policy import defence, pausing, rules
-from gateway.core.policy.queue import Decision, Queue
-from gateway.core.policy.rules import Offer
-from gateway.core.policy.waiter import Waiter
-from gateway.domain import Api, Code, Demand, Hold, Kind, Lease, PauseCause, Priority, Purpose, Refusal, shutting_down
+from gateway.core.model.timeline import Timeline
+from gateway.core.policy import repair, tuning
+from gateway.core.policy.options import Newcomer, Option, earliest
+from gateway.core.policy.order import Waiter
+from gateway.core.queue import Decision, Queue
+from gateway.domain import (
+    Api,
+    Code,
+    Demand,
+    Kind,
+    PauseCause,
+    PauseRequest,
+    Priority,
+    Purpose,
+    Refusal,
+    Wants,
+    shutting_down,
+)
 
 LOOK_AGAIN = 1  # seconds between looks at every line, for what changes with time alone
 PROBE_GRACE = 3  # seconds that the gateway's own probe may add to a short `max_wait`
 ASKS_AGAIN_WITHIN = 10  # seconds after a pause; a request that has not is gone
 STRANDED_FOR = 120  # seconds past its deadline that a paused request waits for a lane to come back
 REPLIES = (Kind.REFUSED, Kind.CONTEXT, Kind.UNSUPPORTED, Kind.POOL)  # failures that show the engine to be running
-CAUSES = {cause.value: cause for cause in PauseCause}
+SOONEST_RETRY = 0.005  # seconds; a rounding error must not wake it at the same instant for ever
 REBUILD_DELAY = 0.0005  # seconds for each server: a large fleet reports all at once, and one rebuild will do
 
 
@@ -56,6 +74,13 @@ class Look(NamedTuple):
     """At the waiters that want a lane, or with none, at all."""
 
     lane: Lane | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Defend:
+    """The floors of a lane's streams."""
+
+    lane: Lane
 
 
 class Refresh(NamedTuple):
@@ -74,12 +99,11 @@ class Gone(NamedTuple):
 
 class Chore(Enum):
     REBUILD = auto()  # the fleet
-    DEFEND = auto()  # the floors
     LISTEN = auto()  # for lanes that have hung
 
 
-REBUILD, DEFEND, LISTEN = Chore
-Task = Look | Refresh | Gone | Chore | Waiter  # a waiter is due at its deadline
+REBUILD, LISTEN = Chore
+Task = Look | Defend | Refresh | Gone | Chore | Waiter  # a waiter is due at its deadline
 
 
 class Scheduler:
@@ -88,7 +112,6 @@ class Scheduler:
         self.book = LeaseBook(self.fleet)
         self.queue = Queue(self.fleet, self.book)
         self._prober = Prober()
-        self._defence = defence.Defence()
         self._energy = EnergyMeter()
         self._agenda: Agenda[Task] = Agenda()
         self._canaries: set[str] = set()  # the ids of the lanes that have one, waiting or running
@@ -104,6 +127,12 @@ class Scheduler:
     def rebuilding(self) -> bool:
         return REBUILD in self._agenda
 
+    @property
+    def wants(self) -> Wants:
+        """What this replica asks of the others."""
+        reservations = self.queue.reservations
+        return Wants(reservations.of_lanes(), reservations.of_keys(), self.book.leaving.requests)
+
     # Facts about requests
 
     def arrived(self, demand: Demand, now: float) -> list[Command]:
@@ -112,14 +141,18 @@ class Scheduler:
         return self._advance(now)
 
     def left(self, demand: Demand, now: float) -> list[Command]:
+        """Those behind it are looked at with the next fact, since a whole backlog may be leaving at once."""
         if waiter := self.queue.waiters.get(demand):
+            if waiter.reserved or waiter.key_limit:
+                self._agenda.add(Look(waiter.reserved), now)
             self._dequeue(waiter, now)
-        return self._advance(now)
+        return []
 
     def crowded(self, priority: Priority, key: str, now: float) -> tuple[str | None, list[Command]]:
         """A request lacks memory or a connection. Also returns the id of the waiter that gives way, if one does."""
         if waiter := self.queue.to_shed(priority, key):
-            self._refuse(waiter, self.queue.refusal_when_shed(waiter, now), now)
+            message = "The gateway is full, and a more important request has taken this one's place."
+            self._refuse(waiter, self.queue.refusal(waiter, "queue_full", message, now), now)
         return waiter.demand.id if waiter else None, self._advance(now)
 
     def stopping(self, now: float) -> list[Command]:
@@ -137,21 +170,24 @@ class Scheduler:
 
     def progressed(self, grant: Grant, events: int, count: int | None, now: float) -> Sequence[Command] | None:
         """Token events have come, with the engine's running count if any. Usually there is no news, and then None."""
-        if first := not grant.progress.events:
-            self.book.note_answer(grant, now)
-        if not self.book.sampler.advance(grant.progress, events, count, now):
+        first = not grant.progress.events
+        if not self.book.note_tokens(grant, events, count, now):
             return None
+        if first and grant.lease.state.floor:
+            self._watch_floors(grant.lane, now)
         if first and grant.lane.breaker.on_trial and not grant.demand.synthetic:
             grant.lane.breaker.answered(now)
             self.fleet.refresh(grant.lane, now)
         self.queue.touch(grant.lane)
         return self._advance(now)
 
-    def unobserved(self, grant: Grant, now: float) -> list[Command]:
-        """The request's tokens will not be seen as they are written."""
-        rules.mark_unobserved(grant.lease, grant.predicted_first_at)
-        self.queue.touch(grant.lane)
-        return self._advance(now)
+    def sent(self, grant: Grant, now: float) -> None:
+        """A request of the gateway's own goes to its lane only now, some time after its lease began."""
+        grant.progress.sent_at = now
+
+    def counted(self, grant: Grant, prompt_tokens: int) -> None:
+        """The lane has given its own count of the prompt."""
+        self.book.note_count(grant, prompt_tokens)
 
     def sliced(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> list[Command]:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
@@ -160,24 +196,10 @@ class Scheduler:
         self.queue.touch(grant.lane)
         return self._advance(now)
 
-    def cannot_slice(self, grant: Grant, now: float) -> list[Command]:
-        """The rest of its prompt will be read in the engine's own steps."""
-        lease, step = grant.lease, grant.lane.server.engine.read_step
-        lease.sliced, lease.read_step = False, lease.whole_stall * min(step / max(lease.prompt_tokens, 1), 1)
-        self.queue.touch(grant.lane)
-        return self._advance(now)
-
-    def cannot_stop_reading(self, grant: Grant, now: float) -> list[Command]:
-        """It must not be paused before its first token. This also answers a `Pause`."""
-        grant.lease.stoppable = False
-        self.book.leaving.discard(grant.lease)
-        self.queue.touch(grant.lane)
-        return self._advance(now)
-
-    def cannot_pause(self, grant: Grant, now: float) -> list[Command]:
-        """Its answer has begun, and could not be taken up again. This also answers a `Pause`."""
-        grant.lease.pausable = False
-        self.book.leaving.discard(grant.lease)
+    def limited(self, grant: Grant, limitation: Limitation, why: str, now: float) -> list[Command]:
+        """`why` is a clause for whoever waits behind it, and holds no text of the request's."""
+        self.book.note_limitation(grant, limitation, why)
+        self._watch_floors(grant.lane, now)
         self.queue.touch(grant.lane)
         return self._advance(now)
 
@@ -192,7 +214,6 @@ class Scheduler:
             self._commands.append(Ask(lane, demand.api))
         if demand.max_streams:
             self.queue.touch_key(demand.key)
-        self._defence.forget(grant.lease)
         if canary and lane.id not in self._canaries:  # after the release, or it might pause the lease that has ended
             self._canaries.add(lane.id)
             self._enqueue(canary, now)
@@ -230,7 +251,8 @@ class Scheduler:
         lanes, keys = self.book.hear(news, now)
         for lane in lanes:
             self.queue.touch(lane)
-        self._pause_as_asked(news.holds, now)
+            self._watch_floors(lane, now)
+        self._preempt_as_asked(news.wants.pauses, now)
         for key in keys:
             self.queue.touch_key(key)
         fleet = self.fleet
@@ -293,8 +315,8 @@ class Scheduler:
                     self._expire(task, now)
                 case Gone():
                     self._forget_pause(task, now)
-                case Chore.DEFEND:
-                    self._defend(now)
+                case Defend(lane):
+                    self._defend(lane, now)
                 case Chore.LISTEN:
                     self._listen(now)
                 case Chore.REBUILD:
@@ -306,8 +328,7 @@ class Scheduler:
 
     def _advance(self, now: float, everyone: bool = False) -> list[Command]:
         """Looks at the waiters for whom something has changed, and hands over the commands gathered so far."""
-        for waiter, decision in self.queue.advance(now, everyone):
-            self._act(waiter, decision, now)
+        self.queue.advance(now, everyone, self._act)
         if self.queue.waiters:
             self._agenda.add(Look(), now + LOOK_AGAIN)
         commands, self._commands = self._commands, []
@@ -318,11 +339,12 @@ class Scheduler:
         if demand.resume and (home := self.fleet.by_id.get(demand.resume.lane)):
             self._agenda.cancel(Gone(home, demand.id))
         decision = self.queue.arrive(waiter, now)
-        if decision.verdict is None:
+        if demand in self.queue.waiters:
             self._agenda.add(waiter, demand.deadline)
         self._act(waiter, decision, now)
         if crowded_out := self.queue.crowded_out_by(waiter):
-            self._refuse(crowded_out, self.queue.refusal_when_full(crowded_out, now), now)
+            message = f"The queue is full, with {self.fleet.config.limits.max_queue} waiting."
+            self._refuse(crowded_out, self.queue.refusal(crowded_out, "queue_full", message, now), now)
         if demand in self.queue.waiters:
             self._send_back_if_stopping(waiter, now)
 
@@ -337,40 +359,32 @@ class Scheduler:
         self._agenda.cancel(waiter)
 
     def _act(self, waiter: Waiter, decision: Decision, now: float) -> None:
-        if isinstance(decision.verdict, Refusal):
-            self._refuse(waiter, decision.verdict, now)
-        elif decision.verdict:
-            grant = self._grant(decision.verdict, waiter, now)
+        demand, best = waiter.demand, decision.best
+        if decision.refusal:
+            self._refuse(waiter, decision.refusal, now)
+        elif best and decision.starts:
+            grant = self._grant(best, now)
             self._dequeue(waiter, now)
-            is_canary = waiter.demand.purpose is Purpose.CANARY
+            is_canary = demand.purpose is Purpose.CANARY
             self._commands.append(Probe((grant,)) if is_canary else Start(grant, waiter.account()))
-        else:
-            self._make_way(waiter, decision, now)
+        for victim in best.victims if best and not decision.refusal else ():
+            self._preempt(victim, repair.cause_of(victim, demand, now), demand.id, now)
         self._follow_up(waiter, decision, now)
 
-    def _make_way(self, waiter: Waiter, decision: Decision, now: float) -> None:
-        if decision.after_pauses:
-            victims = list(decision.after_pauses.victims)
-            waiter.claim_place_of(victims)
-        elif waiter.hold and waiter.cause is Code.STALL:
-            victims = pausing.reads_in_the_way(waiter.hold, waiter, now)
-        else:
+    def _preempt(self, lease: Lease, cause: PauseCause, for_request: str, now: float) -> None:
+        if lease in self.book.leaving:
             return
-        for victim in victims:
-            self._pause(victim, pausing.cause_of(victim, waiter.demand, now), now)
+        if grant := self.book.own.get(lease):
+            self.book.leaving.add(lease)
+            self._commands.append(Pause(grant, cause, for_request))
+        else:
+            self.book.leaving.ask_elsewhere(PauseRequest(lease.name, cause, for_request), now)
 
-    def _pause(self, lease: Lease, cause: PauseCause, now: float) -> None:
-        if lease not in self.book.leaving:
-            grant = self.book.own.get(lease)
-            self.book.leaving.add(lease, cause, now, elsewhere=grant is None)
-            if grant:
-                self._commands.append(Pause(grant, cause))
-
-    def _pause_as_asked(self, holds: Iterable[Hold], now: float) -> None:
-        asked = {hold.pause: hold.cause for hold in holds if hold.pause}
+    def _preempt_as_asked(self, requests: Iterable[PauseRequest], now: float) -> None:
+        asked = {request.lease: request for request in requests}
         for lease in self.book.own if asked else ():
-            if lease.name in asked and pausing.can_pause(lease, now):
-                self._pause(lease, CAUSES.get(asked[lease.name], PauseCause.PRIORITY), now)
+            if (request := asked.get(lease.name)) and repair.can_preempt(lease, now):
+                self._preempt(lease, request.cause, request.for_request, now)
 
     def _forget_pause(self, gone: Gone, now: float) -> None:
         self._agenda.cancel(gone)
@@ -378,20 +392,27 @@ class Scheduler:
         if gone.lane.removed and not gone.lane.in_use:
             self._agenda.add(REBUILD, now)
 
-    def _defend(self, now: float) -> None:
-        streams: dict[Lane, list[Lease]] = {}
-        if any(lease.floor for lease in self.book.own):
-            self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
-        for lease, grant in self.book.own.items():
-            if lease.floor and (lease.carried is not None or not lease.reading(now)):
-                streams.setdefault(grant.lane, []).append(lease)
-        for lane, floored in streams.items():
-            for lease in self._defence.lost(lane, floored, now):
-                floored.remove(lease)
-                lease.floor = 0
+    def _defend(self, lane: Lane, now: float) -> None:
+        own = [lease for lease in lane.leases if lease.state.floor and lease in self.book.own]
+        streams = []
+        for lease in (each for each in own if each.has_running_floor(now)):
+            if repair.is_lost(lane, lease, now):  # and so must no longer keep anyone out
+                self.book.give_up_floor(lease)
+                self._commands.append(FloorLost(self.book.own[lease]))
                 self.queue.touch(lane)
-            for victim in self._defence.victims(lane, floored, now, self.book.leaving) if floored else ():
-                self._pause(victim, PauseCause.FLOOR, now)
+            else:
+                streams.append(lease)
+        if streams:
+            victims, endangered, seconds = repair.defend(lane, streams, now, self.book.leaving)
+            for victim in victims:
+                self._preempt(victim, PauseCause.FLOOR, endangered.request, now)
+            self._agenda.add(Defend(lane), now + max(seconds, tuning.SOONEST_LOOK))
+
+    def _watch_floors(self, lane: Lane, now: float) -> None:
+        """A stream has begun on the lane, or a prefill that may freeze the streams there and next to it."""
+        for each in (lane, *lane.neighbours):
+            if each.leases:
+                self._agenda.add(Defend(each), now + tuning.SOONEST_LOOK)
 
     def _listen(self, now: float) -> None:
         grants: dict[Lane, list[Grant]] = {lane: [] for lane in self._listening}
@@ -416,7 +437,7 @@ class Scheduler:
     def _should_abandon(self, grant: Grant, now: float) -> bool:
         """With nowhere else to go, a request waits out its own timeout, since direct clients may have the slots."""
         demand, lane = grant.demand, grant.lane
-        if demand.synthetic or self.queue.able_lanes(demand, now):
+        if demand.synthetic or self.queue.has_able_lane(demand, now):
             return True
         return bool(grant.progress.events) and lane.silence.heard_at < now - lane.timeouts.idle
 
@@ -427,18 +448,18 @@ class Scheduler:
             self._refresh([lane], now)
 
     def _follow_up(self, waiter: Waiter, decision: Decision, now: float) -> None:
-        """Sees to it that what kept a request off a lane is looked into, or looked at again."""
+        """Schedules a second look, or a probe, for each lane that did not take the request."""
         for lane, reason in decision.obstacles.items():
-            if reason.retry_in:
-                self._agenda.add(Look(lane), now + reason.retry_in)
+            if reason.retry_in and not decision.starts:
+                self._agenda.add(Look(lane), now + max(reason.retry_in, SOONEST_RETRY))
             self._probe(lane, self._prober.blocked(lane, waiter.demand, reason, now), now)
-        for offer in decision.offers:
-            self._probe(offer.lane, self._prober.offered(offer.lane, now), now)
+        for option in decision.options:
+            if not option.obstacle:
+                self._probe(option.lane, self._prober.offered(option.lane, now), now)
 
-    def _grant(self, offer: Offer, waiter: Waiter, now: float) -> Grant:
-        grant, change = self.book.grant(offer, waiter, now)
-        if grant.lease.floor:
-            self._agenda.add(DEFEND, now + defence.LOOK_EVERY)
+    def _grant(self, option: Option, now: float) -> Grant:
+        grant, change = self.book.grant(option, now)
+        self._watch_floors(grant.lane, now)
         self._listening[grant.lane] = grant.demand.api
         self._agenda.add(LISTEN, now + silence.LOOK_EVERY)
         self._commands.append(ShareCache(change))
@@ -453,7 +474,7 @@ class Scheduler:
 
     def _expire(self, waiter: Waiter, now: float) -> None:
         with_grace = waiter.demand.deadline + PROBE_GRACE
-        stranded = waiter.out_of_time and not self.queue.able_lanes(waiter.demand, now)
+        stranded = waiter.out_of_time and not self.queue.has_able_lane(waiter.demand, now)
         if waiter.demand.resume and not stranded:  # a pause never fails a request, but the loss of its lanes does
             waiter.out_of_time = True
             self._agenda.add(waiter, now + STRANDED_FOR)
@@ -461,14 +482,16 @@ class Scheduler:
         elif waiter.cause is Code.UNMEASURED and waiter.demand.max_wait < PROBE_GRACE and now < with_grace:
             self._agenda.add(waiter, with_grace)
         else:
-            self._refuse(waiter, self.queue.refusal_when_late(waiter, now), now)
+            message = f"No lane had room within {waiter.demand.max_wait:g} s."
+            self._refuse(waiter, self.queue.refusal(waiter, "queue_timeout", message, now), now)
 
     def _probe(self, lane: Lane, demands: list[Demand], now: float) -> None:
         """A speed probe goes before the requests that wait for its result."""
         grants = []
         for demand in demands:
-            if isinstance(offer := rules.consider(lane, demand, 0, now), Offer):
-                grants.append(self._grant(offer, self.queue.waiter_for(demand, now), now))
+            newcomer = Newcomer.of(self.queue.waiter_for(demand, now), lane, floor=0)
+            if (option := earliest(newcomer, Timeline(lane, now), only_now=True)).is_ready:
+                grants.append(self._grant(option, now))
         if grants:
             self._prober.started(lane, len(grants))
             self._commands.append(Probe(tuple(grants)))

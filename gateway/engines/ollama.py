@@ -40,6 +40,8 @@ class Ollama(TruncatingEngine):
     naming = Naming.LISTED
     default_slots = 1
     wording = OLLAMA
+    counts_by_prefill = True
+    to_raise_context = "OLLAMA_CONTEXT_LENGTH or `num_ctx` in a Modelfile or request"
     serves_pages_while_busy = True
     read_step = 512
     buffers_tools = True

@@ -42,6 +42,8 @@ class Engine:
     evicts_idle_first = False  # to load a model, it never evicts one that is answering while another is idle
     heeds_context = False  # a request may say with what context its model is to be loaded
     unique_ids = True
+    counts_by_prefill = False
+    to_raise_context = ""
     serves_pages_while_busy = False  # an unknown server may have one thread
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true

@@ -9,7 +9,7 @@ from litestar.config.cors import CORSConfig
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException, ValidationException
 
-from gateway.domain import Refusal, invalid
+from gateway.domain import Refusal, invalid, without_frames
 from gateway.http import admin, dashboard, history, inference, ollama_pages, pages
 from gateway.http.asgi import App, Receive, Send, path_as_sent
 from gateway.http.client import JSON, id_headers, retry_headers
@@ -19,7 +19,6 @@ from gateway.protocols import PROTOCOLS
 from gateway.protocols.fields import encode
 from gateway.protocols.ollama.replies import error_of
 from gateway.protocols.stream import openai_error
-from gateway.relay.errors import without_frames
 from gateway.relay.serve import new_request_id
 
 EXPOSED_HEADERS = [

@@ -127,8 +127,9 @@ class Engine:
 
     def _next_chunk(self, job: Job, now: float) -> Chunk:
         lease, unread, uncached = job.grant.lease, job.prompt - job.read, job.prompt - job.cached
-        is_slice = lease.sliced and unread >= 2 * TILE  # a tile is left for the request itself
-        tokens = min(lease.slice_tokens, unread - TILE) if is_slice else min(self.lane.server.engine.read_step, unread)
+        slice_tokens = lease.state.prefill.slice_tokens
+        is_slice = slice_tokens > 0 and unread >= 2 * TILE  # a tile is left for the request itself
+        tokens = min(slice_tokens, unread - TILE) if is_slice else min(self.lane.server.engine.read_step, unread)
         seconds = self.speeds.read_seconds(uncached) * tokens / uncached
         seconds += self._step or (self.speeds.step(1, job.prompt) if tokens == unread else 0)
         return Chunk(job, tokens, is_slice, now, seconds, seconds)

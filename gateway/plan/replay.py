@@ -7,11 +7,24 @@ from dataclasses import dataclass, field
 
 from gateway.core.agenda import Agenda
 from gateway.core.fleet.lane import Lane
-from gateway.core.messages import Ask, Command, Finished, Grant, Outcome, Pause, Paused, Probe, Refuse, Start, Wait
+from gateway.core.messages import (
+    Ask,
+    Command,
+    Finished,
+    Grant,
+    Limitation,
+    Outcome,
+    Pause,
+    Paused,
+    Probe,
+    Refuse,
+    Start,
+    Wait,
+)
+from gateway.core.model.prefill import resume_after
 from gateway.core.model.speed.profile import Profile
-from gateway.core.policy import pausing
 from gateway.core.scheduler import Scheduler
-from gateway.domain import Code, Demand, RouteId, Usage
+from gateway.domain import Code, Demand, RouteId, Usage, Way
 from gateway.plan.engine import Engine, Job
 from gateway.plan.fleets import PaperFleet
 from gateway.plan.speeds import Speeds
@@ -280,12 +293,14 @@ class Replay:
 
     def _pause(self, job: Job) -> None:
         grant, lease = job.grant, job.grant.lease
-        if not (lease.pausable if job.written else lease.stoppable):
-            self._commands += self._scheduler.cannot_pause(grant, self._now)
+        if not (lease.state.way is Way.RESUME if job.written else lease.state.stoppable):
+            self._commands += self._scheduler.limited(
+                grant, Limitation.NO_PAUSE, lease.state.why_not_resumed, self._now
+            )
             return
-        visit, resume = self._open.pop(grant.demand), pausing.resume_after(grant, self._now)
+        visit, resume = self._open.pop(grant.demand), resume_after(grant, self._now)
         visit.read_before_pause = job.read + job.whole_tokens
-        visit.ask_for_rest(resume, job.whole_tokens, not lease.floor, grant.lane)
+        visit.ask_for_rest(resume, job.whole_tokens, not lease.state.floor, grant.lane)
         self._end(job, Paused(Usage(job.prompt, None, job.cached) if job.written else Usage()))
         self._ask(visit)
 

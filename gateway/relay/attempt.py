@@ -6,6 +6,7 @@ import time
 import traceback
 from contextlib import suppress
 
+from gateway.core.messages import Limitation
 from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Resume, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, ReadingReply
@@ -95,7 +96,9 @@ class Attempt:
         if has_tools:  # any engine's parser may hold an argument back until it is complete
             self._idle = max(self._idle, self._lane.timeouts.first_token)
         if (has_tools and self._engine.buffers_tools) or not asked.streamed:
-            self._held.unobserved()
+            self._held.limited(Limitation.UNSEEN, "its tokens cannot be seen as they are decoded")
+        if not asked.streamed and self._held.lease.decodes:  # closing the socket need not stop it
+            self._held.limited(Limitation.NO_PAUSE, "its lane does not stream it")
 
     async def _exchange_in_time(self, asked: Outgoing, headers: dict[str, str]) -> None:
         """A finished answer needs no tidy end, so silence or a broken connection after it is no fault."""

@@ -6,11 +6,13 @@ from gateway.cluster.secret import PROMPT_SECRET
 from gateway.core.fleet.route import Route
 from gateway.core.model.tokens import measure, with_thinking
 from gateway.domain import Demand, Feature, Prompt, Refusal, invalid
-from gateway.engines.resuming import resumable_on
+from gateway.engines.resuming import RESUMING, resumable_on
 from gateway.protocols.fields import field
 from gateway.protocols.request import NativeForm, Request
 from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Call
+
+_NEVER = dict.fromkeys(RESUMING, "`continuation` is never")
 
 
 def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:
@@ -26,6 +28,7 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
     floor = next((floor for floor in floors if floor is not None), route.settings.floor)
     priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
     targets = (call.start_within, key.start_within if key else None) if final else ()
+    pausable = call.pausable and route.settings.pause == "auto"
     now = time.monotonic()
     return Demand(
         id=call.record.id,
@@ -35,7 +38,9 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
         max_wait=route.settings.max_wait,
         start_within=next(filter(None, targets), route.settings.start_within),
         refuse_late=route.settings.late == "refuse",
-        pausable=_may_pause_answer(call, request, route),
+        pausable=pausable,
+        why_not_resumed=_NEVER if route.settings.continuation == "never" else resumable_on(request).why_not,
+        restartable=pausable and not request.stream,
         uses_cache=field(request.body, "cache_prompt") is not False,
         api=request.api,
         prompt=prompt,
@@ -61,11 +66,6 @@ def _lanes_that_honour(native: NativeForm, route: Route) -> frozenset[str]:
     if all(lane.server.report.identified for lane in route.all_lanes):
         raise invalid(f"{problem}, and `{route.name}` has none. The answer would differ without it.", native.essential)
     raise Refusal(503, "no_lane_available", f"{problem}, and none of `{route.name}` is up.", retry_after=2)
-
-
-def _may_pause_answer(call: Call, request: Request, route: Route) -> bool:
-    allowed = call.pausable and route.settings.pause == "auto" and route.settings.continuation != "never"
-    return allowed and bool(resumable_on(request).engines)
 
 
 def prompt_of(text: Text) -> Prompt:

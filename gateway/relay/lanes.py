@@ -39,6 +39,8 @@ async def serve_on_lanes(
     while True:
         held = await job.attempt()
         match held.outcome:
+            case Paused() if job.restarts(held):
+                job.start_afresh()
             case Paused():
                 await job.go_on_from(held)
             case Failed():
@@ -87,7 +89,7 @@ class _Job:
                     continue
                 if self.answer.committed or not self.answer.continuation:
                     raise self._explained(refusal) from None
-                self._start_afresh()  # no lane can go on with it, but one may be able to write all of it
+                self.start_afresh()  # no lane can go on with it, but one may be able to write all of it
 
     def _tie_embeddings(self) -> bool:
         """Keeps embeddings to their route's model. Returns whether that has changed, as when a lane tells its own."""
@@ -97,7 +99,12 @@ class _Job:
         self.retries.tie_to(self.route.embedding_model(besides=self.retries.not_serving))
         return self.retries.demand.model != before
 
-    def _start_afresh(self) -> None:
+    def restarts(self, held: HeldLease) -> bool:
+        """Whether the pause that has just ended this attempt drops the answer so far."""
+        before, after = held.demand.resume, self.retries.demand.resume
+        return after is not None and after.restarts > (before.restarts if before else 0)
+
+    def start_afresh(self) -> None:
         if self.answer.continuation:
             self.retries.ask_for_all()
         self.answer.start_afresh()
@@ -142,7 +149,7 @@ class _Job:
             if resume:
                 self.call.record.note_pause(resume.paused_at)
                 held.outcome = Paused(_prompt_only(attempt.usage))
-                self.retries.paused(resume, floor_lost=held.lease.floor < held.floor)
+                self.retries.paused(resume, floor_lost=held.floor_lost)
             elif attempt.sent:
                 held.outcome = Finished(_of_all_choices(attempt.usage, held))
             else:
@@ -164,7 +171,7 @@ class _Job:
         elif self.retries.last_fault.kind is Kind.REFUSED and not self.answer.continuation:
             raise LaneRefusal(self.retries.last_fault)
         else:
-            self._start_afresh()
+            self.start_afresh()
         try:
             await self.retries.back_off(held.lane, self.route)
         except Refusal as refusal:

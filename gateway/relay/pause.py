@@ -1,13 +1,18 @@
-"""Answers the scheduler's wish to pause an attempt. An answer is paused only once it is known to be resumable."""
+"""Answers the scheduler's wish to pause an attempt.
+
+An answer is paused only once it is known to be resumable. One that its client cannot see may be restarted instead.
+"""
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gateway.core.policy.rules import needed_context
-from gateway.domain import Resume
+from gateway.core.messages import Limitation
+from gateway.core.policy.limits import needed_context
+from gateway.domain import Resume, Way
 from gateway.engines.faults import Fault
 from gateway.relay import checks, repeats
 from gateway.relay.answer import Answer
@@ -36,8 +41,8 @@ class Pauser:
     def __enter__(self) -> "Pauser":
         held, answer = self._held, self._answer
         answer.engine = held.watcher.engine.name
-        if held.lease.pausable and checks.why_not_here(held, answer.request):
-            held.cannot_pause()
+        if held.lease.state.way is Way.RESUME and (why := checks.why_not_here(held, answer.request)):
+            held.limited(Limitation.NO_RESUME, why)
         held.when_asked_to_pause(self._asked)
         return self
 
@@ -52,7 +57,7 @@ class Pauser:
     def _asked(self) -> None:
         if self.deciding or self._check or self._finished():
             return
-        if self._held.progress.events and self._answer.ends_in_space:
+        if self._held.progress.events and self._held.lease.state.way is Way.RESUME and self._answer.ends_in_space:
             self._check = asyncio.create_task(self._decide_after_a_word())
         else:
             self._decide()
@@ -64,54 +69,60 @@ class Pauser:
             if not self._answer.ends_in_space:
                 break
         self._check = None
-        if self._held.pause_cause and not self._finished():
+        if self._held.pause and not self._finished():
             self._decide()
 
     def _decide(self) -> None:
+        held, lease = self._held, self._held.lease
         self.deciding = asyncio.get_running_loop().create_future()
-        if self._held.progress.events:
+        if not held.progress.events and (lease.state.watched or lease.in_prefill(time.monotonic())):
+            if lease.state.stoppable:
+                self._pause()
+            else:
+                self._go_on(Limitation.NO_PAUSE, "its prefill cannot be stopped")
+        elif lease.state.way is Way.RESUME:
             self._check = asyncio.create_task(self._pause_if_resumable())
-        elif self._held.lease.stoppable:
-            self._pause()
+        elif lease.state.way is Way.RESTART and not self._answer.committed:
+            self._pause(restarts=True)
         else:
-            self._go_on()
+            self._go_on(Limitation.NO_PAUSE, lease.state.why_not_resumed)
 
-    def _pause(self) -> None:
-        self.resume = self._held.resume()
+    def _pause(self, restarts: bool = False) -> None:
+        self.resume = self._held.resume(restarts)
         repeats.note_pause(self._held)
         self._stop()
 
     async def _pause_if_resumable(self) -> None:
+        why: str | None = "its lane did not show that it would resume"
         try:
             async with asyncio.timeout(ASKING_TIME):
-                resumable = await self._is_resumable()
+                why = await self._why_not_resumed()
         except (Fault, TimeoutError):
-            resumable = False
+            pass
         except Exception as error:  # the attempt waits for a verdict. The error's own words may quote the answer.
             log.warning("%s: %s, asking whether it would resume", self._held.lane.name, type(error).__name__)
-            resumable = False
-        if resumable:
-            self._pause()
+        if why:
+            self._go_on(Limitation.NO_RESUME, why)  # the scheduler asks again if a restart is worth its price
         else:
-            self._go_on()
+            self._pause()
 
-    def _go_on(self) -> None:
+    def _go_on(self, limitation: Limitation, why: str) -> None:
         deciding, self.deciding, self._check = self.deciding, None, None
         if deciding and not deciding.done():
             deciding.set_result(None)
-        self._held.cannot_pause()
+        self._held.limited(limitation, why)
 
-    async def _is_resumable(self) -> bool:
+    async def _why_not_resumed(self) -> str | None:
         held, answer = self._held, self._answer
-        if not held.lease.pausable or answer.why_not_continued():
-            return False
+        if why := answer.why_not_continued():
+            return why
         size = sum(map(len, answer.request.text.pieces))
         continuation, request, text = await off_loop_if_large(size, answer.rest_from_here)
         if context := held.lane.context_for(held.demand):
             demand = replace(held.demand, prompt=await off_loop_if_large(size, lambda: prompt_of(text)), counted={})
             sent = HEADROOM * (held.lease.prompt_tokens + held.progress.tokens)
             if max(needed_context(held.lane, demand), sent) >= context:
-                return False
+                return "it is too near the end of its context"
         asked = await off_loop_if_large(size, lambda: outgoing(request, held))
         await checks.require_continuing(held, asked, continuation)
-        return True
+        return None

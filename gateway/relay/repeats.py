@@ -1,6 +1,7 @@
 """A paused request is sent again, perhaps exactly as its lane has it cached. That must not bring the engine down."""
 
-from gateway.core.policy.rules import SHORT_PROMPT
+from gateway.core.messages import Limitation
+from gateway.core.model.prefill import SHORT_PROMPT
 from gateway.domain import GENERATING
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease
@@ -15,8 +16,8 @@ async def make_safe(held: HeldLease, asked: Outgoing) -> None:
         is_repeat = held.demand.resume or held.demand.prompt in engine.paused_prompts
         if is_repeat and not await are_survived(held):
             engine.skip_cache(asked.body)
-    elif held.lease.uncached <= SHORT_PROMPT or not await are_survived(held):  # a short read is not worth a trial
-        held.cannot_stop_reading()
+    elif held.lease.state.prefill.uncached <= SHORT_PROMPT or not await are_survived(held):  # short: not worth a trial
+        held.limited(Limitation.NO_STOP_IN_PREFILL)
 
 
 def note_pause(held: HeldLease) -> None:

@@ -32,7 +32,7 @@ class Report:
         if last := self._last:
             entry.resumes = last.outcome == record.PAUSED
             entry.written_before = last.written_before + last.tokens if continues else 0
-            self._expected_cached = held.lease.prompt_tokens - held.lease.uncached
+            self._expected_cached = held.lease.prompt_tokens - held.lease.state.prefill.uncached
             call.record.end_pause()
         call.record.attempts.append(entry)
         self._waited, self._last = 0, entry
@@ -48,7 +48,7 @@ class Report:
         usage, stream, lease = held.outcome.usage, held.progress, held.lease
         entry.seconds = time.monotonic() - lease.admitted_at
         entry.prompt_tokens = usage.prompt
-        entry.cached_tokens = None if lease.sliced or entry.resumes else usage.cached  # else partly its own work
+        entry.cached_tokens = None if held.slice_tokens or entry.resumes else usage.cached  # else partly its own work
         entry.tokens = usage.completion or max(round(stream.tokens), stream.events)
         _estimate_uncounted(held, entry)
         unsure = 0 if held.lane.name in held.demand.counted else held.demand.prompt.unsure
@@ -60,7 +60,7 @@ class Report:
         if entry.resumes:
             entry.read_again = self._read_again(held, entry)
         if entry.outcome == record.PAUSED:
-            entry.pause_cause = held.pause_cause and held.pause_cause.value
+            entry.pause_cause = held.pause and held.pause.cause.value
         self._call.trace.end_attempt(entry)
 
     def _read_again(self, held: HeldLease, entry: record.Attempt) -> int:
@@ -69,7 +69,7 @@ class Report:
         if resume is None or not (held.progress.events or entry.outcome in (record.OK, record.PAUSED)):
             return 0
         # After slices, the engine also counts as cached what they have read.
-        cached = self._expected_cached if usage.cached is None or held.lease.sliced else usage.cached
+        cached = self._expected_cached if usage.cached is None or held.slice_tokens else usage.cached
         return max(min(resume.read, usage.prompt or held.lease.prompt_tokens) - cached, 0)
 
 
@@ -81,14 +81,14 @@ def _estimate_uncounted(held: HeldLease, entry: record.Attempt) -> None:
         return
     if outcome.usage.prompt is None:
         entry.estimated_prompt_tokens = lease.prompt_tokens
-    if outcome.usage.completion is None and lease.writes and not lease.watched:
+    if outcome.usage.completion is None and lease.decodes and not lease.state.watched:
         credited = min(round(lease.tokens_at(time.monotonic())), lease.max_tokens or sys.maxsize)
         entry.estimated_tokens = max(credited - entry.tokens, 0)
 
 
 def _speed(held: HeldLease, tokens: int) -> float | None:
     stream, lease = held.progress, held.lease
-    visible = lease.watched or tokens <= 2 * stream.events
+    visible = lease.state.watched or tokens <= 2 * stream.events
     if not visible or stream.last_at <= stream.first_at:
         return None
     # An end-of-text token is counted and has no event, so it has no time either.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import Route
 from gateway.core.messages import Wait
-from gateway.core.policy.ranking import describe
+from gateway.core.policy.tiers import describe
 from gateway.domain import (
     POOL_OUTPUT,
     Api,
@@ -24,9 +24,9 @@ from gateway.domain import (
     Refusal,
     Resume,
     State,
+    without_frames,
 )
 from gateway.engines.faults import Fault
-from gateway.relay.errors import without_frames
 
 EXCLUSION_CODES = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED}
 NO_ROOM_YET = (Kind.BUSY, Kind.LOCAL, Kind.UNREACHABLE)
@@ -113,10 +113,10 @@ class Retries:
         self.demand = replace(self.demand, model=model)
 
     def ask_for_all(self) -> None:
-        """Undoes `ask_for_rest`. The answer is not paused in its middle again, or this could go on for ever."""
+        """Undoes `ask_for_rest`. The answer is not resumed again, or this could go on for ever."""
         now = self.demand
         failed = {name: reason for name, reason in now.failed.items() if name not in self._refused_rest}
-        resume = now.resume and Resume(now.resume.lane, now.resume.paused_at, waited=now.resume.waited)
+        resume = now.resume and now.resume._replace(read=0, first_at=None, was_decoding=False, written=0, checked="")
         kept = replace(self._first, failed=failed, set_aside=now.set_aside, has_queued=now.has_queued)
         self.demand = replace(kept.again(), resume=resume, pausable=False)
         self._refused_rest.clear()

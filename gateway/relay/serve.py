@@ -9,11 +9,10 @@ from typing import Protocol
 
 from gateway.config.models import Key
 from gateway.core.fleet.route import Route
-from gateway.domain import Api, Priority, Refusal
+from gateway.domain import Api, Priority, Refusal, without_frames
 from gateway.protocols.reply_id import LONGEST_ID
 from gateway.protocols.request import Request
 from gateway.relay.call import PRIORITIES, Call, Sink
-from gateway.relay.errors import without_frames
 from gateway.relay.relay import Relay
 from gateway.runtime.driver import Driver
 from gateway.runtime.quotas import Meter, Quotas

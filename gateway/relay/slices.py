@@ -6,6 +6,7 @@ Each slice is a longer prefix of the prompt's exact tokens. The request itself t
 import math
 import time
 
+from gateway.core.messages import Limitation
 from gateway.core.model.prefill import TILE
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
@@ -28,7 +29,7 @@ async def read_ahead(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
             raise
         if fault.status in PATH_IS_CLOSED:
             held.watcher.engine.stop_slicing(held.lane.model)
-    held.cannot_slice()
+    held.limited(Limitation.NO_SLICES)
     held.watcher.check_soon()  # its facts tell the scheduler whether to plan slices again
 
 
@@ -48,7 +49,7 @@ async def _read_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bo
     """False if a slice was not kept, since going on would read the prompt over and over."""
     engine, lane, lease = held.watcher.engine, held.lane, held.lease
     # A prefix shorter than what is cached would make the engine drop the rest.
-    done = lease.prompt_tokens - lease.uncached
+    done = lease.prompt_tokens - lease.state.prefill.uncached
     if not held.demand.resume:  # that is an estimate, whereas a resume has the count of its last slice
         done = done * len(tokens) // max(lease.prompt_tokens, 1)
     first = True

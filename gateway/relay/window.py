@@ -4,7 +4,7 @@ import math
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.model.speed.sampler import was_cut
-from gateway.core.policy.rules import too_long
+from gateway.core.policy.limits import too_long
 from gateway.domain import Api, Feature, Kind
 from gateway.engines.faults import Fault
 from gateway.engines.truncating import TruncatingEngine

@@ -10,6 +10,7 @@ from typing import Any, Self
 from gateway.cluster.local import Capacities, Ledger
 from gateway.cluster.names import Kept
 from gateway.config.models import Config
+from gateway.core.explain import explain
 from gateway.core.fleet.device import Setback
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import Route
@@ -20,7 +21,9 @@ from gateway.core.messages import (
     Command,
     Dropped,
     Failed,
+    FloorLost,
     Grant,
+    Limitation,
     Outcome,
     Pause,
     Probe,
@@ -31,10 +34,9 @@ from gateway.core.messages import (
     Wait,
     Warn,
 )
-from gateway.core.policy import ranking
-from gateway.core.policy.explain import explain
+from gateway.core.policy import tiers
 from gateway.core.scheduler import Scheduler
-from gateway.domain import Api, Demand, Hold, Priority, Purpose
+from gateway.domain import Api, Demand, Priority, Purpose, Wants
 from gateway.runtime import synthetic
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.hosts import Hosts
@@ -101,8 +103,10 @@ class Driver:
                     self._answer(demand, command)
                 case Probe(grants):
                     self.spawn(synthetic.probe([self._hold(grant) for grant in grants]))
-                case Pause(grant, cause):
-                    self._held[grant].ask_to_pause(cause)
+                case Pause(grant):
+                    self._held[grant].ask_to_pause(command)
+                case FloorLost(grant):
+                    self._held[grant].floor_lost = True
                 case Ask(lane, api):
                     self.spawn(self._ask_silent_lane(lane, api))
                 case Abandon(grant):
@@ -111,12 +115,12 @@ class Driver:
                     self._snapshot(lane)
                 case Warn(message):
                     log.warning("%s", message)
-        self.ledger.holds_changed()
+        self.ledger.wants_changed()
         self._set_timer()
 
     def _hold(self, grant: Grant) -> HeldLease:
         self.ledger.claim(grant.lease, _scopes(grant))
-        self._held[grant] = held = HeldLease(self, grant)
+        self._held[grant] = held = HeldLease(self, grant, self.discovery.watcher_of(grant.lane))
         return held
 
     async def _ask_silent_lane(self, lane: Lane, api: Api) -> None:
@@ -189,27 +193,21 @@ class Driver:
             self._carry_out(commands)
 
     def counted(self, grant: Grant, prompt_tokens: int) -> None:
-        self.scheduler.book.note_count(grant, prompt_tokens)
+        self.scheduler.counted(grant, prompt_tokens)
 
-    def unobserved(self, grant: Grant) -> None:
+    def sent(self, grant: Grant) -> None:
+        self.scheduler.sent(grant, self._now())
+
+    async def confirm(self, grant: Grant) -> bool:
+        return await self.ledger.confirm(grant.lease)
+
+    def limited(self, grant: Grant, limitation: Limitation, why: str) -> None:
         self.ledger.progressed()
-        self._carry_out(self.scheduler.unobserved(grant, self._now()))
+        self._carry_out(self.scheduler.limited(grant, limitation, why, self._now()))
 
     def sliced(self, grant: Grant, done: int, total: int, read: int, seconds: float) -> None:
         self.ledger.progressed()
         self._carry_out(self.scheduler.sliced(grant, done, total, read, seconds, self._now()))
-
-    def cannot_slice(self, grant: Grant) -> None:
-        self.ledger.progressed()
-        self._carry_out(self.scheduler.cannot_slice(grant, self._now()))
-
-    def cannot_stop_reading(self, grant: Grant) -> None:
-        self.ledger.progressed()
-        self._carry_out(self.scheduler.cannot_stop_reading(grant, self._now()))
-
-    def cannot_pause(self, grant: Grant) -> None:
-        self.ledger.progressed()
-        self._carry_out(self.scheduler.cannot_pause(grant, self._now()))
 
     def disturbed(self, lane: Lane) -> None:
         self._carry_out(self.scheduler.disturbed(lane, self._now()))
@@ -236,13 +234,13 @@ class Driver:
     def refuse_if_hopeless(self, demand: Demand) -> None:
         """Raises the Refusal that the request would get at once."""
         route, now = self.fleet.route(demand.route), self._now()
-        if route and (refusal := ranking.hopeless(route, demand, now)):
+        if route and (refusal := tiers.hopeless(route, demand, now)):
             self._carry_out(self.scheduler.turned_away(demand, now))
             raise refusal
 
     def any_able(self, demand: Demand) -> Lane:
         """A lane for work that needs no lease. Raises a Refusal if there is none."""
-        return ranking.any_able(self.fleet.route(demand.route), demand, self._now())
+        return tiers.any_able(self.fleet.route(demand.route), demand, self._now())
 
     def explain(self, route: Route, demand: Demand) -> dict[str, Any]:
         return explain(self.scheduler.queue, route, demand, self._now())
@@ -281,8 +279,8 @@ class Driver:
     def hear_replicas(self) -> None:
         self._carry_out(self.scheduler.replicas_reported(self.ledger.news(), self._now()))
 
-    def holds(self, now: float) -> list[Hold]:
-        return self.scheduler.queue.holds.listed() + self.scheduler.book.leaving.as_holds()
+    def wants(self) -> Wants:
+        return self.scheduler.wants
 
     def capacities(self) -> Capacities:
         batches = ((lane, *lane.mates) for lane in self.fleet.by_id.values())
@@ -353,5 +351,5 @@ def _scopes(grant: Grant) -> tuple[str, ...]:
     if lane.settings.exclusive:
         scopes.append(f"exclusive {lane.settings.exclusive}")
     if demand.max_streams:
-        scopes.append(Hold.KEY + demand.key)
+        scopes.append(f"key {demand.key}")
     return tuple(scopes)

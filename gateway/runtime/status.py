@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.route import Route
 from gateway.core.model.loading import room_of
 from gateway.core.model.reserves import reserve
-from gateway.core.policy.waiter import Waiter
-from gateway.domain import OWN_ROUTE, Api, Lease, Priority, Resume
+from gateway.core.policy.order import Waiter
+from gateway.domain import OWN_ROUTE, Api, Priority, Resume
 from gateway.hardware.findings import Finding, Seen, find
 from gateway.runtime.driver import Driver
 
@@ -125,24 +126,24 @@ def _heard_at(lease: Lease, driver: Driver, now: float) -> float:
     """The moment up to which its tokens are known."""
     if lease in driver.scheduler.book.own:
         return now
-    return now - REPORT_LAG if driver.ledger.connected else lease.counted_at
+    return now - REPORT_LAG if driver.ledger.connected else lease.state.counted_at
 
 
 def _stream(lease: Lease, heard_at: float, now: float) -> dict[str, Any]:
     # Time counts on once the next token is due, so that a stream that stands still is seen to slow down.
-    until = max(lease.counted_at, heard_at - lease.step)
-    elapsed = 0 if lease.first_at is None else until - lease.first_at
+    until = max(lease.state.counted_at, heard_at - lease.state.step)
+    elapsed = 0 if lease.state.first_at is None else until - lease.state.first_at
     return {
         "id": lease.request,
         "route": lease.route,
         "key": lease.key or None,
         "priority": Priority(lease.priority).name.lower(),
-        "floor": lease.floor,
-        "sliced": lease.sliced,
+        "floor": lease.state.floor,
+        "sliced": bool(lease.state.prefill.slice_tokens),
         "tokens": round(lease.tokens_at(now)),
-        "speed": (lease.tokens - 1) / elapsed if lease.watched and elapsed > 0.05 else None,
-        "predicted_speed": 1 / lease.step if lease.step else None,
-        "reserve": reserve(lease, lease.step, now) if lease.floor else None,
+        "speed": (lease.state.tokens - 1) / elapsed if lease.state.watched and elapsed > 0.05 else None,
+        "predicted_speed": 1 / lease.state.step if lease.state.step else None,
+        "reserve": reserve(lease, lease.state.step, now) if lease.state.floor else None,
         "age": now - lease.admitted_at,
     }
 

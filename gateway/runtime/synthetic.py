@@ -54,7 +54,7 @@ async def send(held: HeldLease) -> None:
     """Sends a request of the size that the lease is for, and releases it."""
     lane, demand = held.lane, held.demand
     timeout = min(SILENCE.get(demand.purpose, math.inf) if lane.loaded else math.inf, lane.timeouts.first_token)
-    held.lease.admitted_at = time.monotonic()  # its prefill is timed from here
+    held.sent()  # its prefill is timed from here
     try:
         if fields := SMALL_REQUESTS.get(demand.api):
             await held.watcher.connection.json(f"/v1/{demand.api}", {"model": lane.model, **fields}, timeout)

@@ -6,12 +6,23 @@ from msgspec.structs import replace
 
 from gateway.config.models import Config
 from gateway.core.fleet.server import ServerReport, Traits
-from gateway.core.leases import Replicas
-from gateway.core.messages import Ask, Dropped, Failed, Finished, Pause, Paused, Probe, Refuse, Start
+from gateway.core.messages import (
+    Ask,
+    Dropped,
+    Failed,
+    Finished,
+    Limitation,
+    Pause,
+    Paused,
+    Probe,
+    Refuse,
+    Replicas,
+    Start,
+)
+from gateway.core.model.prefill import resume_after
 from gateway.core.model.speed.curve import Sample
 from gateway.core.model.speed.profile import Profile, Solo
 from gateway.core.model.tokens import measure
-from gateway.core.policy import pausing
 from gateway.core.scheduler import Scheduler
 from gateway.domain import Demand, Facts, Kind, Prompt, State, Usage
 
@@ -30,7 +41,7 @@ class Plan:
         self.settings |= {"gpus": sorted(fields.pop("gpus", [next(_gpus) % 500]))}
         self.settings |= {"exclusive": fields.pop("exclusive", None)}
         if sparsity := fields.pop("sparsity", None):
-            self.settings["experts"] = sparsity._asdict()
+            self.settings["experts"] = {name: getattr(sparsity, name) for name in ("total", "active", "max_touched")}
         self.report = {"state": fields.pop("state", State.UP), "detail": fields.pop("detail", "")}
         self.report["engine"] = Traits(counts=True, **{name: fields.pop(name) for name in TRAITS if name in fields})
         self.report["models"] = (Facts("m", slots=slots, **fields),)
@@ -169,12 +180,12 @@ class World:
 
     def decline(self, request):
         request.asked_to_pause = None
-        self._note(self.scheduler.cannot_pause(request.grant, self.now))
+        self._note(self.scheduler.limited(request.grant, Limitation.NO_PAUSE, "it declined", self.now))
 
-    def pause(self, request):
+    def pause(self, request, restarts=False):
         """It ends its attempt as it was asked to, and asks again."""
         assert request.asked_to_pause
-        grant, resume = request.grant, pausing.resume_after(request.grant, self.now)
+        grant, resume = request.grant, resume_after(request.grant, self.now, restarts)
         deadline = self.now + request.demand.max_wait - resume.waited
         request.demand = replace(request.demand, retry=True, resume=resume, deadline=deadline)
         request.grant = request.asked_to_pause = None
@@ -191,15 +202,15 @@ class World:
     def write(self, request, tokens, seconds=0):
         """The request has had this many tokens, the first of them so many seconds ago. The profile learns nothing."""
         self.scheduler.stalled(self.now)
-        request.lease.first_at, request.lease.tokens = self.now - seconds, tokens
-        request.lease.counted_at = self.now
+        request.lease.state.first_at, request.lease.state.tokens = self.now - seconds, tokens
+        request.lease.state.counted_at = self.now
         progress = request.grant.progress
         progress.events, progress.tokens, progress.first_at = tokens, tokens, self.now - seconds
         self._note(self.scheduler.disturbed(request.grant.lane, self.now))
         return request
 
     def hide(self, request):
-        self._note(self.scheduler.unobserved(request.grant, self.now))
+        self._note(self.scheduler.limited(request.grant, Limitation.UNSEEN, "it is unseen", self.now))
 
     def finish(self, request):
         self.running.remove(request)
@@ -216,6 +227,7 @@ class World:
     def leave(self, request):
         del self._requests[request.demand]
         self._note(self.scheduler.left(request.demand, self.now))
+        self.wait(0)
 
     def wait(self, seconds):
         self.now += seconds

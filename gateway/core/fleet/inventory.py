@@ -131,6 +131,7 @@ class Fleet:
         if not lane.loaded:
             lane.cache.clear()
         lane.cache.engine_keeps = lane.server.engine.keeps_prompts
+        lane.profile.curve.expects_losses = lane.limits.sparsity is not None
         declared = lane.settings.speed
         lane.profile.curve.declared = 1 / declared.decode if declared.decode else None
         lane.profile.declared_prefill = declared.prefill

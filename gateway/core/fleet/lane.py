@@ -1,42 +1,23 @@
 """A lane: one model on one server. The fleet builds it, and only the scheduler and its parts change it."""
 
 import hashlib
-import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.config import models
 from gateway.core.fleet.breaker import Breaker
+from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.server import Server, server_name
 from gateway.core.model.cache import PromptCache
+from gateway.core.model.sparsity import MAX_TOUCHED, MAX_TOUCHED_OFFLOADED, Sparsity
 from gateway.core.model.speed.profile import Profile
-from gateway.core.policy.crowding import Conversations
-from gateway.domain import OWN_ROUTE, POOL_OUTPUT, Api, Demand, Facts, Feature, Hold, Lease, State, same_model
+from gateway.domain import OWN_ROUTE, POOL_OUTPUT, Api, Demand, Facts, Feature, Reservation, State, same_model
 from gateway.hardware.placement import Placement
-
-MAX_TOUCHED, MAX_TOUCHED_OFFLOADED = 0.5, 0.25  # default shares of the experts that a batch may touch
 
 
 def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
-
-
-class Sparsity(NamedTuple):
-    total: int
-    active: int
-    max_touched: float
-
-    def touched(self, batch: int) -> float:
-        return 1 - (1 - self.active / self.total) ** batch
-
-    @property
-    def largest_batch(self) -> int:
-        if self.max_touched >= 1:
-            return sys.maxsize
-        idle = 1 - self.active / self.total
-        return max(int(math.log(1 - self.max_touched) / math.log(idle) + 1e-9), 1) if idle else 1
 
 
 class Load(NamedTuple):
@@ -46,8 +27,7 @@ class Load(NamedTuple):
     context: float = 0  # tokens
     pool: float = 0  # tokens, with the output set aside
     floor: float = 0  # the strictest
-    stall: float = 0  # seconds of admitted prefill
-    writing: bool = False  # False while all its requests only read, as embeddings do
+    decoding: bool = False  # False while all its requests only prefill, as embeddings do
     probes: int = 0  # leases of the gateway's own requests
 
 
@@ -137,11 +117,10 @@ class Lane:
     removed: bool = False  # from the config; it stays until its streams have ended
     # The lease book's:
     leases: list[Lease] = field(default_factory=list)  # of all replicas
-    holds: list[Hold] = field(default_factory=list)  # of the other replicas
+    reservations: list[Reservation] = field(default_factory=list)  # of the other replicas
     paused: set[str] = field(default_factory=set)  # the ids of this replica's requests that wait to resume from it
-    paused_read: tuple[float, float] = (0, 0)  # when a read was last paused, and by when its step will have ended
+    stopped_prefill: tuple[float, float] = (0, 0)  # when one was last preempted, and by when its step will have ended
     cache: PromptCache = field(default_factory=PromptCache)
-    conversations: Conversations = field(default_factory=Conversations)
     profile: Profile = field(default_factory=Profile)
     # Kept by `health`, `silence` and `probing`:
     silence: Silence = field(default_factory=Silence)
@@ -235,9 +214,9 @@ class Lane:
 
     @property
     def most_streams(self) -> int:
-        """By its slots and its sparsity."""
+        """By its slots, and by a `max_touched` that the admin wrote."""
         sparsity = self.limits.sparsity
-        return min(self.slots, sparsity.largest_batch) if sparsity else self.slots
+        return min(self.slots, sparsity.batch_by_share) if sparsity and sparsity.is_cap else self.slots
 
     @property
     def identity(self) -> str:
@@ -255,12 +234,16 @@ class Lane:
 
     @property
     def paused_answers(self) -> int:
-        """Those that wait to resume here. Other replicas' show only once it is drained, when none else can hold it."""
-        return len(self.paused) + (len(self.holds) if self.state is State.DRAINED else 0)
+        """Those that wait to resume here. Other replicas' show only once it is drained, as reservations."""
+        return len(self.paused) + (len(self.reservations) if self.state is State.DRAINED else 0)
 
     @property
     def in_use(self) -> bool:
         return bool(self.leases or self.paused)
+
+    @property
+    def has_free_slot(self) -> bool:
+        return len(self.leases) < self.slots
 
     @property
     def idle(self) -> bool:
@@ -281,9 +264,9 @@ class Lane:
         return demand.counted.get(self.name) or self.profile.tokenizer.estimate(demand.prompt)
 
     def settling(self, now: float) -> float:
-        """Seconds for which it may still be in the step of a read that has been paused. Any token shows its end."""
-        paused_at, ends_by = self.paused_read
-        if now >= ends_by or any(lease.watched and lease.counted_at > paused_at for lease in self.leases):
+        """Seconds for which it may still be in the step of a preempted prefill. Any token shows its end."""
+        stopped_at, ends_by = self.stopped_prefill
+        if now >= ends_by or any(each.state.watched and each.state.counted_at > stopped_at for each in self.leases):
             return 0
         return ends_by - now
 
@@ -292,25 +275,24 @@ class Lane:
         leases = self.leases if leases is None else leases
         if not leases:
             return IDLE
-        batch, context, pool, floor, stall, writing, probes = 0, 0.0, 0.0, 0.0, 0.0, False, 0
+        batch, context, pool, floor, decoding, probes = 0, 0.0, 0.0, 0.0, False, 0
         for lease in leases:
-            tokens = lease.tokens_at(now)
+            state = lease.state
+            tokens = state.tokens if state.watched else lease.tokens_at(now)
             batch += lease.slots
-            context += (lease.prompt_tokens + tokens) * lease.slots
+            context += (state.prefill.tokens + tokens) * lease.slots
             if self.limits.context_pool:
-                pool += pool_need(lease.prompt_tokens, lease.max_tokens, lease.slots, lease.set_aside, tokens)
-            if lease.floor > floor:
-                floor = lease.floor
-            if lease.reading(now):
-                stall += lease.stall_left(now)
-            writing = writing or lease.writes
+                pool += pool_need(state.prefill.tokens, lease.max_tokens, lease.slots, lease.set_aside, tokens)
+            if state.floor > floor:
+                floor = state.floor
+            decoding = decoding or lease.decodes
             if lease.route == OWN_ROUTE:
                 probes += 1
-        return Load(batch, context, pool, floor, stall, writing, probes)
+        return Load(batch, context, pool, floor, decoding, probes)
 
     def step(self, load: Load) -> tuple[float, float] | None:
         """Likely and planned seconds per token, with no neighbour busy."""
-        return self.profile.curve.predict(load.batch, load.context) if load.writing else (0, 0)
+        return self.profile.curve.predict(load.batch, load.context) if load.decoding else (0, 0)
 
 
 def pool_need(
@@ -341,4 +323,4 @@ def _sparsity(settings: models.Lane, facts: Facts) -> Sparsity | None:
     experts = settings.experts or models.Experts()
     counts = (experts.total, experts.active) if experts.total and experts.active else facts.experts
     limit = experts.max_touched or (MAX_TOUCHED_OFFLOADED if experts.offloaded else MAX_TOUCHED)
-    return Sparsity(*counts, limit) if counts else None
+    return Sparsity(*counts, limit, is_cap=experts.max_touched is not None) if counts else None

@@ -1,16 +1,19 @@
 """A route: a model name that clients ask for, and the lanes that may serve it."""
 
-from collections import OrderedDict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from cachetools import LRUCache
+
 from gateway.config import models
 from gateway.core.fleet.lane import Lane
-from gateway.domain import Api, ModelTie
+from gateway.domain import POOL_OUTPUT, Api, Demand, ModelTie, Prompt
 
 DEFAULT_SETTINGS = models.Route()
 REPLY_MEMORY = 8  # replies
+TYPICAL_REPLY = 256  # tokens, until the route has had one
+HOMES_PER_LANE = 16
 
 
 @dataclass(eq=False)
@@ -23,11 +26,12 @@ class Route:
     least_context: float = field(init=False)
     group: str = ""  # see `shares`
     usual_reply: float | None = None  # tokens, a moving mean
-    cursor: int = 0  # these two serve only a large route: see `ranking.shortlist`
-    homes: OrderedDict[bytes, Lane] = field(default_factory=OrderedDict)
+    cursor: int = 0  # these two serve only a large route: see `tiers.candidates`
+    _homes: LRUCache[bytes, Lane] = field(init=False)  # by the hash of a whole prompt
 
     def __post_init__(self) -> None:
         self.members = {lane: place for place, lane in enumerate(self.lanes)}
+        self._homes = LRUCache(HOMES_PER_LANE * max(len(self.lanes), 1))
         self.measure()
 
     def measure(self) -> None:
@@ -41,6 +45,26 @@ class Route:
         """
         able = (lane for lane in self.all_lanes if Api.EMBEDDINGS not in lane.limits.lacks and lane.name not in besides)
         return next((ModelTie(lane.model_name) for lane in able), ModelTie("", or_any_member=True))
+
+    def expected_tokens(self, demand: Demand) -> float:
+        """How long an attempt's answer is likely to be. Clients set limits far above what is written."""
+        limit = demand.max_tokens
+        usual = self.usual_reply or (TYPICAL_REPLY if limit is None else POOL_OUTPUT)
+        if demand.resume:
+            usual = max(usual - demand.resume.written, usual / 2)
+        return usual if limit is None else min(limit, usual)
+
+    def home_of(self, prompt: Prompt) -> Lane | None:
+        """The lane that had this conversation's latest turn."""
+        return next((self._homes[digest] for _, digest in reversed(prompt.prefixes) if digest in self._homes), None)
+
+    def note_choice(self, prompt: Prompt, chosen: Lane, last_looked_at: Lane) -> None:
+        self.cursor = self.members.get(last_looked_at, self.cursor)
+        self.note_home(prompt, chosen)
+
+    def note_home(self, prompt: Prompt, lane: Lane) -> None:
+        if prompt.prefixes and len(self.lanes) > 1 and lane in self.members:
+            self._homes[prompt.prefixes[-1][1]] = lane
 
     def note_reply(self, tokens: int) -> None:
         usual = tokens if self.usual_reply is None else self.usual_reply

@@ -29,7 +29,7 @@ def look(lane: Lane, grants: Sequence[Grant], now: float) -> Verdict | None:
     """Counts another LOOK_EVERY of silence, and returns any news. `grants` are this replica's on the lane."""
     silence = lane.silence
     tokens_at = [grant.progress.last_at for grant in grants]
-    tokens_at += [lease.counted_at for lease in lane.leases if lease.watched]
+    tokens_at += [lease.state.counted_at for lease in lane.leases if lease.state.watched]
     silence.note_life(max(tokens_at, default=0))
     if silence.hung:
         return None
@@ -60,13 +60,13 @@ def ask_before_reuse(lane: Lane) -> bool:
 
 def _allowance(lane: Lane) -> float:
     """Seconds for which its hardware may be silent over the prompts that it has, if none of them is cached."""
-    seconds = SHORTEST_WAIT_IN_STEPS * max((lease.step for lease in lane.leases), default=0)
+    seconds = SHORTEST_WAIT_IN_STEPS * max((lease.state.step for lease in lane.leases), default=0)
     for each in (lane, *lane.neighbours):
-        paused_at, step_ends_by = each.paused_read
+        paused_at, step_ends_by = each.stopped_prefill
         if step_ends_by > lane.silence.heard_at:
             seconds += step_ends_by - paused_at
         for lease in each.leases:
-            if lease.first_at is None or lease.first_at > lane.silence.heard_at:
+            if lease.state.first_at is None or lease.state.first_at > lane.silence.heard_at:
                 predicted = each.profile.prefill_seconds(lease.prompt_tokens) or 0
                 is_guess = not each.profile.knows_prefill(lease.prompt_tokens) and lane.server.report.responsive
                 seconds += max(predicted, lease.prompt_tokens / SLOWEST_PREFILL * is_guess)
@@ -81,8 +81,8 @@ def _has_excuse(lane: Lane, grants: Sequence[Grant]) -> bool:
     if sum(lease.slots for lease in leases) < lane.slots:
         return False
     # A tool's parser may hold back all of one reply, but hardly the very first token of several at once.
-    shown = (grant for grant in grants if grant.lease.watched and grant.lease.writes)
+    shown = (grant for grant in grants if grant.lease.state.watched and grant.lease.decodes)
     if any(Feature.TOOLS not in g.demand.needs or (len(leases) > 1 and not g.progress.events) for g in shown):
         return False
-    limits = (lease.max_tokens * lease.step for lease in leases if lease.max_tokens and lease.step)
+    limits = (lease.max_tokens * lease.state.step for lease in leases if lease.max_tokens and lease.state.step)
     return lane.silence.seconds < _allowance(lane) + SLOWEST_DECODE * min(limits, default=math.inf)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane
-from gateway.domain import Code, Demand, Lease, Reason
+from gateway.core.fleet.lease import Lease
+from gateway.domain import Code, Demand, Reason
 
 LeasesOf = Callable[[Lane], Sequence[Lease]]
 
@@ -96,7 +97,7 @@ def _local_siblings(lane: Lane) -> Iterator[Lane]:
 
 
 def _rest_of_load(lane: Lane, now: float) -> Loading:
-    if lane.loaded or not (lane.facts and lane.leases) or not all(lease.reading(now) for lease in lane.leases):
+    if lane.loaded or not (lane.facts and lane.leases) or not all(lease.in_prefill(now) for lease in lane.leases):
         return READY
     began = min(lease.admitted_at for lease in lane.leases)
     return Loading(max(began + lane.server.residency.load_seconds(lane.facts) - now, 0))

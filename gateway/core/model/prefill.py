@@ -1,47 +1,36 @@
-"""What reading a prompt would take on a lane, and how soon that could be stopped."""
+"""What a prompt's prefill would take on a lane, how soon it could be stopped, and what a preempted request keeps."""
 
 import math
-from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane
-from gateway.domain import Api, Demand, Feature, Priority
+from gateway.core.fleet.lease import Lease, Prefill
+from gateway.core.messages import Grant
+from gateway.domain import Api, Demand, Feature, Priority, Resume, Way
 
+SHORT_PROMPT = 64  # tokens; prefilled too quickly to matter, at any speed
 SLICE_SECONDS = 1.0
 LONG_STEP = 1.5  # seconds; an engine that stops sooner than this needs no slices
-# Slices end on multiples of this. Attention works in tiles, and on a CPU llama.cpp read a part of one ten times slower.
+# Slices end on multiples of this. Attention works in tiles, and on a CPU llama.cpp took ten times as long over a part.
 TILE = 64  # tokens
 FIRST_SLICE = 128  # tokens, while the lane's speed is unknown
-CHEAP_LOSS = 0.3  # a read is stopped and taken up at will only where a pause loses less than this share of it
-MOST_WASTE = 2  # prompts' worth of reading that a request may lose to pauses, so that it is never paused in circles
 MEDIA = frozenset({Feature.IMAGES, Feature.AUDIO})
 
 
-class Read(NamedTuple):
-    tokens: int
-    uncached: int
-    seconds: float | None  # for the uncached part; None if the lane's speed is unknown
-    stall: float  # seconds for which that freezes other streams
-    whole_stall: float  # the same, if the cache should miss
-    step: float  # the same, for the part that cannot be stopped once it has begun
-    sliced: bool
-    resumable: bool  # it can be paused and taken up again at little cost
-
-
-def plan_read(lane: Lane, demand: Demand, tokens: int, now: float) -> Read:
+def plan_prefill(lane: Lane, demand: Demand) -> tuple[Prefill, float | None]:
+    """Also returns the seconds to its first token on idle hardware, or None if the lane's speed is unknown."""
+    profile, tokens = lane.profile, lane.prompt_tokens(demand)
     uncached = max(tokens - cached_tokens(lane, demand, tokens), 1)
-    seconds, factor = lane.profile.prefill_seconds(uncached), lane.profile.stall_factor
+    seconds = profile.prefill_seconds(uncached)
     if seconds is not None and (resume := demand.resume) and resume.lane == lane.id and resume.slice_tokens:
         seconds = max(seconds, uncached * SLICE_SECONDS / resume.slice_tokens)  # as slow as its last slices
-    whole = (seconds if uncached == tokens else lane.profile.prefill_seconds(tokens)) or 0
-    whole = max(whole, seconds or 0)
+    whole = max((seconds if uncached == tokens else profile.prefill_seconds(tokens)) or 0, seconds or 0)
     step = whole * min(lane.server.engine.read_step / max(tokens, 1), 1)
     too_long = uncached > 2 * FIRST_SLICE if seconds is None else min(step, seconds) > LONG_STEP
-    sliced = too_long and _can_slice(lane, demand) and _others_may_be_urgent(lane, demand)
-    resumable = (
-        demand.writes and not is_left_alone(demand, now) and lane.cache.loss < CHEAP_LOSS and not demand.synthetic
-    )
-    step = SLICE_SECONDS if sliced else step
-    return Read(tokens, uncached, seconds, (seconds or 0) * factor, whole * factor, step * factor, sliced, resumable)
+    slice_tokens = 0
+    if too_long and _can_slice(lane, demand) and _others_may_be_urgent(lane, demand):
+        step, slice_tokens = SLICE_SECONDS, _first_slice(lane, demand, tokens)
+    factor = profile.stall_factor
+    return Prefill(tokens, uncached, (seconds or 0) * factor, whole * factor, step * factor, slice_tokens), seconds
 
 
 def cached_tokens(lane: Lane, demand: Demand, tokens: int) -> int:
@@ -51,23 +40,17 @@ def cached_tokens(lane: Lane, demand: Demand, tokens: int) -> int:
     return math.ceil(known)
 
 
-def first_slice(lane: Lane, demand: Demand, prompt_tokens: int) -> int:
-    """Tokens. Later ones go by the time that the one before took, as reading slows down deep in a prompt."""
+def slice_at(tokens_per_second: float) -> int:
+    return max(round(tokens_per_second * SLICE_SECONDS / TILE), 1) * TILE
+
+
+def _first_slice(lane: Lane, demand: Demand, prompt_tokens: int) -> int:
+    """Tokens. Later ones go by the time that the one before took, as prefill slows down deep in a prompt."""
     if demand.resume and demand.resume.lane == lane.id and demand.resume.slice_tokens:
         return demand.resume.slice_tokens
     tokens = min(prompt_tokens, lane.server.engine.read_step)
     seconds = lane.profile.prefill_seconds(tokens)
     return slice_at(tokens / seconds) if seconds else FIRST_SLICE
-
-
-def slice_at(tokens_per_second: float) -> int:
-    return max(round(tokens_per_second * SLICE_SECONDS / TILE), 1) * TILE
-
-
-def is_left_alone(demand: Demand, now: float) -> bool:
-    """Whether it has been paused for as long, or at as high a price, as any request may be."""
-    resume = demand.resume
-    return resume is not None and (now >= demand.deadline or resume.wasted >= MOST_WASTE)
 
 
 def _can_slice(lane: Lane, demand: Demand) -> bool:
@@ -79,4 +62,53 @@ def _can_slice(lane: Lane, demand: Demand) -> bool:
 def _others_may_be_urgent(lane: Lane, demand: Demand) -> bool:
     if demand.priority is Priority.LOW or demand.floor or demand.start_within:
         return True
-    return any(each.urgent or any(lease.floor for lease in each.leases) for each in (lane, *lane.neighbours))
+    hardware = (lane, *lane.neighbours)
+    return any(each.urgent or any(lease.state.floor for lease in each.leases) for each in hardware)
+
+
+def work_lost(lease: Lease, now: float) -> float:
+    """The seconds of work that would have to be done again, were the lease preempted now."""
+    state = lease.state
+    if lease.in_prefill(now):
+        return max(state.prefill.whole_stall - lease.stall_left(now), 0) * lease.loss
+    if state.way is Way.RESTART:
+        return state.prefill.whole_stall * lease.loss + lease.tokens_at(now) * state.step
+    return state.prefill.whole_stall * (1 + state.tokens / max(lease.prompt_tokens, 1)) * lease.loss
+
+
+def share_prefilled(grant: Grant, now: float) -> float:
+    """How much of its prompt the lane has: by its last slice, or else by the time that it has had."""
+    lease, prefill, resume = grant.lease, grant.lease.state.prefill, grant.demand.resume
+    planned = 1 - prefill.uncached / max(prefill.tokens, 1)
+    if prefill.slice_tokens or not prefill.whole_stall:
+        return planned
+    by_time = max(1 - lease.stall_left(now) / prefill.whole_stall, 0)
+    # An overdue prefill has probably missed the cache. One that has only just decoded there is more likely slow, and a
+    # slice from further back would cut its cache short.
+    return max(by_time, planned) if resume and resume.was_decoding else by_time
+
+
+def resume_after(grant: Grant, now: float, restarts: bool = False) -> Resume:
+    """What a request that is preempted now takes to its next attempt. One that `restarts` keeps none of its answer."""
+    lease, progress, earlier = grant.lease, grant.progress, grant.demand.resume
+    before = earlier or Resume(lease.lane, now)
+    written = 0 if restarts else round(progress.tokens)
+    share = 1 if progress.events else share_prefilled(grant, now)
+    read = round(lease.prompt_tokens * share) + written
+    kept = Resume(
+        lane=lease.lane,
+        paused_at=now,
+        read=read,
+        slice_tokens=lease.state.prefill.slice_tokens,
+        waited=earlier.waited + lease.admitted_at - earlier.paused_at if earlier else 0,
+        wasted=before.wasted + lease.loss * read / max(lease.prompt_tokens, 1),
+        restarts=before.restarts + restarts,
+    )
+    if restarts:
+        return kept
+    return kept._replace(
+        was_decoding=bool(progress.events),
+        first_at=progress.first_at if before.first_at is None and progress.events else before.first_at,
+        written=before.written + written,
+        checked=lease.lane if progress.events else before.checked,
+    )

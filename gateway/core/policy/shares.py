@@ -7,14 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from gateway.core.policy.tuning import DEEPEST_DEBT, KEY_QUANTUM, LEAST_SHARE, LONGEST_LEAD, LONGEST_TURN, TURN
 from gateway.domain import Priority
-
-KEY_QUANTUM = 1.0  # slot-seconds by which a key must be ahead to go after the others; also each lease's deposit
-LONGEST_LEAD = 30  # slot-seconds that a key can be ahead by when it starts to wait
-LEAST_SHARE = 0.11  # of a contended lane's time, for a lower priority: a tenth, and some for turns that come late
-TURN = 1.0  # seconds that a priority must be owed before it goes first
-LONGEST_TURN = 10  # seconds; no more is ever owed, since more urgent work waits while it is paid
-DEEPEST_DEBT = 30  # seconds
 
 Lanes = frozenset[str]  # the ids of those that a route has
 

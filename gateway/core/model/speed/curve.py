@@ -22,6 +22,7 @@ SAMPLES_PER_BATCH = 12
 MEASURED_TOKENS = 20  # of evidence, from which a batch size counts as measured
 HINT_TOKENS = 1  # the weight of a step that was scaled from an older one, and not measured
 FIRST_MAX_AGE_SAMPLES = 24
+EXPECTED_LOSS_LASTS = 16  # times as long
 
 MIN_MARGIN, MAX_MARGIN = 1.04, 1.25
 SLOPE_MARGIN = 1.15  # on a slope continued past the largest batch seen
@@ -53,6 +54,7 @@ class _Point:
 class Curve:
     def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self.declared: float | None = None  # seconds per token, until there are samples
+        self.expects_losses = False  # as on a mixture of experts, where a batch can be worse than the worst case
         self.context_cost = ContextCost()
         self.margin = MIN_MARGIN
         self.longest = 0.0  # the most context seen in one stream
@@ -173,7 +175,7 @@ class Curve:
         for (smaller, smaller_step), (batch, step) in pairwise(zip(self.batches, self._steps, strict=True)):
             worst = smaller_step * batch / smaller
             age = self._count - self._points[batch].sampled_at
-            if self._expiry.is_due(age, step / worst):
+            if self._expiry.is_due(age // EXPECTED_LOSS_LASTS if self.expects_losses else age, step / worst):
                 self._points = {size: point for size, point in self._points.items() if size < batch}
                 self._expiry.postpone()
                 self.refit()

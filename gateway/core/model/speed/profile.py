@@ -47,6 +47,7 @@ class Profile:
         self.identity = identity  # the engine build, model, quantization and placement that it was measured on
         self.count = 0  # decode samples ever taken
         self.curve = Curve()
+        self.drift = 1.0  # how much slower than predicted its latest sample was. The curve takes many to follow.
         self.tokenizer = Tokenizer()
         self.event_sizes: deque[float] = deque(maxlen=REPLIES_KEPT)  # tokens per event, for each reply
 
@@ -134,6 +135,12 @@ class Profile:
             self.fallen = change > 1
             self._scale_prefills(change)
         self._age_sharing()
+        predicted = self.curve.predict(sample.batch, sample.context)
+        self._note_drift(sample.step / predicted.likely if predicted else 1, sample.weight)
+
+    def _note_drift(self, error: float, weight: float) -> None:
+        if weight >= MIN_TOKENS_TO_DETECT_CHANGE:
+            self.drift = max(error, 1)
 
     def _scale_prefills(self, factor: float) -> None:
         """What slows decoding slows reading, and a probe's short prompt could not restore the longer classes."""
@@ -179,6 +186,7 @@ class Profile:
         self.sharing.append(sample)
         self._sharing_age = 0
         self.summarise()
+        self._note_drift(ratio / self.correction, weight)
 
     def add_energy(self, joules: float, tokens: float) -> None:
         kept = ENERGY_MEMORY_TOKENS / (ENERGY_MEMORY_TOKENS + tokens)

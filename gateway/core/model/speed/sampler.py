@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane, Load
+from gateway.core.fleet.lease import Lease
 from gateway.core.model.speed.curve import Sample
 from gateway.core.model.speed.estimates import CHANGE_FACTOR, MIN_TOKENS_TO_DETECT_CHANGE
 from gateway.core.model.speed.profile import Solo
-from gateway.domain import FLOOR_TOKENS, Lease, Prompt, Usage
+from gateway.domain import FLOOR_TOKENS, Prompt, Usage
 
 MIN_SAMPLE_TOKENS = 8  # a shorter interval is mostly the jitter of two timestamps
 MAX_WEIGHT_TOKENS = 64  # a longer interval is no more certain
@@ -56,6 +57,7 @@ class StreamProgress:
     lease: Lease
     sampler: "_LaneSampler"
     prompt: Prompt
+    sent_at: float  # its prefill is timed from here
     trusted: bool = False  # a probe
     events: int = 0
     tokens: float = 0
@@ -69,6 +71,15 @@ class StreamProgress:
     bystander: Mark | None = None  # a running stream, by which this prompt's stall is measured
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=SAMPLES_KEPT))
 
+    def add(self, events: int, count: int | None, now: float) -> None:
+        """Counts token events, with the engine's running count if any."""
+        self.events += events
+        self.last_at = now
+        if count:
+            self.tokens, self.exact = count, True
+        else:
+            self.tokens = 1 + (self.events - 1) * self.tokens_per_event
+
 
 class SpeedSampler:
     def __init__(self) -> None:
@@ -77,8 +88,8 @@ class SpeedSampler:
     def start(self, lane: Lane, lease: Lease, prompt: Prompt, now: float, trusted: bool = False) -> StreamProgress:
         return self._of(lane).start(lease, prompt, now, trusted)
 
-    def advance(self, stream: StreamProgress, events: int, count: int | None, now: float) -> bool:
-        return stream.sampler.advance(stream, events, count, now)
+    def advance(self, stream: StreamProgress, first: bool, now: float) -> bool:
+        return stream.sampler.advance(stream, first, now)
 
     def finish(self, stream: StreamProgress, usage: Usage, now: float) -> None:
         stream.sampler.finish(stream, usage, now)
@@ -125,7 +136,7 @@ class _LaneSampler:
 
     def start(self, lease: Lease, prompt: Prompt, now: float, trusted: bool = False) -> StreamProgress:
         """The lease is already among the lane's."""
-        stream = StreamProgress(lease, self, prompt, trusted)
+        stream = StreamProgress(lease, self, prompt, now, trusted)
         stream.tokens_per_event = self.lane.profile.tokens_per_event
         stream.loaded = self.lane.is_loaded_with(lease.context)
         self.disturb(now, prefill=True)
@@ -140,7 +151,7 @@ class _LaneSampler:
         """A lease whose prompt is being read on this hardware."""
         for lane in (self.lane, *self.lane.neighbours):
             for lease in reversed(lane.leases):  # the newest is the likeliest
-                if lease is not besides and lease.reading(now):
+                if lease is not besides and lease.in_prefill(now):
                     return lease
         return None
 
@@ -148,7 +159,7 @@ class _LaneSampler:
         """A stream that a new prompt will freeze."""
         for sampler in (*self.neighbours, self):
             oldest = next(iter(sampler._streams), None)
-            if oldest and oldest.lease.watched and oldest.events:
+            if oldest and oldest.lease.state.watched and oldest.events:
                 return Mark(oldest, oldest.tokens, oldest.last_at)
         return None
 
@@ -170,18 +181,8 @@ class _LaneSampler:
         for stream in self._streams:
             stream.clean = stream.loaded = False
 
-    def advance(self, stream: StreamProgress, events: int, count: int | None, now: float) -> bool:
-        """Records token events, with the engine's running count if any. True if admission has news."""
-        first = not stream.events
-        stream.events += events
-        stream.last_at = now
-        if count:
-            stream.tokens, stream.exact = count, True
-        else:
-            stream.tokens = 1 + (stream.events - 1) * stream.tokens_per_event
-        lease = stream.lease
-        if lease.watched:
-            lease.tokens, lease.counted_at = stream.tokens / lease.slots, now
+    def advance(self, stream: StreamProgress, first: bool, now: float) -> bool:
+        """Times the tokens that have just been added to the stream. True if admission has news."""
         if first:
             self._first_token(stream, now)
         mark = self._mark
@@ -203,10 +204,10 @@ class _LaneSampler:
         scale = self._correct_count(stream, usage)
         if self._mark and self._mark.stream is stream:
             self._close(scale)
-        if stream.lease.watched or self._learn_unwatched(stream, scale, usage, now):
+        if stream.lease.state.watched or self._learn_unwatched(stream, scale, usage, now):
             self._learn_solo(stream, usage, now)
-        if stream.clean and not stream.lease.writes:
-            stream.prefill = now - stream.lease.admitted_at
+        if stream.clean and not stream.lease.decodes:
+            stream.prefill = now - stream.sent_at
         self._learn_prompt(stream, usage)
         self._written += usage.completion or stream.tokens
         self.disturb(now)
@@ -217,14 +218,12 @@ class _LaneSampler:
     def _first_token(self, stream: StreamProgress, now: float) -> None:
         lease = stream.lease
         stream.first_at = now
-        if lease.watched:
-            lease.first_at = now
         self.disturb(now)
-        if not (stream.clean and lease.watched):
+        if not (stream.clean and lease.state.watched):
             return
         self._reading.remove(stream)
-        waited = now - lease.admitted_at
-        stream.prefill = max(waited - lease.step, waited / 2)  # the first token takes a step too
+        waited = now - stream.sent_at
+        stream.prefill = max(waited - lease.state.step, waited / 2)  # the first token takes a step too
         if stream.bystander:
             self._learn_stall(lease, stream.bystander, now)
             stream.bystander = None
@@ -236,7 +235,7 @@ class _LaneSampler:
 
     def _open(self, stream: StreamProgress, now: float) -> None:
         if reading := self._other_prefill(now):
-            self._blind_until = reading.first_at or math.inf  # or until `disturb`
+            self._blind_until = reading.state.first_at or math.inf  # or until `disturb`
             return
         self._loads = {lane: lane.load(now) for lane in (self.lane, *self.lane.neighbours) if lane.leases}
         self._mark = Mark(stream, stream.tokens, now) if self.lane in self._loads else None
@@ -254,9 +253,9 @@ class _LaneSampler:
         sample = Sample(load.batch, mean_context, seconds / tokens, min(tokens, MAX_WEIGHT_TOKENS))
         if len(self._loads) == 1:
             stream.samples.append(sample)
-            if stream.lease.watched:
+            if stream.lease.state.watched:
                 self.lane.profile.add_step(sample, stream.trusted)
-        elif stream.lease.watched:
+        elif stream.lease.state.watched:
             self._learn_sharing(sample)
 
     def _correct_count(self, stream: StreamProgress, usage: Usage) -> float:
@@ -266,7 +265,7 @@ class _LaneSampler:
         profile = self.lane.profile
         decoded = usage.completion - 1  # the first token ends the prefill
         streamed = decoded - 1 if decoded == stream.events else decoded  # an end-of-text token has no event
-        if stream.lease.watched and decoded >= MIN_SAMPLE_TOKENS:
+        if stream.lease.state.watched and decoded >= MIN_SAMPLE_TOKENS:
             profile.event_sizes.append(max(streamed / (stream.events - 1), MIN_TOKENS_PER_EVENT))
         scale = max(streamed, 1) / (stream.tokens - 1)
         if abs(scale - 1) > MISCOUNT_TO_CORRECT and stream.samples:
@@ -277,7 +276,7 @@ class _LaneSampler:
 
     def _learn_stall(self, newcomer: Lease, bystander: Mark, now: float) -> None:
         profile, stream = self.lane.profile, bystander.stream
-        step, predicted = stream.lease.step, newcomer.stall / profile.stall_factor
+        step, predicted = stream.lease.state.step, newcomer.state.prefill.stall / profile.stall_factor
         still_running = stream in stream.sampler._streams
         if still_running and step and predicted > MIN_STALL_STEPS * step:
             decoding = (stream.tokens - bystander.tokens + 1) * step
@@ -313,7 +312,7 @@ class _LaneSampler:
     def _learn_unwatched(self, stream: StreamProgress, scale: float, usage: Usage, now: float) -> bool:
         """For a reply that may be written partly in silence. Returns whether its samples proved sound."""
         profile, lease, written = self.lane.profile, stream.lease, usage.completion or 0
-        if stream.loaded and written >= FLOOR_TOKENS and lease.step:
+        if stream.loaded and written >= FLOOR_TOKENS and lease.state.step:
             time_enough_for = lease.tokens_at(now)
             profile.suspect |= time_enough_for > CHANGE_FACTOR * written + MIN_SAMPLE_TOKENS
         if not written or abs(scale - 1) > MISCOUNT_TO_DISCARD:
@@ -336,7 +335,7 @@ class _LaneSampler:
         if not usage.prompt or was_cut(lane, lease.prompt_tokens, usage.prompt):
             return
         lane.profile.tokenizer.learn(stream.prompt, usage.prompt)
-        cached_is_known = usage.cached is not None or lease.uncached >= lease.prompt_tokens
+        cached_is_known = usage.cached is not None or lease.state.prefill.uncached >= lease.prompt_tokens
         if stream.prefill and cached_is_known:
             lane.profile.add_prefill(usage.prompt - (usage.cached or 0), stream.prefill)
 
@@ -351,7 +350,7 @@ def _was_held_back(stream: StreamProgress, tokens: float, seconds: float) -> boo
     """Tokens that come all at once after a long silence were buffered somewhere, and say nothing of speed."""
     if seconds >= BRIEF_SECONDS:
         return False
-    since_admitted = stream.last_at - stream.lease.admitted_at
+    since_admitted = stream.last_at - stream.sent_at
     return tokens < MIN_BRIEF_TOKENS or seconds < since_admitted * MIN_BRIEF_SHARE
 
 

@@ -1,0 +1,262 @@
+"""What a request could do on a lane, read off that lane's timeline, and what each such option costs.
+
+The best option misses the fewest promises, and then costs least. To wait for a cache, a model, a slot or a reserve is
+to take an option that starts later.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease, LeaseState, Prefill
+from gateway.core.model.loading import READY, Loading
+from gateway.core.model.prefill import SHORT_PROMPT, plan_prefill, work_lost
+from gateway.core.model.reserves import first_reserve
+from gateway.core.model.speed.curve import Step
+from gateway.core.model.timeline import UNKNOWN_STEP, Phase, Timeline
+from gateway.core.policy import limits, tuning
+from gateway.core.policy.limits import Room
+from gateway.core.policy.order import Waiter
+from gateway.domain import OWN_ROUTE, Code, Demand, Priority, Reason, Way
+
+
+class Newcomer(NamedTuple):
+    """A waiter, as the work that it would be on one lane."""
+
+    waiter: Waiter
+    lane: Lane
+    floor: float  # the one that it will protect: 0 when served below the floor
+    prefill: Prefill
+    prefill_seconds: float | None  # to its first token on idle hardware; None if the lane's speed is unknown
+    waiting: int  # requests in the queue
+
+    @classmethod
+    def of(cls, waiter: Waiter, lane: Lane, floor: float, waiting: int = 0) -> "Newcomer":
+        return cls(waiter, lane, floor, *plan_prefill(lane, waiter.demand), waiting)
+
+
+class Option(NamedTuple):
+    """Times are seconds from now."""
+
+    newcomer: Newcomer
+    obstacle: Reason | None  # what keeps it from starting as soon as its victims have gone
+    start: float  # when it would be admitted
+    first_token: float
+    step: Step | None = None  # its own, then
+    loading: Loading = READY
+    ahead: float = 0  # the prefill that the hardware has to finish first
+    victims: tuple[Lease, ...] = ()
+    price: float = 0  # of preempting them
+
+    @property
+    def lane(self) -> Lane:
+        return self.newcomer.lane
+
+    @property
+    def is_ready(self) -> bool:
+        return not (self.obstacle or self.victims)
+
+    @property
+    def speed(self) -> float | None:
+        return 1 / self.step.likely if self.step and self.step.likely else None
+
+    @property
+    def end(self) -> float:
+        step = self.step.likely if self.step else UNKNOWN_STEP * len(self.lane.leases)
+        return self.first_token + self.newcomer.waiter.expected_tokens * step
+
+
+def earliest(newcomer: Newcomer, timeline: Timeline, only_now: bool = False) -> Option:
+    """Walks the timeline to the first moment at which the hard limits hold and no reserve would run out."""
+    demand, lane, now = newcomer.waiter.demand, newcomer.lane, timeline.now
+    whole, at_once = newcomer.prefill.stall, _unbroken_stall(newcomer, now)
+    obstacle, start = None, math.inf
+    for phase in timeline.phases():
+        room = limits.room_in(phase, demand, newcomer.floor, newcomer.prefill.tokens, newcomer.waiting)
+        if isinstance(room, Reason):
+            obstacle = obstacle if phase.start else room
+            if only_now:
+                break
+            continue
+        fits_at, why = _when_reserves_allow(newcomer, phase, room, whole)
+        if start == math.inf:
+            starts_at, why = _when_reserves_allow(newcomer, phase, room, at_once) if why else (fits_at, why)
+            obstacle = obstacle if phase.start else why
+            start = starts_at if not why or starts_at < phase.end else math.inf
+        if only_now and obstacle:
+            break
+        if fits_at == phase.start or fits_at < phase.end:
+            stall = timeline.stall(lane)
+            first_token = max(fits_at, stall) + room.loading.seconds + (newcomer.prefill_seconds or 0)
+            return Option(newcomer, obstacle, start, first_token, room.steps.get(lane), room.loading, stall)
+    # A prefill that can begin, and never end, would only be preempted again.
+    obstacle = obstacle or Reason(Code.STALL, lane.name, "no reserve would last for its prefill")
+    return Option(newcomer, obstacle, math.inf, math.inf)
+
+
+def _unbroken_stall(newcomer: Newcomer, now: float) -> float:
+    """The part of its prefill that reserves must cover before it starts. One that is cheap to preempt is stopped in
+    time, and two of its steps make starting it worth while."""
+    demand, prefill = newcomer.waiter.demand, newcomer.prefill
+    cheap = demand.writes and not demand.synthetic and newcomer.lane.cache.loss < tuning.CHEAP_LOSS
+    if cheap and not preemption_budget_spent(demand, now):
+        return min(prefill.stall, 2 * prefill.step + tuning.DEFENCE_MARGIN)
+    return prefill.stall
+
+
+def _when_reserves_allow(newcomer: Newcomer, phase: Phase, room: Room, stall: float) -> tuple[float, Reason | None]:
+    """When every stream could sit out a stall, if this phase went on, and why that is not at its start."""
+    demand, name = newcomer.waiter.demand, newcomer.lane.name
+    when, reason = _after_other_prefill(newcomer, phase, room)
+    is_returning = demand.resume is not None and not demand.floor
+    for lane, step in room.steps.items():
+        if not (step and phase.load(lane).floor):
+            continue
+        if newcomer.prefill_seconds is None and newcomer.prefill.uncached > SHORT_PROMPT and lane is not newcomer.lane:
+            message = f"its prefill could freeze {lane.name}, and is not measured yet"
+            return math.inf, Reason(Code.UNMEASURED, name, message)
+        for lease in phase.leases(lane):
+            if not lease.state.floor:
+                continue
+            spare = tuning.SPARE if is_returning or demand.priority < lease.priority else 0
+            left = phase.reserve(lane, lease, step.likely)
+            if left < stall + spare and (then := phase.time_to_gain(lane, lease, stall + spare - left)) > when:
+                message = f"prefill would freeze a stream on {lane.name} for {stall:.2f} s"
+                message += f"; its reserve is {left:.2f} s" if left > 0 else "; it has no reserve left"
+                message += f", and {spare:g} s must be kept for more urgent work" if spare else ""
+                when, reason = then, Reason(Code.STALL, name, message, then)
+    return when, reason
+
+
+def _after_other_prefill(newcomer: Newcomer, phase: Phase, room: Room) -> tuple[float, Reason | None]:
+    """When it may join the prefills that are under way, which an engine need not finish in order."""
+    timeline, lane, demand = phase.timeline, newcomer.lane, newcomer.waiter.demand
+    ends = timeline.stall(lane)
+    if phase.start or not (others := ends - timeline.settling(lane)):
+        return phase.start, None
+    if newcomer.floor and (step := room.steps.get(lane)):
+        resume_by = newcomer.waiter.resume_by
+        own = first_reserve(demand, newcomer.floor, step.likely) if resume_by is None else resume_by - timeline.now
+        waits = own < others  # its stream could be frozen for them
+    else:  # the engine would take two slices in one step, and twice as long to stop
+        waits = bool(newcomer.prefill.slice_tokens) and not demand.start_within and others > newcomer.prefill.step
+    if waits:
+        return ends, Reason(Code.STALL, lane.name, f"{others:.2f} s of prefill is in progress", ends)
+    return 0, None
+
+
+def price(victim: Lease, now: float) -> float:
+    """The seconds that preempting it would cost."""
+    return tuning.BASE_PRICE + work_lost(victim, now)
+
+
+def missed_promises(option: Option, now: float) -> float:
+    """Its own and its victims'. A promise that is only at risk counts for less."""
+    waiter, delay = option.newcomer.waiter, option.first_token
+    error = tuning.PREDICTION_ERROR * delay + (tuning.WAIT_ERROR if option.start else 0)
+    due_in = (waiter.start_by if waiter.resume_by is None else waiter.resume_by) - now
+    missed = 1 if delay > due_in else tuning.AT_RISK if delay + error > due_in else 0
+    demand = waiter.demand
+    if option.start and not demand.resume and demand.deadline - now - option.start < demand.max_wait / 2 < math.inf:
+        missed += tuning.AT_RISK  # of being refused
+    for victim in option.victims:
+        slack = victim.start_by - now - victim.stall_left(now)
+        # Once the newcomer has its first token, it must earn the reserve for the rest of the victim's prefill.
+        missed += (
+            victim.priority >= demand.priority and victim.in_prefill(now) and 0 <= slack < 2 * delay + tuning.SPARE
+        )
+    return missed
+
+
+def cost(option: Option, measured: Lane | None = None) -> float:
+    """Seconds until it would end, and the hardware's seconds that it would take or waste, which delay others.
+
+    A lane that has not been measured is taken to be a little quicker than its `measured` rival.
+    """
+    newcomer, waiter = option.newcomer, option.newcomer.waiter
+    end, prefill = option.end, newcomer.prefill_seconds or 0
+    if measured and not option.step and (alone := measured.profile.curve.predict(1, 0)):
+        prefill = tuning.UNMEASURED_BONUS * (measured.profile.prefill_seconds(newcomer.prefill.uncached) or 0)
+        end += prefill + tuning.UNMEASURED_BONUS * alone.likely * waiter.expected_tokens
+    loads = option.loading.seconds * option.loading.begins + (option.loading.eviction or 0)
+    weight = tuning.BATCH_HARDWARE_WEIGHT if waiter.demand.priority is Priority.LOW else tuning.HARDWARE_WEIGHT
+    return end + weight * (prefill + loads) + (1 + weight) * option.price
+
+
+def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
+    """The best, and the seconds for which it stays better than the best that need not wait, if there is one.
+
+    Whoever waits by choice is charged the time that it has waited already. So a wrong guess at when a lane will have
+    room costs no more than the waiting could have saved.
+    """
+    if len(options) == 1:
+        return options[0], math.inf
+    waiter = options[0].newcomer.waiter
+    measured = next((option.lane for option in options if option.step), None)
+    has_choice = not all(option.obstacle for option in options)
+
+    def rank(option: Option) -> tuple[float, float, bool, int]:
+        seconds = cost(option, measured)
+        if option.obstacle and (has_choice or option.obstacle.code is Code.HELD):
+            seconds += now - waiter.waiting_since
+        elif option.obstacle and option.lane is waiter.reserved:
+            seconds *= tuning.KEEP_RESERVATION
+        return missed_promises(option, now), seconds, option.lane.placement.spans_boards, len(option.lane.leases)
+
+    ranks = [rank(option) for option in options]
+    best = min(range(len(options)), key=ranks.__getitem__)
+    at_once = [each for each, option in zip(ranks, options, strict=True) if not option.obstacle]
+    lead = min(at_once)[1] - ranks[best][1] if at_once else math.inf
+    return options[best], lead if lead > 0 else options[best].start
+
+
+def preemption_budget_spent(demand: Demand, now: float) -> bool:
+    """Whether it has been preempted for as long, or at as high a price, as any request may be."""
+    resume = demand.resume
+    return resume is not None and (now >= demand.deadline or resume.wasted >= tuning.MOST_WASTE)
+
+
+def lease_for(option: Option, lease_id: str, now: float) -> Lease:
+    """The lease that the option would be, were it taken now."""
+    waiter, lane, floor, prefill, *_ = option.newcomer
+    demand, turn = waiter.demand, waiter.turn
+    restartable = demand.restartable and not (demand.resume and demand.resume.restarts >= tuning.MOST_RESTARTS)
+    why_not_resumed = _why_not_resumed(lane, demand)
+    state = LeaseState(
+        prefill._replace(begins_at=now + option.ahead + option.loading.seconds),
+        floor,
+        step=option.step.planned if option.step else 0,
+        stoppable=not demand.synthetic,
+        way=Way.RESUME if not why_not_resumed else Way.RESTART if restartable else Way.RUN_ON,
+        why_not_resumed=why_not_resumed,
+    )
+    protected_for = math.inf if preemption_budget_spent(demand, now) else turn and turn + option.loading.seconds
+    return Lease(
+        lease_id,
+        lane.id,
+        now,
+        state,
+        request=demand.id,
+        key=demand.key,
+        route=demand.route if isinstance(demand.route, str) else OWN_ROUTE,
+        priority=demand.priority,
+        slots=demand.choices,
+        max_tokens=demand.max_tokens,
+        expected_tokens=waiter.expected_tokens,
+        set_aside=demand.set_aside,
+        context=lane.context_asked(demand),
+        start_by=waiter.start_by,
+        resume_by=waiter.resume_by,
+        protected_until=now + protected_for,
+        restartable=restartable,
+        loss=lane.cache.loss if demand.writes else 1,
+    )
+
+
+def _why_not_resumed(lane: Lane, demand: Demand) -> str:
+    if not demand.pausable:
+        return "it may not be paused"
+    if not lane.may_continue:
+        return "its lane cannot continue an answer"
+    return demand.why_not_resumed.get(lane.server.engine.name, "")

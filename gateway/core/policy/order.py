@@ -1,0 +1,199 @@
+"""Who goes next: a waiter's rank, then its key's share of lane time, then its due time."""
+
+import heapq
+import math
+from bisect import bisect, insort
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
+from gateway.core.fleet.route import Route
+from gateway.core.messages import Wait
+from gateway.core.policy import tuning
+from gateway.core.policy.limits import needed_context
+from gateway.core.policy.shares import Group, Lanes
+from gateway.domain import Code, Demand, Place, Priority, Reason, RouteId
+
+# Ranks above the priorities:
+FLOOR_AT_RISK = Priority.HIGH + 1  # a preempted answer whose reserve is being spent
+OVERDUE = Priority.HIGH + 2  # it has been kept back for as long as any request may be
+
+_due, _order = attrgetter("due"), attrgetter("order")
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    """A request in the queue."""
+
+    demand: Demand
+    group: Group
+    lanes: Lanes
+    expected_tokens: float
+    resume_by: float | None  # when the reserve of its preempted answer runs out
+    floor_at_risk: bool = False
+    accrues_share: bool = False  # for its priority; see `shares`
+    late: bool = False  # it can no longer meet its start target
+    out_of_time: bool = False  # it has been preempted for all of its `max_wait`
+    displaced: int | None = None  # the highest rank of those that it has preempted, whom it goes before
+    line: Hashable = None
+    reserved: Lane | None = None
+    reasons: dict[str, Reason] = field(default_factory=dict)  # the latest for each lane, by its name
+    key_limit: Reason | None = None  # while its key is at its limit
+    cause: Code | None = None  # the limit that it last waited on
+    behind: Reason | None = None  # the same in words, if it had a reservation then
+
+    @property
+    def waiting_since(self) -> float:
+        return self.demand.resume.paused_at if self.demand.resume else self.demand.arrived
+
+    @property
+    def start_by(self) -> float:
+        """When its first token is due, if it has a target and has had none."""
+        demand = self.demand
+        has_begun = demand.resume is not None and demand.resume.first_at is not None
+        return math.inf if demand.start_within is None or has_begun else demand.arrived + demand.start_within
+
+    @property
+    def due(self) -> float:
+        """What orders it among its key's waiters. One that is late anyway lets others be on time, within bounds."""
+        demand = self.demand
+        seconds = demand.start_within or tuning.ASSUMED_START
+        if self.late:
+            seconds = max(tuning.LATE_FACTOR * seconds, tuning.ASSUMED_START)
+        return demand.arrived + seconds
+
+    @property
+    def turn(self) -> float:
+        return self.group.turn(self.demand.priority, self.lanes)
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """Higher goes first."""
+        own = (
+            OVERDUE if self.out_of_time or self.turn else FLOOR_AT_RISK if self.floor_at_risk else self.demand.priority
+        )
+        return (own, False) if self.displaced is None else (max(own, self.displaced), True)
+
+    @property
+    def order(self) -> tuple[int, bool, int, float]:
+        """Lower goes first."""
+        rank, has_preempted = self.rank
+        return -rank, not has_preempted, self.group.standing(self.demand.priority, self.demand.key), self.due
+
+    @property
+    def place(self) -> Place:
+        """Its order as replicas compare it, which is without the shares that each keeps for itself."""
+        rank, has_preempted = self.rank
+        return Place(-rank, not has_preempted, self.due)
+
+    def go_before(self, victims: Iterable[Lease], now: float) -> None:
+        """Keeps those that it preempts from taking their places back."""
+        has_floor = any(victim.has_running_floor(now) for victim in victims)
+        self.displaced = max(self.displaced or 0, FLOOR_AT_RISK if has_floor else self.demand.priority)
+
+    def look_at_reserve(self, now: float) -> None:
+        self.floor_at_risk = self.resume_by is not None and self.resume_by - now < tuning.AMPLE_RESERVE
+
+    def accrue_share(self, accrues: bool, now: float) -> None:
+        if accrues != self.accrues_share:
+            self.accrues_share = accrues
+            self.group.count(now)
+            self.group.note_earner(self.demand.priority, self.lanes, 1 if accrues else -1)
+
+    @property
+    def obstacles(self) -> list[Reason]:
+        return [*self.reasons.values(), self.key_limit] if self.key_limit else list(self.reasons.values())
+
+    def account(self) -> Wait:
+        """Why it waited, and then why other lanes were not taken."""
+        reasons = dict.fromkeys([self.behind, *self.obstacles]) if self.behind else self.obstacles
+        return Wait(self.cause, tuple(reasons))
+
+
+class Lines:
+    """Waiters that the same lanes can serve stand in one line, so that only the front of each need be looked at."""
+
+    def __init__(self) -> None:
+        self._by_route: dict[RouteId, dict[Hashable, list[Waiter]]] = {}
+
+    @property
+    def routes(self) -> list[RouteId]:
+        return list(self._by_route)
+
+    def of(self, routes: Iterable[RouteId]) -> Iterator[list[Waiter]]:
+        return (line for name in routes for line in self._by_route.get(name, {}).values())
+
+    def routes_with_key(self, key: str) -> list[RouteId]:
+        return [name for name in self._by_route if any(line[0].demand.key == key for line in self.of([name]))]
+
+    def would_be_at_front(self, waiter: Waiter, route: Route) -> bool:
+        if not (lines := self._by_route.get(waiter.demand.route)) or waiter.demand.retry:
+            return True
+        return bisect(lines.get(_line_of(waiter.demand, route), []), waiter.due, key=_due) < tuning.FRONT
+
+    def add(self, waiter: Waiter, route: Route) -> None:
+        waiter.line = _line_of(waiter.demand, route)
+        insort(self._by_route.setdefault(waiter.demand.route, {}).setdefault(waiter.line, []), waiter, key=_due)
+
+    def remove(self, waiter: Waiter) -> None:
+        lines = self._by_route[waiter.demand.route]
+        lines[waiter.line].remove(waiter)
+        if not lines[waiter.line]:
+            del lines[waiter.line]
+        if not lines:
+            del self._by_route[waiter.demand.route]
+
+    def fronts(self, routes: Iterable[RouteId]) -> Iterator[Waiter]:
+        """In the order in which they are to be served. Waiters may leave their lines meanwhile."""
+        fronts = [line[: tuning.FRONT] for line in self.of(routes)]
+        if len(fronts) <= tuning.FRONT:
+            return iter(sorted((waiter for front in fronts for waiter in front), key=_order))
+        return heapq.merge(*fronts, key=_order)  # which spares working out the order of all but the first few
+
+    def ahead_of(self, waiter: Waiter, route: Route) -> Iterator[tuple[Waiter, int]]:
+        """How many of each line that wants the same hardware will go first, with that line's first.
+
+        Keys take turns, so no more of another key's go first than the waiter has before it of its own, and one.
+        """
+        demand, equals = waiter.demand, []
+        for line in self.of(route.rivals):
+            if line[0].demand.priority > demand.priority:
+                yield line[0], len(line)
+            elif line[0].demand.priority == demand.priority:
+                equals.append(line)
+        own = [line for line in equals if line[0].demand.key == demand.key]
+        counts = [bisect(line, waiter.due, key=_due) - (line[0].line == waiter.line) for line in own]
+        yield from ((line[0], count) for line, count in zip(own, counts, strict=True))
+        others = (line for line in equals if line[0].demand.key != demand.key and not line[0].key_limit)
+        yield from ((line[0], min(len(line), sum(counts) + (line[0].order < waiter.order))) for line in others)
+
+    def to_shed(self, priority: Priority, key: str, joins: bool) -> Waiter | None:
+        """The waiter that gives way to a newcomer: of the lowest priority, the last of the key that has the most.
+
+        `joins` if the newcomer is not in a line yet. A request that has had a lane is never chosen.
+        """
+        lines, sizes = list(self.of(self._by_route)), Counter({(priority, key): int(joins)})
+        for line in lines:
+            sizes[line[0].demand.priority, line[0].demand.key] += len(line)
+
+        def importance(priority: Priority, key: str) -> tuple[int, int]:
+            return priority, -sizes[priority, key]
+
+        backs = (next((each for each in reversed(line) if not each.demand.retry), None) for line in lines)
+        ranked = {back: importance(back.demand.priority, back.demand.key) for back in backs if back}
+        last = min(ranked, key=lambda back: (ranked[back], -back.due), default=None)
+        return last if last and ranked[last] < importance(priority, key) else None
+
+
+def _line_of(demand: Demand, route: Route) -> Hashable:
+    # Lanes differ in context only for a prompt of some size, and most are smaller than any context.
+    too_small = 0
+    if demand.prompt.length + demand.prompt.fixed > route.least_context:
+        too_small = sum(needed_context(lane, demand) >= lane.context for lane in route.all_lanes if lane.context)
+    excluded = (frozenset(demand.failed), demand.only, demand.continues, demand.model, too_small)
+    paused_on = demand.resume and demand.resume.lane
+    asks = (demand.floor, demand.own_floor, demand.api, demand.needs, demand.context)
+    return demand.key, demand.priority, asks, excluded, paused_on

@@ -1,0 +1,193 @@
+"""Who gives way. A timeline that is not good enough is repaired by preempting the least important work on it.
+
+For a waiter, that is so that it can start, or start sooner. With no newcomer, it is the defence of a floor.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
+from gateway.core.model.prefill import SHORT_PROMPT
+from gateway.core.model.reserves import reserve
+from gateway.core.model.timeline import Timeline
+from gateway.core.policy import tuning
+from gateway.core.policy.options import Newcomer, Option, earliest, missed_promises, price
+from gateway.domain import Code, Demand, PauseCause, Way
+
+
+def can_preempt(lease: Lease, now: float) -> bool:
+    if lease.in_prefill(now) and lease.resume_by is None:
+        return lease.state.stoppable
+    return lease.state.way is not Way.RUN_ON
+
+
+def cause_of(victim: Lease, demand: Demand, now: float) -> PauseCause:
+    if victim.priority < demand.priority:
+        return PauseCause.PRIORITY
+    return PauseCause.START if victim.in_prefill(now) and demand.start_within else PauseCause.FLOOR
+
+
+def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Option:
+    """The newcomer's best option on its lane. Those that are `leaving` have been asked to give way already.
+
+    Less important work always gives way, and is never waited for. Equals do only to keep a promise.
+    """
+    lane, demand = newcomer.lane, newcomer.waiter.demand
+
+    def is_lesser(lease: Lease) -> bool:
+        return lease in leaving or (_is_less_important(lease, newcomer, now) and _may_give_way(lease, newcomer, now))
+
+    def without(victims: Sequence[Lease]) -> Option:
+        option = earliest(newcomer, Timeline(lane, now, victims, never_ends=is_lesser))
+        if not victims:
+            return option
+        total = sum(price(lease, now) for lease in victims if lease not in leaving)
+        return option._replace(victims=tuple(victims), price=total)
+
+    def badness(option: Option) -> tuple[float, float]:
+        delay = option.first_token + _unknown_prefills(option, now)
+        return missed_promises(option, now), delay + (option.price if delay < math.inf else 0)
+
+    def repaired(candidates: list[Lease]) -> Option:
+        candidates.sort(key=lambda lease: _importance(lease, now, leaving))
+        at_best = without(candidates)
+        if at_best.first_token == math.inf:
+            return plain
+        enough = _shortest_start(candidates, lambda some: without(some).first_token <= at_best.first_token)
+        return without(_pruned(enough, lambda some: badness(without(some))))
+
+    plain = without(())
+    if demand.synthetic or (plain.is_ready and not _is_behind_prefill(plain, now)):
+        return plain
+    nearby = [lease for each in lane.around for lease in each.leases]
+    lesser = [lease for lease in nearby if is_lesser(lease)]
+    best = min(plain, repaired(lesser), key=badness) if lesser else plain
+    equals = [lease for lease in nearby if lease not in lesser and _equal_gives_way(lease, best, now)]
+    if equals and (wider := repaired(lesser + equals)).victims and not wider.obstacle:
+        reaches_floor = best.obstacle is not None and best.obstacle.code is Code.SPEED
+        if badness(wider) < badness(best) if reaches_floor else badness(wider)[0] < badness(best)[0]:
+            return wider
+    return best
+
+
+def _is_behind_prefill(option: Option, now: float) -> bool:
+    return (
+        option.first_token - (option.newcomer.prefill_seconds or 0) + _unknown_prefills(option, now) > tuning.BASE_PRICE
+    )
+
+
+def _unknown_prefills(option: Option, now: float) -> float:
+    """Seconds to allow for the long prompts ahead of it on a lane that has not been timed, which no timeline shows."""
+    if option.newcomer.prefill_seconds is not None:
+        return 0
+    ahead = (lease for lease in option.lane.leases if lease.in_prefill(now) and lease not in option.victims)
+    return sum(tuning.SPARE for lease in ahead if lease.state.prefill.uncached > SHORT_PROMPT)
+
+
+def _is_less_important(lease: Lease, newcomer: Newcomer, now: float) -> bool:
+    """A preempted answer whose reserve is about to run out comes before all that has no floor running."""
+    waiter = newcomer.waiter
+    if lease.priority < waiter.demand.priority:
+        return True
+    slack = math.inf if waiter.resume_by is None else waiter.resume_by - now
+    return -tuning.SPARE < slack < newcomer.prefill.stall + tuning.SPARE and not lease.has_running_floor(now)
+
+
+def _may_give_way(lease: Lease, newcomer: Newcomer, now: float) -> bool:
+    """A stream with a floor may only if its reserve outlasts the longest answer that the newcomer could get."""
+    if now < lease.protected_until or not can_preempt(lease, now):
+        return False
+    if not lease.has_running_floor(now):
+        return True
+    lane, demand = newcomer.lane, newcomer.waiter.demand
+    alone = lane.profile.curve.predict(1, newcomer.prefill.tokens)
+    most_tokens = lane.context_for(demand) if demand.max_tokens is None else demand.max_tokens
+    if alone is None or most_tokens is None:
+        return False
+    away = newcomer.prefill.stall + most_tokens * max(alone.planned, 1 / demand.floor if demand.floor else 0)
+    return reserve(lease, lease.state.step, now) > away + price(lease, now) + tuning.SPARE + tuning.DEFENCE_MARGIN
+
+
+def _equal_gives_way(lease: Lease, option: Option, now: float) -> bool:
+    """A prefill does for a start target, and a stream with no floor for a floor. Nobody does for a slot alone."""
+    newcomer, demand = option.newcomer, option.newcomer.waiter.demand
+    if lease.priority != demand.priority or lease.has_running_floor(now):
+        return False
+    for_start = lease.in_prefill(now) and demand.start_within and missed_promises(option, now)
+    for_floor = newcomer.floor and not lease.state.floor and option.obstacle and option.obstacle.code is Code.SPEED
+    return bool(for_start or for_floor) and _may_give_way(lease, newcomer, now)
+
+
+def _importance(lease: Lease, now: float, leaving: Container[Lease]) -> tuple[bool, int, bool, float]:
+    return lease not in leaving, lease.priority, bool(lease.state.floor), price(lease, now)
+
+
+def _shortest_start(candidates: list[Lease], enough: Callable[[list[Lease]], bool]) -> list[Lease]:
+    """The fewest of the least important that are enough, or else all."""
+    return candidates[: bisect_left(range(len(candidates)), True, key=lambda count: enough(candidates[:count]))]
+
+
+def _pruned(victims: list[Lease], badness: Callable[[list[Lease]], tuple[float, float]]) -> list[Lease]:
+    """Spares, from the most important down, those whose preemption is not worth its price."""
+    least = badness(victims)
+    for lease in victims[::-1] if len(victims) <= tuning.MOST_PRUNED else ():
+        fewer = [other for other in victims if other is not lease]
+        if (then := badness(fewer)) <= least:
+            victims, least = fewer, then
+    return victims
+
+
+# With no newcomer
+
+
+class Defence(NamedTuple):
+    victims: list[Lease]
+    endangered: Lease  # the stream with the least reserve
+    safe_for: float = 0  # seconds in which nothing more can be needed
+
+
+def is_lost(lane: Lane, stream: Lease, now: float) -> bool:
+    """Whether a stream could not catch up with its floor even with the hardware to itself."""
+    alone, pace = lane.profile.curve.predict(1, 0), 1 / stream.state.floor
+    fastest = min(alone.likely if alone else 0, pace)
+    left = (
+        tuning.HORIZON if stream.max_tokens is None else min(stream.max_tokens - stream.tokens_at(now), tuning.HORIZON)
+    )
+    return reserve(stream, fastest, now) + max(left, 0) * (pace - fastest) < -tuning.SPARE
+
+
+def defend(lane: Lane, streams: Sequence[Lease], now: float, leaving: Container[Lease]) -> Defence:
+    """Whom to preempt so that these streams keep their floors."""
+    hardware = [lease for each in (lane, *lane.neighbours) for lease in each.leases]
+    gone = [lease for lease in hardware if lease in leaving]
+    prefills = [lease for lease in hardware if lease.in_prefill(now) and lease not in leaving]
+    notice = max((lease.unstoppable_stall(now) for lease in prefills), default=0) + tuning.DEFENCE_MARGIN
+    step = Timeline(lane, now, gone).first_phase().step(lane)
+    reserves = {stream: reserve(stream, step.likely if step else 0, now) for stream in streams}
+    endangered = min(reserves, key=reserves.__getitem__)
+    least = reserves[endangered]
+    if least > notice:  # nothing spends a reserve faster than a second a second
+        return Defence([], endangered, least - notice)
+
+    def are_safe(victims: list[Lease]) -> bool:
+        timeline = Timeline(lane, now, gone + victims)
+        step = timeline.first_phase().step(lane)
+        likely, stall = step.likely if step else 0, timeline.stall(lane) - timeline.settling(lane)
+        frozen = ((stream, stall - stream.stall_left(now)) for stream in streams)
+        is_frozen = any(seconds > 0 and reserve(stream, likely, now) < seconds for stream, seconds in frozen)
+        return not is_frozen and all(likely * stream.state.floor <= 1 for stream in streams)
+
+    def helps(lease: Lease) -> bool:
+        if lease in leaving or lease in streams or not can_preempt(lease, now):
+            return False
+        return lease.stall_left(now) > lease.state.prefill.step if lease.in_prefill(now) else not lease.state.floor
+
+    candidates = sorted(filter(helps, hardware), key=lambda lease: _importance(lease, now, leaving))
+    if not are_safe(candidates):  # the prefill that is left cannot be stopped, and no stream's going would shorten it
+        candidates = candidates if not prefills else [lease for lease in candidates if lease.in_prefill(now)]
+        return Defence(candidates, endangered)
+    victims = _pruned(_shortest_start(candidates, are_safe), lambda some: (not are_safe(some), len(some)))
+    return Defence(victims, endangered)

@@ -1,0 +1,93 @@
+"""The first waiter's option on a lane is a reservation. Later requests may fill round it, if they do not move it."""
+
+import math
+from collections.abc import Iterator
+
+from gateway.core.fleet.lane import Lane
+from gateway.core.model.timeline import Timeline
+from gateway.core.policy import tuning
+from gateway.core.policy.options import Newcomer, Option, earliest, lease_for
+from gateway.core.policy.order import Waiter
+from gateway.domain import Code, KeyReservation, Reason, Reservation
+
+OWN_ROOM = frozenset({Code.SLOTS, Code.POOL, Code.SPARSITY})  # whoever waits for these has no claim on other lanes
+
+
+class Reservations:
+    def __init__(self) -> None:
+        self._options: dict[Lane, Option] = {}
+        self._wide: set[Lane] = set()  # those whose reservation covers the lanes around them too
+        self._of_keys: dict[str, Waiter] = {}  # key name -> its first waiter at the key's limit
+
+    def of_lanes(self) -> list[Reservation]:
+        """For the other replicas, as is `of_keys`."""
+        places = ((lane, option.newcomer.waiter.place) for lane, option in self._options.items())
+        return [Reservation(lane.id, lane in self._wide, place) for lane, place in places]
+
+    def of_keys(self) -> list[KeyReservation]:
+        return [KeyReservation(key, waiter.place) for key, waiter in self._of_keys.items()]
+
+    def reserve(self, option: Option, reason: Reason) -> None:
+        """Its waiter has no other, and comes before whoever has this lane's."""
+        lane, waiter = option.lane, option.newcomer.waiter
+        if (later := self._options.get(lane)) and later.newcomer.waiter is not waiter:
+            self.cancel(later.newcomer.waiter)
+        self._options[lane], waiter.reserved = option, lane
+        if reason.code not in OWN_ROOM:
+            self._wide.add(lane)
+
+    def cancel(self, waiter: Waiter) -> Lane | None:
+        if lane := waiter.reserved:
+            waiter.reserved = None
+            del self._options[lane]
+            self._wide.discard(lane)
+        return lane
+
+    def reserve_key(self, waiter: Waiter) -> None:
+        """It reserves its key's next stream, or other replicas would take each one."""
+        key = waiter.demand.key
+        if waiter.order <= self._of_keys.get(key, waiter).order:
+            self._of_keys[key] = waiter
+
+    def cancel_key(self, waiter: Waiter) -> bool:
+        return self._of_keys.get(waiter.demand.key) is waiter and bool(self._of_keys.pop(waiter.demand.key))
+
+    def ahead_of(self, waiter: Waiter, lane: Lane) -> list[Option]:
+        """This replica's reservations that cover the lane, and come before the waiter."""
+        return [option for option in self._covering(lane) if option.newcomer.waiter.order < waiter.order]
+
+    def _covering(self, lane: Lane) -> Iterator[Option]:
+        for each in lane.around if self._options else ():
+            if (option := self._options.get(each)) and (each is lane or each in self._wide or each in lane.mates):
+                yield option
+
+
+def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: bool) -> Option:
+    """The newcomer's option on a lane that earlier waiters have reserved: to fill in now, or to go after them."""
+    lane = newcomer.lane
+    alongside = earliest(newcomer, Timeline(lane, now), only_now=True)
+    if alongside.is_ready and not any(_would_move(each, alongside, now) for each in reserved):
+        return alongside
+    held = Reason(Code.HELD, lane.name, "held for an earlier request")
+    if only_now:
+        return Option(newcomer, held, math.inf, math.inf)
+    victims = [lease for each in reserved for lease in each.victims]
+    after = earliest(newcomer, Timeline(lane, now, victims, [lease_for(each, "", now) for each in reserved]))
+    wait = max(max(each.start for each in reserved) - after.start, 0) if after.start < math.inf else 0
+    return after._replace(obstacle=held, start=after.start + wait, first_token=after.first_token + wait)
+
+
+def _would_move(reserved: Option, filler: Option, now: float) -> bool:
+    """The filler's length is unknown, so it is taken not to end."""
+    if reserved.victims:
+        return True
+    lease = lease_for(filler, "", now)
+    before = earliest(reserved.newcomer, Timeline(reserved.lane, now))
+    after = earliest(reserved.newcomer, Timeline(reserved.lane, now, added=[lease], never_ends=lambda n: n is lease))
+    return not (before.obstacle and after.start < before.start * (1 + tuning.BACKFILL_DELAY))
+
+
+def is_reserved_elsewhere(lane: Lane, waiter: Waiter) -> bool:
+    """Whether an earlier waiter of another replica's keeps this one off the lane."""
+    covering = (other for each in lane.around for other in each.reservations if other.wide or each is lane)
+    return any(other.place < waiter.place for other in covering)

@@ -1,0 +1,56 @@
+"""Every tuned number of the policy, with its reason. Times are seconds."""
+
+# Promises
+
+PREDICTION_ERROR = 0.1  # of a predicted first token; a start target with less to spare is at risk
+WAIT_ERROR = 1.0  # more for an option that starts later, since the lengths of replies are guesses
+AT_RISK = 0.5  # of a missed promise
+DEFENCE_MARGIN = 0.3  # to notice that a reserve is running out, and for a preemption to reach the engine
+SPARE = 1.0  # of a reserve, which less urgent work may not spend
+HORIZON = 256  # tokens within which a stream must be able to catch up with its floor, or that is lost for good
+SOONEST_LOOK = 0.1  # between looks at a reserve that is low
+
+# Costs, in seconds of a request's own delay
+
+HARDWARE_WEIGHT = 1.0  # of a second of prefill or loading, which also delays everyone else there
+BATCH_HARDWARE_WEIGHT = 4.0  # the same for batch work, whose own delay matters little
+BASE_PRICE = 0.1  # of a preemption that loses nothing: a request and a step
+UNMEASURED_BONUS = 0.9  # a lane is taken to be this much quicker than a measured rival, so that it gets measured
+KEEP_RESERVATION = 0.8  # of its cost; moving lets others in on both lanes, and could starve it
+BACKFILL_DELAY = 0.05  # of a reservation's wait, by which a later request may lengthen it
+
+# Preemption
+
+CHEAP_LOSS = 0.3  # a prefill is stopped and taken up at will only where a preemption loses less than this share of it
+MOST_WASTE = 2  # prompts' worth of prefill that a request may lose, so that it is never preempted in circles
+MOST_RESTARTS = 3
+MOST_PRUNED = 8  # victims; of more than these, none is tried for whether it could be spared
+
+# Order
+
+ASSUMED_START = 10  # the start target by which a request that has none is ordered
+LATE_FACTOR = 2  # times its target, by which a request that will be late anyway is ordered
+AMPLE_RESERVE = 120  # a preempted answer that has more waits like any request of its priority
+SWAP_PATIENCE = 30  # for which a request that would evict a model lets that model's requests go first
+SWAP_MARGIN = 2  # of its start target, for their answers to end
+RESTART = 12  # for which waiters stay when their lane goes down: 10, and the time to notice its return
+
+# Fair shares
+
+KEY_QUANTUM = 1.0  # slot-seconds by which a key must be ahead to go after the others; also each lease's deposit
+LONGEST_LEAD = 30  # slot-seconds that a key can be ahead by when it starts to wait
+LEAST_SHARE = 0.11  # of a contended lane's time, for a lower priority: a tenth, and some for turns that come late
+TURN = 1.0  # that a priority must be owed before it goes first
+LONGEST_TURN = 10  # no more is ever owed, since more urgent work waits while it is paid
+DEEPEST_DEBT = 30
+
+# Bounds on the work of one admission
+
+FRONT = 8  # waiters of a line that are looked at
+BACKFILL_DEPTH = 4  # waiters that are looked at once every lane in question is reserved
+LARGE_ROUTE, ENOUGH_OPTIONS = 32, 16  # past so many lanes, the best of so many options will do
+
+# Estimates of a prompt
+
+DOUBT, WIDE_DOUBT = 1.1, 2  # contexts; a prompt that is estimated at more plainly cannot fit
+EQUALLY_FAST = 0.9  # of the fastest lane's speed, for a request that is served below its floor

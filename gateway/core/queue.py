@@ -1,0 +1,345 @@
+"""The queue: decides for each waiter, in order, whether it starts, waits on, or is refused.
+
+When a lane changes, only the fronts of the lines that want it are looked at again, so the cost of an admission does not
+grow with the queue or the fleet.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import DEFAULT_SETTINGS, Route
+from gateway.core.leases import LeaseBook
+from gateway.core.model.reserves import resume_by
+from gateway.core.model.timeline import UNKNOWN_STEP, Timeline
+from gateway.core.policy import repair, reservations, swaps, tiers, tuning
+from gateway.core.policy.limits import unable
+from gateway.core.policy.options import Newcomer, Option, choose, earliest
+from gateway.core.policy.order import Lines, Waiter
+from gateway.core.policy.reservations import Reservations
+from gateway.core.policy.tiers import Tier, describe
+from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId
+
+CAUSES_WITH_NO_OPTION = (Code.HELD, Code.RESIDENCY, Code.LOADING, Code.SLOTS, *tiers.OUT)
+
+
+class Decision(NamedTuple):
+    refusal: Refusal | None = None
+    best: Option | None = None  # None if it has no option now
+    options: Sequence[Option] = ()  # one for each able lane that was looked at
+    obstacles: Mapping[Lane, Reason] = {}  # why it does not start on each lane that was looked at
+
+    @property
+    def starts(self) -> bool:
+        return self.best is not None and self.best.is_ready and not self.refusal
+
+
+class Queue:
+    def __init__(self, fleet: Fleet, book: LeaseBook) -> None:
+        self.waiters: dict[Demand, Waiter] = {}
+        self.reservations = Reservations()
+        self._fleet = fleet
+        self._book = book
+        self._lines = Lines()
+        self._changed: dict[Lane, None] = {}  # lanes whose waiters are to be looked at again
+
+    def touch(self, lane: Lane) -> None:
+        """Something has changed on this lane, which its neighbours and partners feel too."""
+        if self.waiters:
+            self._changed |= dict.fromkeys(lane.around)
+
+    def touch_key(self, key: str) -> None:
+        for name in self._lines.routes_with_key(key):
+            if route := self._fleet.route(name):
+                self._changed |= dict.fromkeys(route.all_lanes)
+
+    def waiter_for(self, demand: Demand, now: float) -> Waiter:
+        route = self._fleet.route(demand.route)
+        group, lanes = self._book.group(route.group if route else "", now), route.lane_ids if route else frozenset()
+        waiter = Waiter(demand, group, lanes, route.expected_tokens(demand) if route else 0, resume_by(demand))
+        waiter.look_at_reserve(now)
+        return waiter
+
+    def arrive(self, waiter: Waiter, now: float) -> Decision:
+        """Unless it starts or is refused, it now waits until it is removed."""
+        demand = waiter.demand
+        if (route := self._route_of(demand)) is None:
+            return _route_removed(demand)
+        waiter.group.level(demand.priority, demand.key)
+        if self._lines.would_be_at_front(waiter, route) or demand.refuse_late:
+            decision = self._decide_and_reserve(waiter, now)
+        else:
+            waiter.cause, decision = Code.HELD, Decision(tiers.hopeless(route, demand, now))
+        if not (decision.refusal or decision.starts):
+            self.waiters[demand] = waiter
+            self._lines.add(waiter, route)
+            waiter.group.begin_waiting(demand.priority, demand.key)
+            waiter.accrue_share(not self._key_limit(waiter), now)
+        return decision
+
+    def remove(self, waiter: Waiter, now: float) -> None:
+        self._cancel_reservation(waiter)
+        self._cancel_key_reservation(waiter)
+        if self.waiters.pop(waiter.demand, None):
+            self._lines.remove(waiter)
+            waiter.group.count(now)
+            waiter.accrue_share(False, now)
+            waiter.group.end_waiting(waiter.demand.priority, waiter.demand.key)
+
+    def advance(self, now: float, everyone: bool, act: Callable[[Waiter, Decision, float], None]) -> None:
+        """Decides for the waiters that want a lane that has changed, or for `everyone`, and has `act` do it."""
+        while self.waiters and (self._changed or everyone):
+            scope, self._changed = None if everyone else self._changed, {}
+            self._book.count_shares(now)
+            moved_up = self._look_at_fronts(scope, act, now)
+            everyone = everyone and moved_up
+            if moved_up and scope:
+                self._changed |= scope
+        self._changed.clear()
+
+    def _look_at_fronts(
+        self, scope: Collection[Lane] | None, act: Callable[[Waiter, Decision, float], None], now: float
+    ) -> bool:
+        """Returns whether a waiter has left the queue."""
+        depth, moved_up = 0, False
+        for waiter in self._lines.fronts(self._routes_wanting(scope)):
+            if scope and all(lane.removed or self.reservations.ahead_of(waiter, lane) for lane in scope):
+                depth += 1
+                if depth > tuning.BACKFILL_DEPTH or not any(lane.has_free_slot for lane in scope):
+                    break
+            decision = self._decide_and_reserve(waiter, now, scope)
+            act(waiter, decision, now)
+            if decision.starts:
+                return True  # its key's standing has changed, and with it the order
+            moved_up = moved_up or decision.refusal is not None
+        return moved_up
+
+    # One decision
+
+    def decide(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
+        """Finds the waiter's best option. It changes nothing but the waiter's reasons. `scope` is what has changed."""
+        demand = waiter.demand
+        if (route := self._route_of(demand)) is None:
+            return _route_removed(demand)
+        tier = self._tier_of(waiter, route, now)
+        obstacles: dict[Lane, Reason] = {}
+        if isinstance(tier, Refusal) or tier.lanes is not route.lanes:
+            obstacles = {lane: why for lane in route.all_lanes if (why := unable(lane, demand, demand.floor, now))}
+        waiter.key_limit = None if isinstance(tier, Refusal) else self._key_limit(waiter)
+        if isinstance(tier, Refusal) or waiter.key_limit:
+            decision = Decision(tier if isinstance(tier, Refusal) else None, obstacles=obstacles)
+        else:
+            decision = self._survey(waiter, tier, tiers.candidates(route, tier, waiter, scope), obstacles, now)
+        for option in decision.options:
+            waiter.reasons.pop(option.lane.name, None)
+        waiter.reasons |= {lane.name: reason for lane, reason in decision.obstacles.items()}
+        return decision
+
+    def _tier_of(self, waiter: Waiter, route: Route, now: float) -> Tier | Refusal:
+        """A preempted answer may end on its own lane, as a running one would, though that is drained or removed."""
+        demand = waiter.demand
+        tier = tiers.choose_tier(route, demand, now, has_queued=demand.has_queued or waiter.cause is not None)
+        has_no_lane = isinstance(tier, Refusal) or not tier.lanes
+        if has_no_lane and (home := self._home_of(demand)) and not unable(home, demand, 0, now, resuming=True):
+            return Tier((home,), demand.floor, resuming=True)
+        return tier
+
+    def _survey(
+        self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], obstacles: dict[Lane, Reason], now: float
+    ) -> Decision:
+        options: list[Option] = []
+        ready, is_large = 0, len(tier.lanes) > tuning.LARGE_ROUTE
+        for lane in lanes:
+            floor = 0 if tier.resuming else tier.floor
+            if lane is not tier.known_able and (reason := unable(lane, waiter.demand, floor, now, tier.resuming)):
+                obstacles[lane] = reason
+                continue
+            only_now = is_large and len(options) - ready >= tuning.ENOUGH_OPTIONS
+            option = self._option_on(Newcomer.of(waiter, lane, tier.floor, len(self.waiters)), only_now, now)
+            obstacles.pop(lane, None)
+            if reason := (deferral := swaps.deferral(option, self._lines, now)) or option.obstacle:
+                obstacles[lane] = reason
+            if not deferral:
+                options.append(option)
+                ready += option.is_ready
+            if is_large and ready >= tuning.ENOUGH_OPTIONS:
+                break
+        if not options:
+            return Decision(obstacles=obstacles)
+        best, seconds = choose(options, now)
+        best = next((each for each in options if _awaits_first_probe(each, beside=best.lane)), best)
+        if best.obstacle:
+            obstacles |= {each.lane: _passed_over(each, best, seconds) for each in options if not each.obstacle}
+        elif best.victims:
+            obstacles[best.lane] = Reason(Code.PAUSING, best.lane.name, "other work is being paused for it")
+        return Decision(None, best, options, obstacles)
+
+    def _option_on(self, newcomer: Newcomer, only_now: bool, now: float) -> Option:
+        """With `only_now`, no option that starts later or preempts anyone is worked out."""
+        lane, waiter = newcomer.lane, newcomer.waiter
+        if reserved := self.reservations.ahead_of(waiter, lane):
+            option = reservations.behind(newcomer, reserved, now, only_now)
+        elif only_now:
+            option = earliest(newcomer, Timeline(lane, now), only_now=True)
+        else:
+            option = repair.best_option(newcomer, now, self._book.leaving)
+        if self._book.others_wait and reservations.is_reserved_elsewhere(lane, waiter):
+            held = Reason(Code.HELD, lane.name, "held for an earlier request on another replica")
+            return option._replace(obstacle=option.obstacle or held, victims=())
+        return option
+
+    def _decide_and_reserve(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
+        waiter.look_at_reserve(now)
+        decision, demand = self.decide(waiter, now, scope), waiter.demand
+        waiter.accrue_share(demand in self.waiters and not waiter.key_limit, now)
+        if not decision.refusal and (refusal := self.too_late(waiter, decision, now)):
+            return decision._replace(refusal=refusal)
+        if decision.starts and decision.best and (route := self._fleet.route(demand.route)):
+            route.note_choice(demand.prompt, decision.best.lane, decision.options[-1].lane)
+        if not (decision.refusal or decision.starts):
+            self._note_if_late(waiter, decision, now)
+            self._reserve(waiter, decision, now)
+        return decision
+
+    def _reserve(self, waiter: Waiter, decision: Decision, now: float) -> None:
+        """Gives a waiter what it waits for: its key's next stream, its best option, or nothing."""
+        if waiter.key_limit:
+            waiter.behind, waiter.cause = waiter.key_limit, Code.KEY_LIMIT
+            self._cancel_reservation(waiter)
+            self.reservations.reserve_key(waiter)
+            return
+        self._cancel_key_reservation(waiter)
+        best = decision.best
+        is_first = best is not None and not self.reservations.ahead_of(waiter, best.lane)
+        if not (best and is_first and waiter.reserved is best.lane):
+            self._cancel_reservation(waiter)
+        if best and is_first:
+            waiter.behind = reason = decision.obstacles[best.lane]
+            waiter.cause = reason.code
+            self.reservations.reserve(best, reason)
+            if best.victims or (reason.code is Code.RESIDENCY and waiter.start_by < math.inf and not waiter.late):
+                waiter.go_before(best.victims, now)  # as it does those for whose model it has waited all that it may
+        else:
+            codes = {reason.code for reason in waiter.reasons.values()}
+            waiter.cause = next((code for code in CAUSES_WITH_NO_OPTION if code in codes), Code.HELD)
+
+    def _note_if_late(self, waiter: Waiter, decision: Decision, now: float) -> None:
+        """It is late once it could not meet its start target even on idle hardware."""
+        alone = (option.loading.seconds + (option.newcomer.prefill_seconds or 0) for option in decision.options)
+        if waiter.late or now + min(alone, default=0) <= waiter.start_by:
+            return
+        route = self._route_of(waiter.demand) if waiter.demand in self.waiters else None
+        if route:
+            self._lines.remove(waiter)
+        waiter.late = True
+        if route:
+            self._lines.add(waiter, route)
+            self._changed |= dict.fromkeys(route.all_lanes)
+
+    # Predictions, and the refusals that rest on them
+
+    def predicted_start(self, waiter: Waiter, decision: Decision) -> float | None:
+        """Seconds from now to its first token: its best option's, and the work of the waiters ahead that it lacks."""
+        best, route = decision.best, self._route_of(waiter.demand)
+        if not (best and route) or best.first_token == math.inf:
+            return None
+        if not (best.obstacle and best.obstacle.code is Code.HELD):
+            return best.first_token
+        lane, work, count = best.lane, 0.0, 0
+        step = (best.step.likely if best.step else UNKNOWN_STEP) / max(len(lane.leases), 1)
+        for other, number in self._lines.ahead_of(waiter, route):
+            prefill = lane.profile.prefill_seconds(lane.prompt_tokens(other.demand)) or 0
+            work, count = work + number * (prefill + other.expected_tokens * step), count + number
+        lanes = len(decision.options)
+        unreserved = max(count - lanes, 0) / max(count, 1)  # the first on each lane is in the timeline
+        return best.first_token + work * unreserved / lanes
+
+    def too_late(self, waiter: Waiter, decision: Decision, now: float) -> Refusal | None:
+        """Only before its first attempt: a request that has been preempted or has failed is never refused for it."""
+        demand = waiter.demand
+        if not demand.refuse_late or demand.retry or demand.start_within is None:
+            return None
+        if decision.best and not decision.best.obstacle and decision.best.loading.begins:
+            return None  # refused for the load's time, no request would ever load it
+        if (start := now + (self.predicted_start(waiter, decision) or 0)) <= waiter.start_by:
+            return None
+        message = f"Its first token is predicted after {start - demand.arrived:.1f} s, over {demand.start_within:g} s."
+        return Refusal(429, "start_unreachable", f"{message} {describe(waiter.obstacles)}", retry_after=start - now)
+
+    def crowded_out_by(self, newcomer: Waiter) -> Waiter | None:
+        """Who must go, if it has overfilled the queue. The least important goes first."""
+        demand = newcomer.demand
+        if len(self.waiters) <= self._fleet.config.limits.max_queue or demand.retry or demand not in self.waiters:
+            return None
+        return self._lines.to_shed(demand.priority, demand.key, joins=False) or newcomer
+
+    def to_shed(self, priority: Priority, key: str) -> Waiter | None:
+        """Who must go, so that a request that has not queued yet can have its memory or its connection."""
+        return self._lines.to_shed(priority, key, joins=True)
+
+    def refusal(self, waiter: Waiter, code: str, message: str, now: float) -> Refusal:
+        """A 429, with the lanes' reasons as they are now, and its predicted start as the time to retry."""
+        decision = self.decide(waiter, now)
+        seconds = self.predicted_start(waiter, decision) or 1
+        return decision.refusal or Refusal(429, code, f"{message} {describe(waiter.obstacles)}", retry_after=seconds)
+
+    def has_able_lane(self, demand: Demand, now: float) -> bool:
+        route = self._route_of(demand)
+        tier = tiers.choose_tier(route, demand, now) if route else None
+        return isinstance(tier, Tier) and bool(tier.lanes)
+
+    def _home_of(self, demand: Demand) -> Lane | None:
+        return self._fleet.by_id.get(demand.resume.lane) if demand.resume else None
+
+    def _route_of(self, demand: Demand) -> Route | None:
+        if (route := self._fleet.route(demand.route)) or not (home := self._home_of(demand)):
+            return route
+        return Route(str(demand.route), DEFAULT_SETTINGS, (home,))
+
+    def _routes_wanting(self, lanes: Collection[Lane] | None) -> Iterable[RouteId]:
+        if lanes is None:
+            return self._lines.routes
+        names: list[RouteId] = [name for lane in lanes for name in lane.routes]
+        return dict.fromkeys(names + [OwnRoute(lane.id) for lane in lanes])
+
+    def _key_limit(self, waiter: Waiter) -> Reason | None:
+        key, limit = waiter.demand.key, waiter.demand.max_streams
+        if not limit:
+            return None
+        promised = sum(other.place < waiter.place for other in self._book.key_reservations.get(key, ()))
+        if self._book.streams[key] + promised >= limit:
+            return Reason(Code.KEY_LIMIT, "key", f"the key `{key}` is at its limit of {limit} streams")
+        return None
+
+    def _cancel_reservation(self, waiter: Waiter) -> None:
+        if lane := self.reservations.cancel(waiter):
+            self.touch(lane)
+
+    def _cancel_key_reservation(self, waiter: Waiter) -> None:
+        if self.reservations.cancel_key(waiter):
+            self.touch_key(waiter.demand.key)
+
+
+def _awaits_first_probe(option: Option, beside: Lane) -> bool:
+    """A probe needs idle hardware, which a lane would never get again once its neighbour is under steady load."""
+    lane = option.lane
+    is_new = option.obstacle is not None and option.obstacle.code is Code.UNMEASURED and not lane.profile.count
+    return is_new and lane in beside.neighbours and lane.probeable and lane.idle
+
+
+def _passed_over(option: Option, best: Option, seconds: float) -> Reason:
+    """Why a lane that could take the request now does not get it, for so many seconds at most."""
+    if option.loading.begins and not best.loading.begins:
+        code, advantage = Code.RESIDENCY, "has the model loaded"
+    elif option.newcomer.prefill.uncached > 2 * best.newcomer.prefill.uncached:
+        code, advantage = Code.CACHE, "has this prompt cached"
+    else:
+        code, advantage = Code.NOT_CHOSEN, "is better"
+    message = f"free, but {best.lane.name} {advantage} and is waited for, {seconds:.1f} s at most"
+    return Reason(code, option.lane.name, message, seconds)
+
+
+def _route_removed(demand: Demand) -> Decision:
+    return Decision(Refusal(404, "model_not_found", f"The route `{demand.route}` has been removed.", param="model"))
