@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,14 @@ from tests.simulation.world import play
 @pytest.mark.parametrize("seed", range(12))
 def test_the_invariants_hold(seed):
     assert breaches(play(draw(seed))) == [], f"replay it with `make simulate SEED={seed}`"
+
+
+@pytest.mark.parametrize("seed", [1381, 1480, 1620])
+def test_a_burst_on_two_replicas_never_stands_still(seed):
+    """Waiters of two replicas that are due at the same moment must not each give way to the other."""
+    burst = replace(draw(seed, 60), replicas=2, mishaps=[])
+    assert burst.kind == "burst"
+    assert breaches(play(burst)) == []
 
 
 def simulated(*flags, hash_seed=0):
