@@ -42,4 +42,4 @@ class Fleet:
 
     def _run_ahead(self, request, grant):
         """Far enough ahead of its floor that its reserve outlasts the run."""
-        grant.lease.first_at, grant.lease.tokens = self._world.now, 500
+        grant.lease.state.first_at, grant.lease.state.tokens = self._world.now, 500

@@ -15,10 +15,11 @@ from gateway.cli import COMMANDS, main
 from gateway.config.loading import parse
 from gateway.config.models import Config
 from gateway.core.model.reserves import reserve
-from gateway.domain import Code, Lease
+from gateway.domain import Code
 from gateway.telemetry.gauges import GAUGES
 from gateway.telemetry.metrics import COUNTERS
 from gateway.telemetry.record import Record
+from tests.core.world import lease
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -125,7 +126,7 @@ def test_the_worked_examples_reserves_are_the_schedulers():
     rows = re.findall(r"^\| ([\d.]+) s \| (\d+) \| ([\d.]+) s \|", text, re.MULTILINE)
     assert len(rows) == 10
     for time, tokens, shown in rows:
-        ann = Lease("ann", "gpu", admitted_at=0, floor=40, first_at=0, tokens=int(tokens), counted_at=float(time))
+        ann = lease(floor=40, first_at=0, tokens=int(tokens), counted_at=float(time))
         assert f"{reserve(ann, step=1 / 50, now=float(time)):.2f}" == shown
 
 

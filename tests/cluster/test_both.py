@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
+from gateway.core.messages import Limitation
 from gateway.domain import Code, Priority, Refusal, State
 from gateway.simulator import Curve
 from tests.harness import leave, until
@@ -105,13 +106,15 @@ async def test_a_reserve_that_is_only_credited_is_spent_once(fleet):
     for replica in replicas:
         replica.knows("a", {1: 10, 2: 10, 3: 10}, prefill=100)
     silent = await one.ask(floor=0.1)  # it has about 146 s in hand by its sixteenth token
-    silent.unobserved()
-    await until(lambda: all(each.leases() and not each.lane().leases[0].watched for each in replicas), every=0.005)
+    silent.limited(Limitation.UNSEEN)
+    await until(
+        lambda: all(each.leases() and not each.lane().leases[0].state.watched for each in replicas), every=0.005
+    )
     reading = await two.ask(prompt=10_000)
     await until(lambda: one.leases() == three.leases() == 2, every=0.005)
     for replica in replicas:
-        [lease] = (lease for lease in replica.lane().leases if not lease.watched)
-        assert 99 < lease.counted_at - reading.lease.admitted_at < 110
+        [lease] = (lease for lease in replica.lane().leases if not lease.state.watched)
+        assert 99 < lease.state.counted_at - reading.lease.admitted_at < 110
 
 
 @pytest.mark.parametrize("ending", ["served", "leaves"])
@@ -135,7 +138,7 @@ async def test_a_high_priority_goes_first_wherever_it_arrives(fleet):
     one, two, _ = await fleet(a={"slots": 1})
     stream = await one.ask()
     one.write(stream)  # so that it can no longer be paused
-    await until(lambda: two.leases() and two.lane().leases[0].first_at, every=0.005)
+    await until(lambda: two.leases() and two.lane().leases[0].state.first_at, every=0.005)
     low = await one.waits(Code.SLOTS, priority=Priority.LOW)
     high = await two.waits(Code.SLOTS, priority=Priority.HIGH)
     await until_held(two, one)

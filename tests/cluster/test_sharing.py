@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.domain import Code, Hold
+from gateway.domain import Code
 from tests.harness import chat_config, until
 from tests.runtime.replica import config_of
 
@@ -13,7 +13,7 @@ async def test_a_keys_next_stream_goes_to_its_earliest_waiter_on_any_replica(eng
     running = await busy.ask(**limited)
     await until(quiet.leases, every=0.005)
     earlier = await quiet.waits(Code.KEY_LIMIT, **limited)
-    await until(lambda: busy.scheduler.book.holds.get(Hold.KEY + "k"), every=0.005)
+    await until(lambda: busy.scheduler.book.key_reservations.get("k"), every=0.005)
     later = await busy.waits(Code.KEY_LIMIT, **limited)
     busy.release(running)
     done, _ = await asyncio.wait([earlier, later], timeout=30, return_when=asyncio.FIRST_COMPLETED)

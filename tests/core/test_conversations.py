@@ -1,10 +1,8 @@
-"""A conversation is sized by its earlier turn, and settles where it has room."""
+"""A conversation is sized by its earlier turn, and stays with its cache."""
 
 import pytest
 
 from gateway.core.model.tokens import Tokenizer, measure
-from gateway.core.policy import ranking
-from gateway.domain import Code
 from tests.core.world import World, flat, lane, text
 
 PROSE = "the quick brown fox jumps over the lazy dog " * 400  # about 4,000 tokens
@@ -33,68 +31,9 @@ def two_lanes_with_a_conversation_on_the_faster():
     return world
 
 
-def test_a_new_conversation_avoids_a_lane_that_another_will_come_back_to():
-    assert two_lanes_with_a_conversation_on_the_faster().ask(prompt=text("New " + PROSE)).lane == "slow"
-
-
-def test_it_waits_a_little_for_the_lane_with_room():
-    world = two_lanes_with_a_conversation_on_the_faster()
-    brief = world.write(world.ask("slow", max_tokens=20), 10)
-    new = world.ask(prompt=text("New " + PROSE))
-    assert new.cause is Code.SLOTS
-    world.finish(brief)
-    assert new.lane == "slow"
-
-
-def test_a_conversation_that_has_fallen_silent_crowds_nothing():
-    world = two_lanes_with_a_conversation_on_the_faster()
-    world.wait(61)
-    assert world.ask(prompt=text("New " + PROSE)).lane == "fast"
-
-
 def test_a_conversation_stays_with_its_cache():
     world = two_lanes_with_a_conversation_on_the_faster()
     assert world.ask(prompt=text(PROSE, *["Go on."] * 3)).lane == "fast"
-
-
-@pytest.mark.parametrize(("document_alone_first", "counted"), [(False, 0), (True, 1)])
-def test_questions_on_one_document_are_not_a_conversation_each(document_alone_first, counted):
-    world = World(lane("a", flat(100), 1000, context_pool=8000))
-    if document_alone_first:
-        world.finish(world.ask("a", text(PROSE)))
-    for number in range(30):
-        world.finish(question := world.ask("a", text(PROSE, f"Question {number:02}?")))
-    crowd = world.lanes["a"].conversations.tokens(world.now)
-    assert crowd == pytest.approx(counted * question.lease.prompt_tokens, rel=0.05)
-
-
-def a_crowded_idle_lane_beside_a_busy_one():
-    world = World(lane("a", flat(100), 1000, context_pool=8000), lane("b", flat(100), 1000, 1, context_pool=8000))
-    for number in range(30):
-        for turns in (1, 2):
-            world.finish(world.ask("a", text(f"{number} {PROSE}", *["Go on."] * turns)))
-    world.write(world.ask("b"), 10)
-    return world
-
-
-def test_the_price_of_crowding_stops_growing_at_a_full_pool():
-    world = a_crowded_idle_lane_beside_a_busy_one()
-    assert ranking.crowding(world.lanes["a"], 4, world.now) == 4 * ranking.CROWDING_PRICE
-
-
-def test_room_is_waited_for_no_longer_than_the_read_takes():
-    world = a_crowded_idle_lane_beside_a_busy_one()
-    new = world.ask(prompt=text("New " + PROSE))
-    assert new.lane is None
-    world.wait(world.lanes["a"].prompt_tokens(new.demand) / 1000 + 0.1)
-    assert new.lane == "a"
-
-
-def test_room_is_waited_for_no_longer_than_half_of_max_wait():
-    world = a_crowded_idle_lane_beside_a_busy_one()
-    new = world.ask(prompt=text("New " + PROSE), max_wait=2, deadline=world.now + 2)
-    world.wait(1.1)
-    assert new.lane == "a"
 
 
 @pytest.mark.parametrize("max_wait", [0, 2])

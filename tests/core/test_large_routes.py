@@ -1,6 +1,6 @@
 """A route of many lanes looks at only some of them for each request, and must lose nothing by it."""
 
-from gateway.core.policy.ranking import LARGE_ROUTE
+from gateway.core.policy.tuning import LARGE_ROUTE
 from tests.core.world import World, flat, lane, text
 
 LANES = LARGE_ROUTE + 9

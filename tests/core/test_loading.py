@@ -2,8 +2,8 @@
 
 import pytest
 
+from gateway.core.explain import explain
 from gateway.core.fleet.server import ServerReport, Traits
-from gateway.core.policy.explain import explain
 from gateway.domain import Code, Demand, Facts, PauseCause, Priority, Prompt, State
 from tests.core.world import World, flat, lane
 

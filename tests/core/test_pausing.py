@@ -1,13 +1,13 @@
 """Who is paused, for whom, and when it goes on."""
 
-from dataclasses import replace
+from copy import deepcopy
 
 import pytest
 
 from gateway.core.fleet.breaker import FAILURES
 from gateway.core.model.reserves import reserve
-from gateway.domain import Code, Hold, Lease, PauseCause, Priority, Purpose, State
-from tests.core.world import World, flat, lane, text
+from gateway.domain import Code, PauseCause, Place, Priority, Purpose, Reservation, State, Wants
+from tests.core.world import World, flat, lane, lease, text
 
 LOW, NORMAL, HIGH = Priority
 BATCH = {"priority": LOW, "pausable": True}
@@ -101,7 +101,7 @@ def test_a_read_runs_beside_a_floor_for_as_long_as_the_reserve_allows():
     world.wait(2.5)
     assert (reading.lane, reading.asked_to_pause) == ("a", None)
     world.wait(0.7)
-    assert (reading.asked_to_pause, person.lease.floor) == (PauseCause.FLOOR, 20)
+    assert (reading.asked_to_pause, person.lease.state.floor) == (PauseCause.FLOOR, 20)
 
 
 def test_a_read_that_has_missed_the_cache_is_paused_to_keep_a_floor():
@@ -109,7 +109,7 @@ def test_a_read_that_has_missed_the_cache_is_paused_to_keep_a_floor():
     world.finish(world.ask(prompt=document))
     world.write(world.ask(floor=20), 41, seconds=0.4)  # about 1.5 s ahead
     turn = world.ask(prompt=document)
-    assert (turn.lane, turn.lease.uncached) == ("a", 1)
+    assert (turn.lane, turn.lease.state.prefill.uncached) == ("a", 1)
     world.wait(0.9)
     assert turn.asked_to_pause is PauseCause.FLOOR
 
@@ -160,7 +160,7 @@ def write_at_the_floor(world, floored, seconds):
     """Its reserve stays just short of enough."""
     for _ in range(round(seconds * 20)):
         world.now += 0.05
-        world.write(floored, floored.lease.tokens + 3, seconds=(floored.lease.tokens + 2) / 62.5)
+        world.write(floored, floored.lease.state.tokens + 3, seconds=(floored.lease.state.tokens + 2) / 62.5)
         world.wait(0)
 
 
@@ -235,7 +235,7 @@ def test_a_floor_that_is_lost_for_good_closes_nothing():
     waiting = world.ask("b", prompt=500)
     assert waiting.cause is Code.STALL
     world.wait(4)
-    assert (waiting.lane, stuck.lease.floor) == ("b", 0)
+    assert (waiting.lane, stuck.lease.state.floor) == ("b", 0)
 
 
 @pytest.mark.parametrize(("written", "paused"), [(20, False), (400, True)])
@@ -254,7 +254,7 @@ def test_and_it_gets_its_place_back_before_those_of_higher_priority():
     world.write(person, 300, seconds=3)
     world.ask()
     world.finish(person)
-    assert stream.lease.carried > 0
+    assert stream.lane == "a"
 
 
 def test_it_is_not_paused_for_an_answer_that_could_outlast_its_reserve():
@@ -280,9 +280,9 @@ def test_a_waiter_on_another_replica_keeps_the_place_that_it_has_had_cleared():
     reading = here.ask(prompt=30_000, max_wait=600)
     for world in (here, there):
         world.wait(9)
-    there.hear(leases={"r": replace(reading.lease)})
+    there.hear(leases={"r": deepcopy(reading.lease)})
     there.ask(start_within=3)
-    here.hear(holds=there.queue.holds.listed() + there.scheduler.book.leaving.as_holds())
+    here.hear(wants=there.scheduler.wants)
     here.pause(reading)
     assert (reading.lane, reading.cause) == (None, Code.HELD)
 
@@ -373,22 +373,22 @@ def test_another_replica_is_asked_to_pause_its_stream_and_does():
     batch = there.write(there.ask(**BATCH), 5)
     here.hear(leases={"theirs": batch.lease})
     person = here.ask()
-    there.hear(holds=here.scheduler.book.leaving.as_holds())
+    there.hear(wants=here.scheduler.wants)
     assert batch.asked_to_pause is PauseCause.PRIORITY
     here.hear(leases={})
-    assert (person.lane, here.scheduler.book.leaving.as_holds()) == ("a", [])
+    assert (person.lane, here.scheduler.wants.pauses) == ("a", [])
 
 
 def test_another_replicas_lease_that_cannot_be_paused_is_waited_for():
     world = World(only := engine())
-    world.hear(leases={"theirs": Lease("1", only.id, world.now)}, holds=[Hold("elsewhere", False, 0, 0)])
+    world.hear(leases={"theirs": lease(only.id, world.now)}, wants=Wants([Reservation("b", False, Place(0, True, 0))]))
     assert world.ask(priority=HIGH).cause is Code.SLOTS
 
 
 @pytest.mark.parametrize(("prefill", "sliced"), [(300, True), (5000, False)])
 def test_a_prompt_is_read_in_slices_only_where_a_step_is_long(prefill, sliced):
     world = World(engine(prefill=prefill, slices=True, read_step=2048))
-    assert world.ask(prompt=9000, **BATCH).lease.sliced is sliced
+    assert bool(world.ask(prompt=9000, **BATCH).lease.state.prefill.slice_tokens) is sliced
 
 
 @pytest.mark.parametrize(("queued", "prompt", "refused"), [(0, 10, False), (0, 9000, True), (30, 10, True)])
@@ -402,7 +402,7 @@ def test_a_start_that_cannot_be_made_is_refused_at_once_if_asked(queued, prompt,
 
 
 def test_a_lane_that_is_known_to_be_slower_than_the_floor_spends_the_reserve():
-    stream = Lease("0", "a", 0, floor=50, tokens=101, first_at=0.0)
+    stream = lease(floor=50, tokens=101, first_at=0.0)
     assert reserve(stream, step=1 / 30, now=3) == pytest.approx(-1)
 
 

@@ -76,7 +76,7 @@ class Oracle:
         assert not any(batches[partner] for partner in self.partners(name))
         assert demand.key != "limited" or sum(request.demand.key == "limited" for request in world.running) < 2
         if spec["pool"] and here:
-            sizes = [(demand, 0), *((request.demand, request.lease.tokens) for request in here)]
+            sizes = [(demand, 0), *((request.demand, request.lease.state.tokens) for request in here)]
             needs = [(d.prompt.fixed + max(min(d.max_tokens or 1024, 1024), n)) * d.choices for d, n in sizes]
             assert sum(needs) <= spec["pool"]
         if spec["experts"] and batches[name] > 1:
@@ -86,20 +86,20 @@ class Oracle:
 
         assert floor * steps[name] <= 1 + ROUNDING
         for request in world.running:
-            if request.lease.floor and request.lane in (name, *self.neighbours(name)):
-                assert request.lease.floor * steps[request.lane] <= 1 + ROUNDING
+            if request.lease.state.floor and request.lane in (name, *self.neighbours(name)):
+                assert request.lease.state.floor * steps[request.lane] <= 1 + ROUNDING
                 stall = demand.prompt.fixed / spec["prefill"] + self._admitted_stall(world, request)
                 assert stall <= self._reserve(request.lease, steps[request.lane], world.now) + ROUNDING
 
     def _admitted_stall(self, world, stream):
         near = (stream.lane, *self.neighbours(stream.lane))
-        reading = [r for r in world.running if r is not stream and r.lane in near and r.lease.first_at is None]
+        reading = [r for r in world.running if r is not stream and r.lane in near and r.lease.state.first_at is None]
         return sum(request.demand.prompt.fixed / self.specs[request.lane]["prefill"] for request in reading)
 
     @staticmethod
     def _reserve(lease, step, now):
-        tokens, elapsed = (1, 0) if lease.first_at is None else (lease.tokens, now - lease.first_at)
-        return (tokens - 1) / lease.floor - elapsed + max(16 - tokens, 0) * (1 / lease.floor - step)
+        tokens, elapsed = (1, 0) if lease.state.first_at is None else (lease.state.tokens, now - lease.state.first_at)
+        return (tokens - 1) / lease.state.floor - elapsed + max(16 - tokens, 0) * (1 / lease.state.floor - step)
 
 
 class Scenario:
@@ -144,11 +144,13 @@ class Scenario:
     def write(self, seconds):
         world = self.world
         for lease in (request.lease for request in world.running):
-            lease.first_at = lease.first_at or world.now
-            lease.tokens = min(max(lease.tokens, 1) + int(min(seconds, 2) / lease.step), lease.max_tokens or 10**6)
+            lease.state.first_at = lease.state.first_at or world.now
+            lease.state.tokens = min(
+                max(lease.state.tokens, 1) + int(min(seconds, 2) / lease.state.step), lease.max_tokens or 10**6
+            )
         # A long wait ages the waiters and leaves the reserves as they were.
         for request in world.running:
-            request.lease.first_at += max(seconds - 2, 0)
+            request.lease.state.first_at += max(seconds - 2, 0)
         for each in world.lanes.values():
             each.profile.solos.extend([run._replace(at=world.now) for run in each.profile.solos])
         world.wait(seconds)
@@ -166,7 +168,7 @@ def test_no_admission_breaks_a_rule(specs, events):
     scenario = Scenario(specs)
     world = scenario.world
     world.on_start = lambda request, grant: scenario.oracle.check(
-        world, request.demand, grant.lane.name, grant.lease.floor
+        world, request.demand, grant.lane.name, grant.lease.state.floor
     )
     scenario.play(events)
     world.serve_all()

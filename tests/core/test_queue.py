@@ -2,7 +2,8 @@
 
 import pytest
 
-from gateway.domain import Code, Hold, Priority, State
+from gateway.core.policy.tuning import ASSUMED_START
+from gateway.domain import Code, Place, Priority, Reservation, State, Wants
 from tests.core.world import World, flat, lane
 
 LOW, NORMAL, HIGH = Priority
@@ -59,7 +60,7 @@ def stalled():
 def test_a_waiter_holds_its_lane_and_the_neighbours_and_leaves_the_rest(stalled):
     assert [stalled.ask(name).cause for name in ("a", "near", "far")] == [Code.HELD, Code.HELD, None]
     assert stalled.ask("all").lane == "far"
-    assert [(hold.lane, hold.wide) for hold in stalled.queue.holds.listed()] == [(stalled.lanes["a"].id, True)]
+    assert [(hold.lane, hold.wide) for hold in stalled.queue.reservations.of_lanes()] == [(stalled.lanes["a"].id, True)]
 
 
 def test_a_higher_priority_passes_a_hold(stalled):
@@ -70,14 +71,14 @@ def test_a_waiter_that_leaves_frees_what_it_held(stalled):
     behind = [stalled.ask("a"), stalled.ask("near")]
     stalled.leave(stalled.long)
     assert [request.lane for request in behind] == ["a", "near"]
-    assert stalled.queue.holds.listed() == []
+    assert stalled.queue.reservations.of_lanes() == []
 
 
 def test_a_waiter_holds_one_lane_but_takes_whichever_comes_free():
     world = World(lane("a", slots=1), lane("b", slots=1))
     running = {name: world.ask(name) for name in "ab"}
     waiter = world.ask()
-    [hold] = world.queue.holds.listed()
+    [hold] = world.queue.reservations.of_lanes()
     other = next(name for name in "ab" if world.lanes[name].id != hold.lane)
     world.finish(running[other])
     assert waiter.lane == other
@@ -115,7 +116,7 @@ def test_a_line_that_only_a_large_lane_can_serve_does_not_block_a_small_one():
 def test_another_replicas_hold_binds_the_requests_that_come_after_it(priority, age, wide, held):
     world = World(a := lane("a"), b := lane("b"))
     world.link(a, b)
-    world.hear(holds=[Hold(a.id, wide, priority, world.now - age)])
+    world.hear(wants=Wants([Reservation(a.id, wide, Place(-priority, True, world.now - age + ASSUMED_START))]))
     assert {name for name in "ab" if world.ask(name).cause is Code.HELD} == held
 
 

@@ -65,7 +65,7 @@ def test_a_conversation_returns_to_the_lane_that_has_it(cached):
     assert cached.ask(prompt=text("Another " + DOCUMENT)).lane == "a"
     turn = cached.ask(prompt=text(DOCUMENT, "Summarise it.", "A fox jumps.", "Why?"))
     assert turn.lane == "b"
-    assert turn.lease.uncached < turn.lease.prompt_tokens / 20
+    assert turn.lease.state.prefill.uncached < turn.lease.prompt_tokens / 20
 
 
 def test_a_new_question_about_the_same_document_does_too(cached):

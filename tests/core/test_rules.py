@@ -5,8 +5,8 @@ import pytest
 from gateway.core.fleet.lane import Sparsity
 from gateway.core.model import reserves
 from gateway.core.model.speed.profile import Solo
-from gateway.domain import Api, Code, Feature, Lease, OwnRoute, Priority, Purpose, Reason, State
-from tests.core.world import World, flat, lane
+from gateway.domain import Api, Code, Feature, OwnRoute, Priority, Purpose, Reason, State
+from tests.core.world import World, flat, lane, lease
 
 
 def started(requests):
@@ -167,14 +167,14 @@ def test_an_unmeasured_neighbour_does_not_run_beside_a_floor():
 
 
 def test_a_reserve_is_the_lead_over_the_floor():
-    lease = Lease("", "a", 0, floor=40, first_at=0, tokens=401)
-    assert reserves.reserve(lease, 1 / 100, now=4) == pytest.approx(400 / 40 - 4, rel=0.1)
-    assert reserves.reserve(lease, 1 / 100, now=4) <= 400 / 40 - 4
+    stream = lease(floor=40, first_at=0, tokens=401)
+    assert reserves.reserve(stream, 1 / 100, now=4) == pytest.approx(400 / 40 - 4, rel=0.1)
+    assert reserves.reserve(stream, 1 / 100, now=4) <= 400 / 40 - 4
 
 
 def test_a_young_stream_counts_what_it_will_gain_by_its_sixteenth_token():
     gain = 15 * (1 / 40 - 1 / 100)
-    assert 0.8 * gain < reserves.reserve(Lease("", "a", 0, floor=40), 1 / 100, now=0) <= gain
+    assert 0.8 * gain < reserves.reserve(lease(floor=40), 1 / 100, now=0) <= gain
 
 
 @pytest.mark.parametrize("where", ["a", "b"])
@@ -219,7 +219,7 @@ def test_a_stream_that_cannot_be_watched_is_credited_at_its_predicted_speed():
 def test_a_stream_served_below_its_floor_protects_nothing():
     world = World(lane("a", {1: 20, 2: 11}, 100))
     slow = world.ask(floor=40)
-    assert (slow.lane, slow.lease.floor) == ("a", 0)
+    assert (slow.lane, slow.lease.state.floor) == ("a", 0)
     assert world.ask(prompt=5000).lane == "a"
 
 

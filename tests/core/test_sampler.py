@@ -1,12 +1,10 @@
 """What streams teach a profile, and what must not mislead it. The engine writes 100 tokens/s unless a test says."""
 
-from itertools import count
-
 import pytest
 
 from gateway.core.model.speed.sampler import SpeedSampler
-from gateway.domain import Facts, Lease, Prompt, Usage
-from tests.core.world import START, World, lane, text
+from gateway.domain import Facts, Prompt, Usage
+from tests.core.world import START, World, lane, lease, text
 
 STEP = 0.01
 
@@ -18,21 +16,22 @@ class Engine:
         self.lane, self.sampler = World(lane(name, **fields)).lanes[name], beside.sampler if beside else SpeedSampler()
         self.profile = self.lane.profile
         self.clock = beside.clock if beside else [START]
-        self._numbers = count()
         for one, other in [(self, beside), (beside, self)] if beside else []:
             one.lane.neighbours = (other.lane,)
 
     def start(self, tokens=100, prompt=None, **fields):
-        lease = Lease(str(next(self._numbers)), "a", self.clock[0], prompt_tokens=tokens, uncached=tokens, **fields)
-        self.lane.leases.append(lease)
-        return self.sampler.start(self.lane, lease, prompt or Prompt(fixed=tokens), self.clock[0])
+        self.lane.leases.append(held := lease(at=self.clock[0], prompt=tokens, terms=fields))
+        return self.sampler.start(self.lane, held, prompt or Prompt(fixed=tokens), self.clock[0])
 
     def step(self, *streams, seconds=STEP, times=1):
         """Every so many seconds, an event for each stream."""
         for _ in range(times):
             self.clock[0] += seconds
             for progress in streams:
-                self.sampler.advance(progress, 1, None, self.clock[0])
+                first, state = not progress.events, progress.lease.state
+                progress.add(1, None, self.clock[0])
+                state.tokens, state.first_at = progress.tokens, progress.first_at
+                self.sampler.advance(progress, first, self.clock[0])
 
     def finish(self, progress, completion=None, cached=0):
         self.sampler.finish(
@@ -106,7 +105,7 @@ def test_a_running_count_is_believed(engine):
     progress = engine.start()
     for event in range(50):
         engine.sampler.advance(progress, 1, 1 + 3 * event, START + 3 * STEP * event)
-    assert (engine.speed(), progress.lease.tokens) == (near(100), 148)
+    assert (engine.speed(), progress.lease.state.tokens) == (near(100), 148)
 
 
 @pytest.mark.parametrize("bursts", [5, 30])

@@ -5,6 +5,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from gateway.config.models import Config
+from gateway.core.fleet.lease import Lease, LeaseState, Prefill
 from gateway.core.fleet.server import ServerReport, Traits
 from gateway.core.messages import (
     Ask,
@@ -58,6 +59,11 @@ def lane(name="a", speeds=None, prefill=None, slots=8, **fields):
 def flat(speed, slots=8):
     """The speeds of a lane on which batching is free."""
     return dict.fromkeys(range(1, slots + 1), speed)
+
+
+def lease(lane_id="a", at=0.0, prompt=0, terms=None, **state):
+    """As another replica might report it."""
+    return Lease("0", lane_id, at, LeaseState(Prefill(prompt, prompt), **state), **terms or {})
 
 
 def text(*messages):
