@@ -30,6 +30,7 @@ class Decision(NamedTuple):
     best: Option | None = None  # None if it has no option now
     options: Sequence[Option] = ()  # one for each able lane that was looked at
     obstacles: Mapping[Lane, Reason] = {}  # why it does not start on each lane that was looked at
+    deferred: Sequence[Option] = ()  # options that are put off, for requests whose model is loaded
 
     @property
     def starts(self) -> bool:
@@ -150,6 +151,7 @@ class Queue:
         self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], obstacles: dict[Lane, Reason], now: float
     ) -> Decision:
         options: list[Option] = []
+        deferred: list[Option] = []
         ready, is_large = 0, len(tier.lanes) > tuning.LARGE_ROUTE
         for lane in lanes:
             floor = 0 if tier.resuming else tier.floor
@@ -161,13 +163,12 @@ class Queue:
             obstacles.pop(lane, None)
             if reason := (deferral := swaps.deferral(option, self._lines, now)) or option.obstacle:
                 obstacles[lane] = reason
-            if not deferral:
-                options.append(option)
-                ready += option.is_ready
+            (deferred if deferral else options).append(option)
+            ready += option.is_ready and not deferral
             if is_large and ready >= tuning.ENOUGH_OPTIONS:
                 break
         if not options:
-            return Decision(obstacles=obstacles)
+            return Decision(obstacles=obstacles, deferred=deferred)
         best, seconds = choose(options, now)
         best = next((each for each in options if _awaits_first_probe(each, beside=best.lane)), best)
         if best.obstacle:
@@ -219,8 +220,8 @@ class Queue:
             waiter.behind = reason = decision.obstacles[best.lane]
             waiter.cause = reason.code
             self.reservations.reserve(best, reason)
-            if best.victims or (reason.code is Code.RESIDENCY and waiter.start_by < math.inf and not waiter.late):
-                waiter.go_before(best.victims, now)  # as it does those for whose model it has waited all that it may
+            if best.to_preempt or (reason.code is Code.RESIDENCY and waiter.start_by < math.inf and not waiter.late):
+                waiter.go_before(best.to_preempt, now)  # as it does those for whose model it has waited all that it may
         else:
             codes = {reason.code for reason in waiter.reasons.values()}
             waiter.cause = next((code for code in CAUSES_WITH_NO_OPTION if code in codes), Code.HELD)
@@ -242,7 +243,8 @@ class Queue:
 
     def predicted_start(self, waiter: Waiter, decision: Decision) -> float | None:
         """Seconds from now to its first token: its best option's, and the work of the waiters ahead that it lacks."""
-        best, route = decision.best, self._route_of(waiter.demand)
+        best = decision.best or min(decision.deferred, key=lambda option: option.first_token, default=None)
+        route = self._route_of(waiter.demand)
         if not (best and route) or best.first_token == math.inf:
             return None
         if not (best.obstacle and best.obstacle.code is Code.HELD):
@@ -252,7 +254,7 @@ class Queue:
         for other, number in self._lines.ahead_of(waiter, route):
             prefill = lane.profile.prefill_seconds(lane.prompt_tokens(other.demand)) or 0
             work, count = work + number * (prefill + other.expected_tokens * step), count + number
-        lanes = len(decision.options)
+        lanes = len(decision.options or decision.deferred)
         unreserved = max(count - lanes, 0) / max(count, 1)  # the first on each lane is in the timeline
         return best.first_token + work * unreserved / lanes
 

@@ -367,7 +367,7 @@ class Scheduler:
             self._dequeue(waiter, now)
             is_canary = demand.purpose is Purpose.CANARY
             self._commands.append(Probe((grant,)) if is_canary else Start(grant, waiter.account()))
-        for victim in best.victims if best and not decision.refusal else ():
+        for victim in best.to_preempt if best and not decision.refusal else ():
             self._preempt(victim, repair.cause_of(victim, demand, now), demand.id, now)
         self._follow_up(waiter, decision, now)
 

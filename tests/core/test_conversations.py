@@ -41,7 +41,7 @@ def test_a_cache_is_waited_for_no_longer_than_half_of_max_wait(max_wait):
     world = World(lane("a", flat(100), 200), lane("b", flat(100), 200, 1))
     world.lanes["b"].cache.engine_keeps = True
     world.finish(world.ask("b", text(PROSE)))
-    world.write(world.ask("b"), 10)
+    world.write(world.ask("b", max_tokens=30), 10)
     turn = world.ask(prompt=text(PROSE, "Go on."), max_wait=max_wait, deadline=world.now + max_wait)
     assert (turn.lane is None) == (max_wait > 0)
     world.wait(max_wait / 2 + 0.1)

@@ -184,5 +184,5 @@ def test_every_waiter_ends_with_no_help_from_a_timer(specs, events):
     world.serve_all()
     assert all(request.grant or request.refusal for request in scenario.waiting)
     assert not world.queue.waiters
-    assert world.queue.holds.listed() == []
+    assert world.queue.reservations.of_lanes() == []
     assert not any(each.leases for each in world.lanes.values())

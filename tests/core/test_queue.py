@@ -58,9 +58,13 @@ def stalled():
 
 
 def test_a_waiter_holds_its_lane_and_the_neighbours_and_leaves_the_rest(stalled):
-    assert [stalled.ask(name).cause for name in ("a", "near", "far")] == [Code.HELD, Code.HELD, None]
-    assert stalled.ask("all").lane == "far"
+    assert [stalled.ask(name, prompt=500).cause for name in ("a", "near", "far")] == [Code.HELD, Code.HELD, None]
+    assert stalled.ask("all", prompt=500).lane == "far"
     assert [(hold.lane, hold.wide) for hold in stalled.queue.reservations.of_lanes()] == [(stalled.lanes["a"].id, True)]
+
+
+def test_a_later_request_that_hardly_delays_it_fills_in(stalled):
+    assert stalled.ask("a", prompt=10).lane == "a"
 
 
 def test_a_higher_priority_passes_a_hold(stalled):
@@ -68,7 +72,8 @@ def test_a_higher_priority_passes_a_hold(stalled):
 
 
 def test_a_waiter_that_leaves_frees_what_it_held(stalled):
-    behind = [stalled.ask("a"), stalled.ask("near")]
+    behind = [stalled.ask("a", prompt=500), stalled.ask("near", prompt=300)]
+    assert not any(request.lane for request in behind)
     stalled.leave(stalled.long)
     assert [request.lane for request in behind] == ["a", "near"]
     assert stalled.queue.reservations.of_lanes() == []

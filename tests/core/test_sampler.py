@@ -19,8 +19,9 @@ class Engine:
         for one, other in [(self, beside), (beside, self)] if beside else []:
             one.lane.neighbours = (other.lane,)
 
-    def start(self, tokens=100, prompt=None, **fields):
-        self.lane.leases.append(held := lease(at=self.clock[0], prompt=tokens, terms=fields))
+    def start(self, tokens=100, prompt=None, watched=True, step=0, stall=0, **terms):
+        self.lane.leases.append(held := lease(at=self.clock[0], prompt=tokens, terms=terms, watched=watched, step=step))
+        held.state.prefill = held.state.prefill._replace(stall=stall)
         return self.sampler.start(self.lane, held, prompt or Prompt(fixed=tokens), self.clock[0])
 
     def step(self, *streams, seconds=STEP, times=1):
@@ -104,8 +105,10 @@ def test_nor_when_the_first_streams_that_a_lane_sees_run_together(engine):
 def test_a_running_count_is_believed(engine):
     progress = engine.start()
     for event in range(50):
-        engine.sampler.advance(progress, 1, 1 + 3 * event, START + 3 * STEP * event)
-    assert (engine.speed(), progress.lease.state.tokens) == (near(100), 148)
+        progress.add(1, 1 + 3 * event, now := START + 3 * STEP * event)
+        progress.lease.state.first_at = progress.first_at
+        engine.sampler.advance(progress, event == 0, now)
+    assert (engine.speed(), progress.tokens) == (near(100), 148)
 
 
 @pytest.mark.parametrize("bursts", [5, 30])

@@ -92,9 +92,9 @@ def test_waiters_of_one_priority_go_in_order_of_their_start_targets(busy):
 def test_one_that_is_late_anyway_lets_others_be_on_time_but_not_for_ever(busy):
     late = busy.ask("a", start_within=1)
     busy.wait(2)
-    on_time = busy.ask("a", start_within=50)
-    busy.wait(20)
-    much_later = busy.ask("a", start_within=50)
+    on_time = busy.ask("a", start_within=7.5)
+    busy.wait(3)
+    much_later = busy.ask("a", start_within=7.5)
     assert busy.serve_all()[1:] == [on_time, late, much_later]
 
 
@@ -118,7 +118,7 @@ def test_a_long_wait_earns_no_long_turn(busy):
     batch = busy.ask("a", priority=LOW, max_wait=3600)
     busy.ask("a", max_wait=3600)
     serve(busy, 1, lambda _: 600)
-    assert 1 <= batch.lease.protected_for <= 10
+    assert 1 <= batch.lease.protected_until - batch.lease.admitted_at <= 10
 
 
 def test_waiting_for_its_own_key_earns_none():
@@ -127,7 +127,7 @@ def test_waiting_for_its_own_key_earns_none():
     batch = world.ask(key="k", max_streams=1, priority=LOW)
     world.wait(100)
     world.finish(running)
-    assert not batch.lease.protected_for
+    assert batch.lease.protected_until == batch.lease.admitted_at
 
 
 def test_the_account_of_a_route_does_not_outlive_its_lanes(busy):

@@ -215,6 +215,13 @@ class World:
         self._note(self.scheduler.disturbed(request.grant.lane, self.now))
         return request
 
+    def decode(self, requests, speed, seconds):
+        """They get their tokens one by one, and the profile learns from them."""
+        for _ in range(round(speed * seconds)):
+            self.wait(1 / speed)
+            for request in requests:
+                self._note(self.scheduler.progressed(request.grant, 1, None, self.now) or ())
+
     def hide(self, request):
         self._note(self.scheduler.limited(request.grant, Limitation.UNSEEN, "it is unseen", self.now))
 

@@ -58,6 +58,11 @@ class Option(NamedTuple):
         return not (self.obstacle or self.victims)
 
     @property
+    def to_preempt(self) -> tuple[Lease, ...]:
+        """Its victims, unless it waits for a stream to end as well. They may as well work until then."""
+        return self.victims if not self.obstacle or self.obstacle.code is Code.STALL else ()
+
+    @property
     def speed(self) -> float | None:
         return 1 / self.step.likely if self.step and self.step.likely else None
 
@@ -180,8 +185,12 @@ def cost(option: Option, measured: Lane | None = None) -> float:
         prefill = tuning.UNMEASURED_BONUS * (measured.profile.prefill_seconds(newcomer.prefill.uncached) or 0)
         end += prefill + tuning.UNMEASURED_BONUS * alone.likely * waiter.expected_tokens
     loads = option.loading.seconds * option.loading.begins + (option.loading.eviction or 0)
-    weight = tuning.BATCH_HARDWARE_WEIGHT if waiter.demand.priority is Priority.LOW else tuning.HARDWARE_WEIGHT
+    weight = _hardware_weight(waiter.demand)
     return end + weight * (prefill + loads) + (1 + weight) * option.price
+
+
+def _hardware_weight(demand: Demand) -> float:
+    return tuning.BATCH_HARDWARE_WEIGHT if demand.priority is Priority.LOW else tuning.HARDWARE_WEIGHT
 
 
 def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
@@ -195,11 +204,12 @@ def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
     waiter = options[0].newcomer.waiter
     measured = next((option.lane for option in options if option.step), None)
     has_choice = not all(option.obstacle for option in options)
+    impatience = 1 + tuning.HARDWARE_WEIGHT  # so that a second of prefill that is saved buys one of waiting
 
     def rank(option: Option) -> tuple[float, float, bool, int]:
         seconds = cost(option, measured)
         if option.obstacle and (has_choice or option.obstacle.code is Code.HELD):
-            seconds += now - waiter.waiting_since
+            seconds += impatience * (now - waiter.waiting_since)
         elif option.obstacle and option.lane is waiter.reserved:
             seconds *= tuning.KEEP_RESERVATION
         return missed_promises(option, now), seconds, option.lane.placement.spans_boards, len(option.lane.leases)
@@ -207,7 +217,7 @@ def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
     ranks = [rank(option) for option in options]
     best = min(range(len(options)), key=ranks.__getitem__)
     at_once = [each for each, option in zip(ranks, options, strict=True) if not option.obstacle]
-    lead = min(at_once)[1] - ranks[best][1] if at_once else math.inf
+    lead = (min(at_once)[1] - ranks[best][1]) / impatience if at_once else math.inf
     return options[best], lead if lead > 0 else options[best].start
 
 

@@ -10,7 +10,7 @@ from gateway.core.policy.options import Newcomer, Option, earliest, lease_for
 from gateway.core.policy.order import Waiter
 from gateway.domain import Code, KeyReservation, Reason, Reservation
 
-OWN_ROOM = frozenset({Code.SLOTS, Code.POOL, Code.SPARSITY})  # whoever waits for these has no claim on other lanes
+OWN_ROOM = frozenset({Code.SLOTS, Code.POOL, Code.SPARSITY, Code.HELD})  # to wait for these is no claim on other lanes
 
 
 class Reservations:
