@@ -36,7 +36,7 @@ def queued(replicas):
 
 
 async def until_held(holder, seen_by, lane="a"):
-    await until(lambda: holder is seen_by or seen_by.lane(lane).holds, every=0.005)
+    await until(lambda: holder is seen_by or seen_by.lane(lane).reservations, every=0.005)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ async def until_held(holder, seen_by, lane="a"):
     [
         ({"slots": 2}, {}, 2),
         ({"slots": 5}, {"choices": 2}, 2),
-        ({"experts": {"total": 8, "active": 2}}, {}, 2),
+        ({"experts": {"total": 8, "active": 2, "max_touched": 0.5}}, {}, 2),
         ({"context_pool": 3500}, {"prompt": 1000, "max_tokens": 100}, 3),
         ({}, {"floor": 45}, 3),
         ({}, {"key": "k", "max_streams": 4}, 4),
@@ -225,5 +225,7 @@ async def test_however_requests_end_each_lease_is_released_once_and_no_limit_is_
     assert endings["left"] and endings["served"]
     assert seen <= {(1, 0), (2, 0), (0, 1), (0, 2), (0, 3)}
     assert not queued(replicas)
-    await until(lambda: not any(lane.leases or lane.holds for each in replicas for lane in each.fleet.lanes.values()))
+    await until(
+        lambda: not any(lane.leases or lane.reservations for each in replicas for lane in each.fleet.lanes.values())
+    )
     assert not any(count for replica in replicas for count in replica.scheduler.book.streams.values())

@@ -21,11 +21,11 @@ async def config(engines):
 
 async def leave_a_dead_replicas_lease(redis, replica, life):
     """As Redis has it when its replica was killed. It expires in `life` seconds."""
-    [field] = [field for field in await redis.send("HKEYS", DEFAULT_NAMES.start + "state") if " lease " in field]
+    [field] = [field for field in await redis.send("HKEYS", DEFAULT_NAMES.start + "state") if " stream " in field]
     lease = (await redis.send("HGET", DEFAULT_NAMES.start + "state", field)).replace(
         replica.lane().id, replica.lane("b").id
     )
-    await redis.send("HSET", DEFAULT_NAMES.start + "state", "dead here", "1", "dead lease 1", lease)
+    await redis.send("HSET", DEFAULT_NAMES.start + "state", "dead here", "1", "dead stream 1", lease)
     await redis.send("HSET", DEFAULT_NAMES.start + "meta", "dead", 1)
     await redis.send("ZADD", DEFAULT_NAMES.start + "alive", ((await redis.send("TIME"))[0] + life) * 1000, "dead")
 

@@ -61,7 +61,7 @@ async def test_a_flush_frees_no_slot_and_forgets_no_drain(config, redis, path, j
     path.delay = 0.2  # so that the replica with the waiter is the first to register again
     await redis.send("FLUSHALL")
     await two.set_drained({"another"}, True)
-    await until(lambda: redis_has(redis, " lease ", 4))
+    await until(lambda: redis_has(redis, " stream ", 4))
     path.delay = 0
     late = await join(config)
     assert (late.leases(), late.lane("b").state) == (4, State.DRAINED)
@@ -132,9 +132,9 @@ async def test_a_replica_that_is_cut_off_loses_its_leases_and_registers_them_aga
     lost, other = await join(config, path.url), await join(config)
     await lost.ask(choices=3)
     await lost.waits(Code.SLOTS, choices=2)
-    await until(lambda: other.lane().holds)
+    await until(lambda: other.lane().reservations)
     path.cut = True
-    await until(lambda: other.ledger.connected and not (other.leases() or other.lane().holds))
+    await until(lambda: other.ledger.connected and not (other.leases() or other.lane().reservations))
     path.cut = False
     await until(lambda: other.leases() and other.leases() == lost.leases())
 
@@ -153,7 +153,7 @@ async def subscribers(redis, count):
 
 async def test_what_cannot_be_read_in_redis_stops_nothing(config, redis, join, patient):
     one = await join(config)
-    await redis.send("HSET", "{pacelane:v1}:state", "x lease 1", b"\xff{", "x holds", '[{"lane": []}]', "odd", "")
+    await redis.send("HSET", "{pacelane:v1}:state", "x stream 1", b"\xff{", "x wants", '{"lanes": 1}', "odd", "")
     await redis.send("RPUSH", "{pacelane:v1}:log", "not a change")
     await redis.send("HINCRBY", "{pacelane:v1}:meta", "seq", 1)
     await redis.send("PUBLISH", "{pacelane:v1}:0", b"\xff")

@@ -17,7 +17,7 @@ async def full(engines):
         replica.stream = await replica.ask()
         yield replica
         assert not replica.waiters
-        assert replica.holds(0) == []
+        assert not any(replica.wants())
 
 
 @pytest.mark.parametrize("max_wait", [0, 0.05])
