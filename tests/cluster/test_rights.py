@@ -19,7 +19,7 @@ from tests.runtime.replica import config_of
 ROOT = Path(__file__).parents[2]
 [LINE] = re.findall(r"^ACL SETUSER .*", (ROOT / "docs" / "replicas.md").read_text(), re.MULTILINE)
 GRANTED = {word[1:] for word in LINE.split() if word.startswith("+")}
-SCRIPTS = "".join(path.read_text() for path in (ROOT / "gateway" / "runtime" / "ledger").glob("*.lua"))
+SCRIPTS = "".join(path.read_text() for path in (ROOT / "gateway" / "cluster").glob("*.lua"))
 IN_SCRIPTS = {name.lower() for name in re.findall(r"redis\.call\('(\w+)'", SCRIPTS)}
 
 
