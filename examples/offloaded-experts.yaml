@@ -9,7 +9,7 @@ hosts:
     gpus: {0: RTX 5060 Ti 16GB}
 
 lanes:
-  # `offloaded` limits a batch to touching a quarter of the experts, since more streams read more of them from RAM.
+  # More streams read more experts from RAM, so with `offloaded` batches start small, and grow while they pay.
   # No speed is declared: it changes with the flag and the context, and it is measured anyway.
   daily:
     url: http://localhost:8080

@@ -15,7 +15,7 @@ from rich.table import Table
 from gateway.cli.admin import Admin, Unreachable, admin_options
 from gateway.cli.lanes import is_named
 from gateway.cli.options import config_option, state_dir_option
-from gateway.cli.terminal import text
+from gateway.cli.terminal import limited, text
 from gateway.cluster.local import Ledger
 from gateway.config.loading import load
 from gateway.config.mistakes import suggest
@@ -101,6 +101,8 @@ def _show(console: Console, result: dict[str, Any], floor: float, saved: bool) -
         console.print(f"Alone at {longest['context']} tokens of context: {longest['speed']:.1f} tok/s.")
     if result["prefill"]:
         console.print(f"Prefill: {result['prefill']:.0f} tok/s.")
+    if limit := result.get("limit"):
+        console.print(limited(result["lane"], limit))
     if floor:
         fitting = [
             row["streams"] for row in result["rows"] if row["planned" if row["streams"] > 1 else "speed"] >= floor

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.options import config_option, file_or_lanes, lane_option, state_dir_option
-from gateway.cli.terminal import text
+from gateway.cli.terminal import limited, text
 from gateway.cluster.local import Ledger
 from gateway.config.expiry import in_words
 from gateway.config.loading import load
@@ -54,7 +54,7 @@ def command(
     )
     findings += _expired_keys(config)
     if as_json:
-        shown = [{name: lane[name] for name in (*COLUMNS, "detail")} for lane in lanes]
+        shown = [{name: lane[name] for name in (*COLUMNS, "detail", "limit")} for lane in lanes]
         click.echo(json.dumps({"lanes": shown, "findings": [finding._asdict() for finding in findings]}, indent=2))
     else:
         _show(lanes, findings)
@@ -76,7 +76,8 @@ def _expired_keys(config: Config) -> list[Finding]:
 def _as_written(config: Config) -> tuple[Lanes, list[Finding]]:
     lanes, seen = [], []
     for name, lane in config.lanes.items():
-        lanes.append({"name": name, "state": None, "detail": ""} | {key: getattr(lane, key) for key in COLUMNS[2:]})
+        unknown = {"state": None, "detail": "", "limit": None}
+        lanes.append({"name": name} | unknown | {key: getattr(lane, key) for key in COLUMNS[2:]})
         floors = {route: settings.floor for route, settings in config.routes.items() if name in settings.lanes}
         seen.append(Seen(name, lane, lane.engine, None, lane.speed.decode, floors))
     return lanes, find(config, seen)
@@ -117,6 +118,8 @@ def _show(lanes: Lanes, findings: list[Finding]) -> None:
     for lane in lanes:
         if lane["detail"]:
             console.print(Text.assemble((str(lane["state"]), "red"), text(f" {lane['name']}: {lane['detail']}")))
+        elif lane["limit"]:
+            console.print(limited(lane["name"], lane["limit"]))
     for finding in findings:
         level = ("warning", "yellow") if finding.warning else ("note", "cyan")
         console.print(Text.assemble(level, text(f" {finding.lane}: {finding.message} ({finding.code})")))

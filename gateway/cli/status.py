@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.cli.admin import Admin, Unreachable, admin_options
-from gateway.cli.terminal import text
+from gateway.cli.terminal import limited, text
 from gateway.domain import FLOOR_TOKENS
 
 Json = dict[str, Any]
@@ -104,6 +104,9 @@ def view(status: Json, in_full: bool = False) -> Iterator[RenderableType]:
         yield text(status["label"], "magenta")
     yield from _trouble(status)
     yield from ("", _lanes(lanes))
+    for lane in lanes:
+        if (limit := lane.get("limit")) and (limit["by"] != "slots" or lane["experts"]):  # the table has the slots
+            yield limited(lane["name"], limit)
     if status["queue"]:
         waiters = status["queue"] if in_full else status["queue"][:WAITERS_SHOWN]
         yield from ("", _queue(waiters, in_full))

@@ -1,6 +1,7 @@
 """What commands share for printing."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import click
 from rich.cells import cell_len
@@ -32,3 +33,9 @@ def print_columns(headings: Sequence[str], rows: Sequence[Sequence[str]], number
 
     click.secho(aligned(lines[0]), dim=True)
     click.echo("\n".join(map(aligned, lines[1:])))
+
+
+def limited(lane: str, limit: dict[str, Any]) -> Text:
+    """Says what limits a lane's streams, given the `limit` of its status."""
+    streams = "1 stream" if limit["streams"] == 1 else f"{limit['streams']} streams"
+    return text(f"{lane} is limited to {streams} by {limit['message']}.")

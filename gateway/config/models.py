@@ -91,13 +91,13 @@ class Host(Section):
 
 class Experts(Section):
     total: Count | None = None
-    """Routed experts per layer. Ollama reports it."""
+    """Routed experts per layer. Found by itself where the engine or the agent can tell."""
     active: Count | None = None
-    """Experts that one token uses. Ollama reports it."""
+    """Experts that one token uses."""
     offloaded: bool = False
     """Whether experts are computed from host RAM, as with --n-cpu-moe."""
     max_touched: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The largest share of experts that a batch may touch. Default 0.5, or 0.25 when offloaded."""
+    """A hard cap on the share of experts that a batch may touch. Without it, measured speed limits the batch."""
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

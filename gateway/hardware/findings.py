@@ -233,7 +233,7 @@ def _experts(lane: Seen) -> Iterator[Finding]:
         fix = "add `experts: {total: N, active: N}` from its config.json or GGUF header"
         if known:
             fix = f"going by its name, add `experts: {{total: {known[0]}, active: {known[1]}}}`"
-        reason = "it looks like a mixture of experts, but without their counts nothing limits how many a batch touches"
+        reason = "it looks like a mixture of experts, but without their counts a batch that loses is not avoided"
         yield Finding("experts_unknown", lane.name, f"{reason}; {fix}", True)
 
 

@@ -9,6 +9,7 @@ from gateway.core.fleet.lane import Lane
 from gateway.core.messages import Failed
 from gateway.domain import Api, Demand, OwnRoute, Priority, Prompt, Purpose, Refusal, invalid
 from gateway.runtime import synthetic
+from gateway.runtime.bottleneck import bottleneck
 from gateway.runtime.driver import Driver
 
 BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -92,6 +93,7 @@ def _result(lane: Lane) -> dict[str, Any]:
         "lane": lane.name,
         "context": round(context),
         "rows": rows,
+        "limit": bottleneck(lane, 0, context)._asdict(),
         "prefill": 1024 / prefill if prefill and any(lane.profile.prefills) else None,
         "longest": {"context": round(curve.longest), "speed": 1 / far[0]} if far else None,
     }

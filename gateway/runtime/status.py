@@ -14,6 +14,7 @@ from gateway.core.model.reserves import reserve
 from gateway.core.policy.order import Waiter
 from gateway.domain import OWN_ROUTE, Api, Priority, Resume
 from gateway.hardware.findings import Finding, Seen, find
+from gateway.runtime.bottleneck import bottleneck
 from gateway.runtime.driver import Driver
 
 SHOWN_WAITERS = 100
@@ -56,7 +57,8 @@ def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:
     floor = max(_floors(lane, driver.fleet.routes).values(), default=0)
     heard_at = {lease: _heard_at(lease, driver, now) for lease in lane.leases}
     silent = lane.silence.since if lane.silence.asked else None
-    alone = profile.curve.predict(1, min(TYPICAL_PROMPT, profile.curve.longest))
+    context = min(TYPICAL_PROMPT, profile.curve.longest)
+    alone = profile.curve.predict(1, context)
     prefill = profile.prefill_seconds(TYPICAL_PROMPT) if profile.declared_prefill or any(profile.prefills) else None
     slow = profile.solos and profile.solos[-1].step * floor > 1 and profile.steady_since
     return {
@@ -86,6 +88,7 @@ def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:
         "neighbours": [other.name for other in lane.neighbours],
         "routes": list(lane.routes),
         "floor": floor,
+        "limit": bottleneck(lane, floor, context)._asdict(),
         "experts": sparsity and sparsity._asdict() | {"touched": sparsity.touched(lane.load(now).batch)},
         "speed": {
             "decode": 1 / alone[0] if alone else None,

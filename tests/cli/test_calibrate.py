@@ -32,9 +32,9 @@ def table(output):
     return {int(streams): (float(each), float(total), touched) for streams, each, total, touched in rows}
 
 
-async def test_with_no_gateway_it_says_so_measures_within_the_sparsity_limit_and_saves(engines, directly, tmp_path):
+async def test_with_no_gateway_it_says_so_measures_within_the_admins_cap_and_saves(engines, directly, tmp_path):
     engine = await engines(curve=Curve({1: 250, 2: 50}), context=1024)
-    result = await directly({"a": {"url": engine, "experts": EXPERTS}}, "--floor", 80)
+    result = await directly({"a": {"url": engine, "experts": EXPERTS | {"max_touched": 0.5}}}, "--floor", 80)
     assert result.exit_code == 0, result.output
     assert "must be idle" in " ".join(result.stdout.split())
     one, two = table(result.stdout).values()
@@ -42,6 +42,7 @@ async def test_with_no_gateway_it_says_so_measures_within_the_sparsity_limit_and
     assert (one[0], two[0]) == pytest.approx((250, 50), rel=0.4)
     assert two[1] == pytest.approx(2 * two[0], abs=0.2)
     assert "Streams that fit a floor of 80 tok/s: 1." in result.stdout
+    assert "a is limited to 2 streams by its `max_touched` of 0.5" in result.stdout
     [saved] = Store(tmp_path).saved()
     assert saved.profile().curve.batches == [1, 2]
 
@@ -101,3 +102,16 @@ async def test_a_lane_with_pods_is_calibrated_by_its_name_in_the_file(engines, d
     dns.point(engine.address)
     result = await directly({"v": {"url": f"http://{NAME}:{engine.port}", "discover": "dns"}}, "v")
     assert (result.exit_code, f"v@{engine.address}, with" in result.output) == (0, True), result.output
+
+
+async def test_it_measures_past_the_prior_and_then_check_says_where_batching_stops_paying(engines, directly, tmp_path):
+    engine = await engines(curve=Curve({1: 400, 2: 100, 3: 60}), slots=3, context=256)
+    lanes = {"a": {"url": engine, "experts": EXPERTS}}
+    check = "check", routes_file(tmp_path, lanes=lanes), "--state-dir", tmp_path
+    assert "a is limited to 2 streams by a prior, since 3 streams would touch 58%" in (await pacelane(*check)).stdout
+
+    result = await directly(lanes)
+
+    assert list(table(result.stdout)) == [1, 2, 3]
+    for output in (result.stdout, (await pacelane(*check)).stdout):
+        assert "a is limited to 1 stream by measurement" in output

@@ -143,3 +143,11 @@ async def test_all_lists_every_reason(gateway):
     assert "and 2 more lanes (--all shows them)" in shown(now)
     assert "lane-5: 1 of 1" in shown(now, in_full=True)
     assert (await status(gateway, "--all")).exit_code == 0
+
+
+async def test_it_says_what_limits_a_lane_if_that_is_not_its_slots(gateway):
+    assert "is limited to" not in (await status(gateway)).output
+    now = await gateway.status()
+    assert now["lanes"][0]["limit"] == {"streams": 1, "by": "slots", "message": "its 1 slot"}
+    now["lanes"][0]["limit"] = {"streams": 2, "by": "cap", "message": "a cap"}
+    assert "[/narrow] is limited to 2 streams by a cap." in map(str, view(now))

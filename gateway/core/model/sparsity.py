@@ -6,16 +6,33 @@ adds. The share of experts touched is the prior for it, and the lane's own curve
 
 import math
 import sys
+from enum import StrEnum
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
-from gateway.core.model.speed.curve import Curve
+from gateway.core.model.speed.curve import Curve, Totals
 
 MAX_TOUCHED, MAX_TOUCHED_OFFLOADED = 0.5, 0.25  # the priors: shares of the experts that a batch may touch
-# Total speed need not rise steadily. Granite on a CPU made 50, 40, 45, 48, 63 and 72 tokens/s with 1, 2, 3, 4, 8 and
-# 16 streams.
-STILL_PAYS = 0.85  # of the best total of any smaller batch
-TRIED_UP_TO = 4  # times the largest batch that pays, before larger ones are taken to lose too
+PAYS = 0.95  # of the best total speed; nearer than this is noise
+# Total speed can dip and rise again. Granite on a CPU made 50, 40, 45, 48, 63 and 72 tokens/s with 1, 2, 3, 4, 8 and
+# 16 streams. So batches are tried up to TRIED_UP_TO times the largest that has reached PROMISING of the best total.
+PROMISING, TRIED_UP_TO = 0.8, 4
 SMALL_BATCH = 4  # streams; a lane that runs no more than these is soon empty, so that one can be timed alone
+
+
+class Basis(StrEnum):
+    """What a limit on the batch rests on."""
+
+    CAP = "cap"  # the admin's `max_touched`
+    PRIOR = "prior"  # the share of experts touched, while nothing larger is measured
+    TRIAL = "trial"  # a batch that is run in order to measure it
+    MEASURED = "measured"  # larger batches write less in all
+
+
+class BatchLimit(NamedTuple):
+    streams: int
+    basis: Basis
 
 
 class Sparsity(NamedTuple):
@@ -23,6 +40,7 @@ class Sparsity(NamedTuple):
     active: int
     max_touched: float
     is_cap: bool = True  # the admin wrote `max_touched`; otherwise it is only the prior
+    offloaded: bool = False
 
     def touched(self, batch: int) -> float:
         return 1 - (1 - self.active / self.total) ** batch
@@ -30,36 +48,42 @@ class Sparsity(NamedTuple):
     @property
     def batch_by_share(self) -> int:
         """The largest that touches no more than `max_touched`."""
-        if self.max_touched >= 1:
-            return sys.maxsize
         idle = 1 - self.active / self.total
+        if self.max_touched >= 1 or not (idle or self.is_cap):  # with no idle expert there is no sparsity to lose
+            return sys.maxsize
         return max(int(math.log(1 - self.max_touched) / math.log(idle) + 1e-9), 1) if idle else 1
 
     def largest_batch(self, curve: Curve, wanted: int) -> int:
+        return self.limit(curve, wanted).streams
+
+    def limit(self, curve: Curve, wanted: int) -> BatchLimit:
         """The most streams to run now, where there are slots and requests for `wanted`."""
-        totals = {} if self.is_cap else total_speeds(curve)
-        if not totals:
-            return self.batch_by_share
-        tried = max(totals)
-        if 1 not in totals and tried <= SMALL_BATCH:
-            return 1  # there is nothing yet to compare a batch with
-        paying = largest_paying(totals)
-        if paying == tried:
-            return max(2 * tried, self.batch_by_share)
-        worth_trying = min(2 * tried, TRIED_UP_TO * paying, wanted)
-        return worth_trying if worth_trying > tried else paying
+        if self.is_cap:
+            return BatchLimit(self.batch_by_share, Basis.CAP)
+        prior = BatchLimit(self.batch_by_share, Basis.PRIOR)
+        if not (totals := curve.total_speeds):
+            return prior
+        smallest, largest = totals[0][0], totals[-1][0]
+        if smallest > 1 and largest <= SMALL_BATCH:
+            return BatchLimit(1, Basis.TRIAL)  # there is nothing yet to compare a batch with
+        promising, among_tried = _judge(totals)
+        larger = BatchLimit(min(2 * largest, TRIED_UP_TO * promising), Basis.TRIAL)
+        if promising == largest and prior.streams >= larger.streams:
+            larger = prior
+        if min(larger.streams, wanted) > largest or among_tried.streams == largest:
+            return larger
+        return among_tried
 
 
-def total_speeds(curve: Curve) -> dict[int, float]:
-    """Tokens a second over all streams, by measured batch size, smallest first."""
-    steps = {batch: curve.predict(batch, 0) for batch in curve.batches if curve.is_measured(batch)}
-    return {batch: batch / step.likely for batch, step in steps.items() if step}
-
-
-def largest_paying(totals: dict[int, float]) -> int:
-    best, paying = 0.0, 1
-    for batch, total in totals.items():
-        best = max(best, total)
-        if total >= STILL_PAYS * best:
-            paying = batch
-    return paying
+@lru_cache(maxsize=256)
+def _judge(totals: Totals) -> tuple[int, BatchLimit]:
+    """The largest promising batch, and the limit for when no larger batch is left to try."""
+    peak, best = max(totals, key=lambda each: each[1])
+    batches = [batch for batch, _ in totals]
+    promising, paying = (max(batch for batch, total in totals if total >= share * best) for share in (PROMISING, PAYS))
+    # Where the total has been seen to fall, or never to rise, a better batch may be in a gap beside the best.
+    if paying < batches[-1] or peak == batches[0]:
+        for below, above in pairwise((0, *batches)):
+            if above - below > 1 and peak in (below, above):
+                return promising, BatchLimit((below + above) // 2, Basis.TRIAL)
+    return promising, BatchLimit(paying, Basis.MEASURED)

@@ -33,6 +33,8 @@ SHARE_OF_ERRORS_COVERED = 0.85
 MAX_BATCHES_TO_ALWAYS_REFIT = 8
 SAMPLES_BETWEEN_REFITS = 16
 
+Totals = tuple[tuple[int, float], ...]  # (batch size, tokens a second over all its streams), smallest first
+
 
 class Step(NamedTuple):
     """Seconds per token."""
@@ -60,6 +62,7 @@ class Curve:
         self.longest = 0.0  # the most context seen in one stream
         self.batches: list[int] = []  # those with samples, in order
         self._steps: list[float] = []  # g for each of them, never decreasing
+        self._totals: Totals | None = None  # until they are next asked for
         self._points: dict[int, _Point] = {}
         self._errors: deque[tuple[float, float]] = deque(maxlen=ERRORS_KEPT)  # (measured / predicted, weight)
         self._changes = ChangeDetector[Sample]()
@@ -72,6 +75,14 @@ class Curve:
     @property
     def samples(self) -> list[Sample]:
         return [sample for batch in self.batches for sample in self._points[batch].samples]
+
+    @property
+    def total_speeds(self) -> Totals:
+        """Of the measured batch sizes, with no context."""
+        if self._totals is None:
+            steps = zip(self.batches, self._steps, strict=True)
+            self._totals = tuple((batch, batch / step) for batch, step in steps if self.is_measured(batch))
+        return self._totals
 
     def evidence(self, batch: int) -> float:
         """Tokens timed at this batch size."""
@@ -188,7 +199,7 @@ class Curve:
             )
             point.step = quantile(without_context)
             point.weight = sum(sample.weight for sample in point.samples)
-        self.batches = sorted(self._points)
+        self.batches, self._totals = sorted(self._points), None
         self._steps = _never_decreasing(self._points[batch] for batch in self.batches)
 
 
