@@ -12,10 +12,11 @@ import msgspec
 
 from gateway.cli.history import Json, Source, checked_name, epoch, history_options, note
 from gateway.cli.terminal import print_columns, printable
+from gateway.domain import Way
 from gateway.telemetry.history.database import Database
 from gateway.telemetry.history.gaps import Gaps, caveat
 from gateway.telemetry.history.query import MOST_RECORDS, USUAL_LIMIT, Filter
-from gateway.telemetry.record import Attempt, Record
+from gateway.telemetry.record import Record
 
 NUMBERS = ("Wait", "First token", "Prompt", "Tokens", "tok/s", "Took")
 
@@ -105,7 +106,7 @@ def _print_in_full(record: Record) -> None:
     if record.attempts:
         click.echo()
         headings = ("Attempt", "Route", "Lane", "Model", *NUMBERS, "Outcome")
-        print_columns(headings, [_attempt(*each) for each in enumerate(record.attempts, 1)], NUMBERS)
+        print_columns(headings, [_attempt(record, index) for index in range(len(record.attempts))], NUMBERS)
     if record.reasons:
         click.echo()
         print_columns(("Lane", "Reason", "Why"), [(why.lane, why.code, why.message) for why in record.reasons])
@@ -139,6 +140,10 @@ def _facts(record: Record) -> Iterator[tuple[str, object]]:
     yield "Good", {True: "yes", False: "no", None: ""}[record.good]
     paused = f"{record.pauses}x for {_seconds(record.paused)}, {record.read_again} tokens read again"
     yield "Paused", record.pauses and paused
+    yield "Paused for", ", ".join(dict.fromkeys(each.paused_for for each in record.attempts if each.paused_for))
+    yield "Restarted", record.restarts and f"{record.restarts}x"
+    for way, label in ((Way.RESTART, "Not resumable"), (Way.RUN_ON, "Not pausable")):
+        yield label, "; ".join(dict.fromkeys(each.why_not_resumed or "" for each in record.attempts if each.way == way))
 
 
 def _prompt_remarks(record: Record) -> str:
@@ -150,10 +155,12 @@ def _prompt_remarks(record: Record) -> str:
     return ", ".join(remark for remark, applies in remarks.items() if applies)
 
 
-def _attempt(number: int, attempt: Attempt) -> list[str]:
+def _attempt(record: Record, index: int) -> list[str]:
+    attempt = record.attempts[index]
     kind = "resumes" if attempt.resumes else "continues" if attempt.continues else attempt.step
+    kind = "restarts" if index and record.attempts[index - 1].restarted else kind
     return [
-        f"{number}{_aside(kind)}",
+        f"{index + 1}{_aside(kind)}",
         attempt.route,
         attempt.lane,
         attempt.model,

@@ -177,8 +177,9 @@ class LeaseBook:
             state.stoppable = False
         if limitation is Limitation.NO_STOP_IN_PREFILL:
             return
-        restarts = lease.restartable and limitation is not Limitation.NO_PAUSE and state.way is not Way.RUN_ON
-        state.way, state.why_not_resumed = Way.RESTART if restarts else Way.RUN_ON, why
+        if state.way is not Way.RUN_ON:  # or the first reason stands
+            restarts = lease.restartable and limitation is not Limitation.NO_PAUSE
+            state.way, state.why_not_resumed = Way.RESTART if restarts else Way.RUN_ON, why
         if limitation is Limitation.UNSEEN:
             state.watched = False
             if lease.decodes:  # its tokens are credited from its predicted first one

@@ -13,7 +13,7 @@ from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
-from gateway.engines.openai import Card, Engine, context_of
+from gateway.engines.openai import Card, Engine, OnClose, context_of
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body
 
@@ -57,6 +57,9 @@ class LlamaSwap(Engine):
             each.model: _launch(self._settings[each.runner]) for each in models if each.runner in with_page
         }
         return models
+
+    def on_close(self, model: str) -> OnClose:
+        return OnClose.STOPS_WHEN_QUIET if model in self._on_llama_cpp else OnClose.UNKNOWN
 
     def adapt(self, body: Body, api: Api) -> None:
         if body["model"] in self._on_llama_cpp:

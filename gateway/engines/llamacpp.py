@@ -15,7 +15,7 @@ from gateway.domain import Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
-from gateway.engines.openai import Engine, is_at_most, positive
+from gateway.engines.openai import Engine, OnClose, is_at_most, positive
 from gateway.engines.wording import LLAMA_CPP
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
@@ -107,6 +107,9 @@ class LlamaCpp(Engine):
 
     def forget(self) -> None:
         self._caches.clear()
+
+    def on_close(self, model: str) -> OnClose:
+        return OnClose.STOPS_WHEN_QUIET
 
     def adapt(self, body: Body, api: Api) -> None:
         respell_for_llama_cpp(body, self._contexts.get(self._key(body["model"])))

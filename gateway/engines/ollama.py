@@ -12,7 +12,7 @@ from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.ollama_counting import OWN_WRITING_PATHS, counting_request
 from gateway.engines.ollama_parsers import joins_exactly
-from gateway.engines.openai import positive
+from gateway.engines.openai import OnClose, positive
 from gateway.engines.truncating import TruncatingEngine
 from gateway.engines.wording import OLLAMA
 from gateway.protocols.fields import Body, field
@@ -201,6 +201,9 @@ class Ollama(TruncatingEngine):
 
     def forget(self) -> None:
         self._contexts.clear()
+
+    def on_close(self, model: str) -> OnClose:
+        return OnClose.STOPS
 
     def adapt(self, body: Body, api: Api) -> None:
         # Ollama reads a name in any case, so a client's `Model` or `Max_Tokens` would undo what the route has set.

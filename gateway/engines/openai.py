@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
 from gateway.core.fleet.server import Naming, Traits
@@ -26,6 +27,14 @@ def positive(value: object) -> int | None:
 def is_at_most(body: Body, name: str, limit: float) -> bool:
     """Whether the request has this field, and it is a number that is no higher."""
     return name in body and isinstance(value := field(body, name), int | float) and value <= limit
+
+
+class OnClose(Enum):
+    """What an engine does with a request that it does not stream, when the socket closes."""
+
+    STOPS = auto()
+    STOPS_WHEN_QUIET = auto()  # it looks at the socket only after a second in which it has streamed no token
+    UNKNOWN = auto()
 
 
 class Engine:
@@ -95,6 +104,9 @@ class Engine:
         if field(body, "tools"):
             return False  # streaming tool parsers are separate code, which can fail where the whole reply would not
         return not any(name in body and field(body, name) not in (None, False, 0) for name in NOT_ASSEMBLED)
+
+    def on_close(self, model: str) -> OnClose:
+        return OnClose.UNKNOWN
 
     async def count(self, body: Body, api: Api) -> int | None:
         """The engine's own count of a request's prompt, if it has a tokenizer."""

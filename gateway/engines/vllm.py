@@ -14,7 +14,7 @@ from gateway.core.fleet.server import Naming
 from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import ASLEEP, Card, Engine, context_of, is_at_most, positive
+from gateway.engines.openai import ASLEEP, Card, Engine, OnClose, context_of, is_at_most, positive
 from gateway.engines.wording import VLLM
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
@@ -155,6 +155,9 @@ class Vllm(Engine):
 
     def ask_running_count(self, body: Body) -> None:
         ask_continuous_usage(body)
+
+    def on_close(self, model: str) -> OnClose:
+        return OnClose.STOPS
 
     def adapt(self, body: Body, api: Api) -> None:
         if "stream_options" in body and not field(body, "stream"):

@@ -1,7 +1,7 @@
 """A lane's engine, as rates that hold from one event to the next, so that a token costs nothing to simulate.
 
-An engine works in rounds: it reads a chunk of the oldest unread prompt, and writes a token for every stream. Lanes on
-one device take turns at their rounds. So a read freezes the streams of its lane and of its neighbours.
+An engine works in rounds: it prefills a chunk of the oldest prompt, and decodes a token for every stream. Lanes on
+one device take turns at their rounds. So a prefill freezes the streams of its lane and of its neighbours.
 """
 
 import math
@@ -27,17 +27,17 @@ class Job:
     prompt: int  # tokens, as are the rest
     reply: int
     cached: int = 0
-    read: int = 0  # with those that were cached
-    written: float = 0  # 1 as soon as the prompt is read
+    prefilled: int = 0  # with those that were cached
+    decoded: float = 0  # 1 as soon as the prefill has ended
 
     @property
     def whole_tokens(self) -> int:
-        return min(int(self.written + ROUNDING), self.reply)
+        return min(int(self.decoded + ROUNDING), self.reply)
 
 
 @dataclass(slots=True)
 class Chunk:
-    """A read that has begun. It takes its time even if its job is stopped."""
+    """A step of prefill that has begun. It takes its time even if its job is stopped."""
 
     job: Job
     tokens: int
@@ -56,32 +56,32 @@ class Engine:
     def __init__(self, lane: Lane, speeds: Speeds, pause_loss: float) -> None:
         self.lane, self.speeds = lane, speeds
         self.neighbours: list[Engine] = []
-        self.readers: list[Job] = []
-        self.writers: list[Job] = []
+        self.prefilling: list[Job] = []
+        self.decoding: list[Job] = []
         self.chunk: Chunk | None = None
-        self.write_rate = 0.0  # tokens a second, for each stream
+        self.decode_rate = 0.0  # tokens a second, for each stream
         self.next_event = math.inf
         self._pause_loss = pause_loss
         self._cache: deque[_Kept] = deque(maxlen=SHARED_PROMPTS if lane.server.engine.keeps_prompts else lane.slots)
         self._step = 0.0  # seconds for a token of every stream, with the device to itself
         self._context = 0.0
-        self._read_rate = 0.0  # the chunk's share of the device
+        self._prefill_rate = 0.0  # the chunk's share of the device
         self._shared = False
 
     @property
     def busy(self) -> bool:
-        return bool(self.chunk or self.readers or self.writers)
+        return bool(self.chunk or self.prefilling or self.decoding)
 
-    def begin(self, job: Job, read_before_pause: int) -> None:
-        """`read_before_pause` is how many of its tokens this engine had when it paused the request."""
-        cached = max(self._cached_prefix(job), round(read_before_pause * (1 - self._pause_loss)))
-        job.cached = job.read = min(cached, job.prompt - 1)
-        self.readers.append(job)
+    def begin(self, job: Job, cached_at_pause: int) -> None:
+        """Queues the job's prefill. `cached_at_pause` is how many of its tokens this engine had when it paused it."""
+        cached = max(self._cached_prefix(job), round(cached_at_pause * (1 - self._pause_loss)))
+        job.cached = job.prefilled = min(cached, job.prompt - 1)
+        self.prefilling.append(job)
 
     def end(self, job: Job) -> None:
-        (self.writers if job.written else self.readers).remove(job)
-        names = frozenset(name for end, name in job.grant.demand.prompt.prefixes if end <= job.read)
-        self._cache.append(_Kept(names, job.read + job.whole_tokens))
+        (self.decoding if job.decoded else self.prefilling).remove(job)
+        names = frozenset(name for end, name in job.grant.demand.prompt.prefixes if end <= job.prefilled)
+        self._cache.append(_Kept(names, job.prefilled + job.whole_tokens))
         capacity = self.lane.cache_capacity
         while capacity and len(self._cache) > 1 and sum(kept.tokens for kept in self._cache) > capacity:
             self._cache.popleft()
@@ -94,44 +94,44 @@ class Engine:
 
     def work(self, seconds: float) -> None:
         if self.chunk:
-            self.chunk.left -= seconds * self._read_rate
-        if self.writers:
-            self.speeds.note_use(seconds, len(self.writers), self._context, self._shared)
-            for job in self.writers:
-                job.written += seconds * self.write_rate
+            self.chunk.left -= seconds * self._prefill_rate
+        if self.decoding:
+            self.speeds.note_use(seconds, len(self.decoding), self._context, self._shared)
+            for job in self.decoding:
+                job.decoded += seconds * self.decode_rate
 
     def finish_chunk(self) -> Chunk | None:
-        """The chunk that has just been read, unless there is none or its job has been stopped."""
+        """The chunk that has just been prefilled, unless there is none or its job has been stopped."""
         chunk = self.chunk
         if chunk is None or chunk.left > ROUNDING:
             return None
         self.chunk, job = None, chunk.job
-        if job not in self.readers:
+        if job not in self.prefilling:
             return None
-        job.read += chunk.tokens
-        if job.read == job.prompt:
-            job.written = 1
-            self.readers.remove(job)
-            self.writers.append(job)
+        job.prefilled += chunk.tokens
+        if job.prefilled == job.prompt:
+            job.decoded = 1
+            self.prefilling.remove(job)
+            self.decoding.append(job)
         elif chunk.is_slice:  # the next is a new request, which the engine takes after those that it has
-            self.readers.remove(job)
-            self.readers.append(job)
+            self.prefilling.remove(job)
+            self.prefilling.append(job)
         return chunk
 
     def plan_round(self, now: float) -> None:
-        """After any change. `set_rates` must follow, here and on the neighbours."""
-        self._context = sum(job.prompt + job.written for job in self.writers)
-        self._step = self.speeds.step(len(self.writers), self._context) if self.writers else 0
-        if self.readers and not self.chunk:
-            self.chunk = self._next_chunk(self.readers[0], now)
+        """Works out the next round after a change. `set_rates` must follow, here and on the neighbours."""
+        self._context = sum(job.prompt + job.decoded for job in self.decoding)
+        self._step = self.speeds.step(len(self.decoding), self._context) if self.decoding else 0
+        if self.prefilling and not self.chunk:
+            self.chunk = self._next_chunk(self.prefilling[0], now)
 
     def _next_chunk(self, job: Job, now: float) -> Chunk:
-        lease, unread, uncached = job.grant.lease, job.prompt - job.read, job.prompt - job.cached
+        lease, left, uncached = job.grant.lease, job.prompt - job.prefilled, job.prompt - job.cached
         slice_tokens = lease.state.prefill.slice_tokens
-        is_slice = slice_tokens > 0 and unread >= 2 * TILE  # a tile is left for the request itself
-        tokens = min(slice_tokens, unread - TILE) if is_slice else min(self.lane.server.engine.read_step, unread)
-        seconds = self.speeds.read_seconds(uncached) * tokens / uncached
-        seconds += self._step or (self.speeds.step(1, job.prompt) if tokens == unread else 0)
+        is_slice = slice_tokens > 0 and left >= 2 * TILE  # a tile is left for the request itself
+        tokens = min(slice_tokens, left - TILE) if is_slice else min(self.lane.server.engine.read_step, left)
+        seconds = self.speeds.prefill_seconds(uncached) * tokens / uncached
+        seconds += self._step or (self.speeds.step(1, job.prompt) if tokens == left else 0)
         return Chunk(job, tokens, is_slice, now, seconds, seconds)
 
     def set_rates(self, now: float) -> None:
@@ -144,11 +144,11 @@ class Engine:
         own_round = self.chunk.seconds if self.chunk else self._step
         cycle = max(sharing * sum(each.chunk.seconds if each.chunk else each._step for each in turns), own_round)
         if self.chunk:
-            self._read_rate = own_round / cycle
-            self.next_event = now + self.chunk.left / self._read_rate
-        if self.writers:
+            self._prefill_rate = own_round / cycle
+            self.next_event = now + self.chunk.left / self._prefill_rate
+        if self.decoding:
             unhindered = 1 / max(sharing * sum(each._step for each in turns), self._step)
             freeze = max((each.speeds.freeze for each in turns if each.chunk), default=0)
-            self.write_rate = freeze / cycle + (1 - freeze) * unhindered
-            tokens = min(min(job.reply - job.written for job in self.writers), RETIME_TOKENS)
-            self.next_event = min(self.next_event, now + max(tokens, 0) / self.write_rate)
+            self.decode_rate = freeze / cycle + (1 - freeze) * unhindered
+            tokens = min(min(job.reply - job.decoded for job in self.decoding), RETIME_TOKENS)
+            self.next_event = min(self.next_event, now + max(tokens, 0) / self.decode_rate)

@@ -14,7 +14,8 @@ from gateway.plan.errors import CannotPlan
 from gateway.plan.fleets import PaperFleet
 from gateway.plan.replay import Replay
 from gateway.plan.results import Figures, Plan, Search, Sought, Trial, figures_of
-from gateway.plan.traffic import MOST_REQUESTS, Arrival, Traffic, floor_of, priority_of, scaled
+from gateway.plan.traffic import MOST_REQUESTS, Arrival, Traffic, scaled
+from gateway.relay.demand import floor_of, priority_of
 from gateway.runtime.profiles import Saved
 
 NOTABLE_GAP = 0.1  # between the good share that was recorded and the one that is replayed

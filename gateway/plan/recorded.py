@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 from gateway.config.models import Config, Terms
-from gateway.domain import GENERATING, Api, Priority
+from gateway.domain import GENERATING, Api, Priority, Way
 from gateway.plan.errors import CannotPlan
-from gateway.plan.traffic import LAST_PREFIXES, Arrival, Prefix, Traffic, floor_of, priority_of, start_within_of
-from gateway.telemetry.record import CLIENT_LEFT, OK, Record
+from gateway.plan.traffic import LAST_PREFIXES, Arrival, Prefix, Traffic
+from gateway.relay.demand import floor_of, may_pause, priority_of, start_within_of
+from gateway.telemetry.record import CLIENT_LEFT, OK, Attempt, Record
 
 LEAST_CACHED = 128  # tokens; less is only the chat template
 PROMPTS_REMEMBERED = 64  # for each lane
@@ -27,7 +28,7 @@ def from_records(records: Sequence[Record], config: Config) -> Traffic:
     arrivals = []
     for (record, (tokens, reply)), prompt in zip(known, prompts, strict=True):
         arrival = Arrival(record.time, _route_of(record), tokens, reply, prompt.session, tuple(sorted(prompt.prefixes)))
-        arrivals.append(_with_terms(replace(arrival, asides=tuple(_asides(record))), record, config))
+        arrivals.append(_with_terms(replace(arrival, asides=tuple(_asides(record, config))), record, config))
     if not arrivals:
         raise CannotPlan("The history has no answered request in that time. Widen --since, or give --trace FILE.")
 
@@ -57,25 +58,46 @@ def _route_of(record: Record) -> str:
     return next(written_on, None) or record.chosen or record.route or ""
 
 
-def _asides(record: Record) -> Iterator[Arrival]:
+def _answered_asides(record: Record) -> list[Attempt]:
     """The questions and steps whose answers the gateway read itself."""
-    key = record.key or ""
-    for attempt in record.attempts:
-        if attempt.aside and attempt.outcome == OK:
-            prompt, reply = max(attempt.own_prompt_tokens, 1), max(attempt.written_before + attempt.tokens, 1)
-            aside = Arrival(record.time, attempt.route, prompt, reply, record.id, key=key)
-            is_question = record.chosen is not None and attempt.step == "dispatch"
-            yield replace(aside, is_aside=True, optional=is_question)
+    return [attempt for attempt in record.attempts if attempt.aside and attempt.outcome == OK]
+
+
+def _size_of_aside(attempt: Attempt) -> tuple[int, int]:
+    return max(attempt.own_prompt_tokens, 1), max(attempt.written_before + attempt.tokens, 1)
+
+
+def _asides(record: Record, config: Config) -> Iterator[Arrival]:
+    for attempt in _answered_asides(record):
+        is_question = record.chosen is not None and attempt.step == "dispatch"
+        aside = Arrival(record.time, attempt.route, *_size_of_aside(attempt), record.id, key=record.key or "")
+        aside = replace(aside, is_aside=True, optional=is_question, restartable=True)
+        yield _with_way(aside, [each for each in record.attempts if each.aside and each.step == attempt.step], config)
+
+
+def _terms_of(route: str, config: Config) -> Terms:
+    return config.routes.get(route) or config.other_models or Terms()
+
+
+def _with_way(arrival: Arrival, attempts: Sequence[Attempt], config: Config) -> Arrival:
+    """Limits how it gives way to what its first attempt could do, unless that is not known or the file explains it."""
+    route, way = _terms_of(arrival.route, config), attempts[0].way if attempts else None
+    if way is None or not may_pause(route, config.keys.get(arrival.key)):
+        return arrival
+    return replace(
+        arrival,
+        resumable=arrival.resumable if route.continuation == "never" else way == Way.RESUME,
+        restartable=arrival.restartable and way != Way.RUN_ON,
+    )
 
 
 def _with_terms(arrival: Arrival, record: Record, config: Config) -> Arrival:
-    """A record holds the terms that applied. Those that the file does not explain are taken for the request's own."""
-    route = config.routes.get(arrival.route) or config.other_models or Terms()
-    key = config.keys.get(record.key or "")
+    """Adds the terms that applied to it. Those that the file does not explain are taken for the request's own."""
+    route, key = _terms_of(arrival.route, config), config.keys.get(record.key or "")
     priority = Priority[record.priority.upper()] if record.priority else priority_of(route, key)
     own_floor = record.floor != floor_of(route, key)
     left_the_queue = record.status == CLIENT_LEFT and not record.attempts
-    return replace(
+    arrival = replace(
         arrival,
         key=record.key or "",
         max_tokens=record.max_tokens or None,
@@ -83,16 +105,18 @@ def _with_terms(arrival: Arrival, record: Record, config: Config) -> Arrival:
         strict=own_floor and not record.below_floor,
         start_within=None if record.start_within == start_within_of(route, key) else record.start_within or 0,
         priority=None if priority is priority_of(route, key) else priority,
-        pausable=record.api in (Api.CHAT, Api.COMPLETIONS) or record.pauses > 0,
+        resumable=record.api != Api.COMPLETIONS,
+        restartable=not record.stream,
         patience=record.seconds if left_the_queue else math.inf,
     )
+    return _with_way(arrival, [attempt for attempt in record.attempts if not attempt.aside], config)
 
 
 def _own_size(record: Record) -> tuple[int, int] | None:
     """The tokens of its prompt and its reply, without its asides'."""
-    asides = list(_asides(record))
-    prompt = (record.prompt_tokens or 0) - sum(aside.prompt for aside in asides)
-    reply = record.completion_tokens - sum(aside.reply for aside in asides)
+    asides = list(map(_size_of_aside, _answered_asides(record)))
+    prompt = (record.prompt_tokens or 0) - sum(tokens for tokens, _ in asides)
+    reply = record.completion_tokens - sum(tokens for _, tokens in asides)
     return (prompt, reply) if prompt > 0 and reply > 0 else None
 
 

@@ -11,6 +11,7 @@ from gateway.core.messages import (
     Ask,
     Command,
     Finished,
+    FloorLost,
     Grant,
     Limitation,
     Outcome,
@@ -30,12 +31,13 @@ from gateway.plan.fleets import PaperFleet
 from gateway.plan.speeds import Speeds
 from gateway.plan.traffic import Arrival
 from gateway.plan.visit import LEFT, Visit
+from gateway.relay.pause import way_now, why_it_runs_on
 
 START = 1000.0  # the replay's clock when the traffic begins
 
 # The scheduler asks to be woken ten times a second while any floor is promised, which would be most of a replay's
 # cost. So its timer rings no more often than this, in seconds, by how much could depend on it.
-RING_WHILE_READING, RING_WHILE_WAITING, RING_WHILE_WRITING = 0.1, 0.25, 2.5
+RING_IN_PREFILL, RING_WHILE_WAITING, RING_IN_DECODE = 0.1, 0.25, 2.5
 WELL_MEASURED = 200  # tokens timed at a batch size, after which the scheduler has no more to learn from a replay
 
 
@@ -120,11 +122,11 @@ class Replay:
 
     def _next_event(self) -> float:
         soonest = self._impatient.next_time
-        interval = RING_WHILE_WAITING if self._scheduler.queue.waiters else RING_WHILE_WRITING
+        interval = RING_WHILE_WAITING if self._scheduler.queue.waiters else RING_IN_DECODE
         for engine in self._busy:
             soonest = min(soonest, engine.next_event)
             if engine.chunk:
-                interval = RING_WHILE_READING
+                interval = RING_IN_PREFILL
         return max(min(soonest, max(self._scheduler.next_wake, self._rang_at + interval)), self._now)
 
     def _go_to(self, when: float) -> None:
@@ -142,12 +144,12 @@ class Replay:
         self._settle()
 
     def _has_something_to_teach(self, engine: Engine) -> bool:
-        profile, writers = engine.lane.profile, engine.writers
-        if any(job.grant.demand.synthetic for job in writers):
+        profile, decoding = engine.lane.profile, engine.decoding
+        if any(job.grant.demand.synthetic for job in decoding):
             return True
         if any(neighbour.busy for neighbour in engine.neighbours) and not profile.sharing:
             return True
-        return bool(writers) and profile.curve.evidence(len(writers)) < WELL_MEASURED
+        return bool(decoding) and profile.curve.evidence(len(decoding)) < WELL_MEASURED
 
     def _settle(self) -> None:
         """Carries out commands until there are no more, and sets the engines going again."""
@@ -170,11 +172,11 @@ class Replay:
     # What engines do
 
     def _report_tokens(self, engine: Engine) -> None:
-        for job in engine.writers:
+        for job in engine.decoding:
             tokens = job.whole_tokens
             if tokens > job.grant.progress.events:
                 # At the time of the last whole one, or the part of a token since would be timed as slowness.
-                self._progress(job, tokens, self._now - max(job.written - tokens, 0) / engine.write_rate)
+                self._progress(job, tokens, self._now - max(job.decoded - tokens, 0) / engine.decode_rate)
 
     def _progress(self, job: Job, tokens: int, at: float) -> None:
         self._commands += self._scheduler.progressed(job.grant, tokens - job.grant.progress.events, tokens, at) or ()
@@ -183,24 +185,24 @@ class Replay:
         self._changed[engine] = None
         if chunk := engine.finish_chunk():
             job = chunk.job
-            if job.written:
+            if job.decoded:
                 self._progress(job, 1, self._now)
                 if (visit := self._open.get(job.grant.demand)) and visit.first_at is None:
                     visit.first_at = self._now
             elif chunk.is_slice:
                 seconds = self._now - chunk.began
                 self._commands += self._scheduler.sliced(
-                    job.grant, job.read, job.prompt, chunk.tokens, seconds, self._now
+                    job.grant, job.prefilled, job.prompt, chunk.tokens, seconds, self._now
                 )
-        for job in [job for job in engine.writers if job.whole_tokens == job.reply]:
+        for job in [job for job in engine.decoding if job.whole_tokens == job.reply]:
             self._end(job, Finished(Usage(job.prompt, job.reply, job.cached)))
             if visit := self._open.pop(job.grant.demand, None):
                 visit.written, visit.ended_at = visit.written + job.reply, self._now
                 self._go_on_after(visit)
 
-    def _begin(self, job: Job, read_before_pause: int = 0) -> None:
+    def _begin(self, job: Job, cached_at_pause: int = 0) -> None:
         engine = self.engines[job.grant.lane]
-        engine.begin(job, read_before_pause)
+        engine.begin(job, cached_at_pause)
         self._jobs[job.grant], self._changed[engine] = job, None
 
     def _end(self, job: Job, outcome: Outcome) -> None:
@@ -267,6 +269,8 @@ class Replay:
                 self._fail(demand, refusal.code, wait)
             case Pause(grant) if grant in self._jobs:
                 self._pause(self._jobs[grant])
+            case FloorLost(grant) if grant.demand in self._open:
+                self._open[grant.demand].floor_lost = True
             case Probe(grants):
                 self._probe(grants)
             case Ask(lane):
@@ -275,11 +279,12 @@ class Replay:
     def _start(self, grant: Grant, wait: Wait) -> None:
         visit, demand, lane = self._open[grant.demand], grant.demand, grant.lane
         self._note_wait(visit, wait)
+        visit.retries.waited(wait)
         prompt, reply = demand.prompt.fixed, visit.reply - visit.written
         if lane.context:
             reply = max(min(reply, lane.context - prompt), 1)
         is_back = demand.resume is not None and demand.resume.lane == lane.id
-        self._begin(Job(grant, prompt, reply), visit.read_before_pause if is_back else 0)
+        self._begin(Job(grant, prompt, reply), visit.cached_at_pause if is_back else 0)
 
     def _probe(self, grants: Iterable[Grant]) -> None:
         for grant in grants:
@@ -293,15 +298,14 @@ class Replay:
 
     def _pause(self, job: Job) -> None:
         grant, lease = job.grant, job.grant.lease
-        if not (lease.state.way is Way.RESUME if job.written else lease.state.stoppable):
-            self._commands += self._scheduler.limited(
-                grant, Limitation.NO_PAUSE, lease.state.why_not_resumed, self._now
-            )
+        way = way_now(lease, bool(job.decoded), self._now)
+        if way is Way.RUN_ON:
+            self._commands += self._scheduler.limited(grant, Limitation.NO_PAUSE, why_it_runs_on(lease), self._now)
             return
-        visit, resume = self._open.pop(grant.demand), resume_after(grant, self._now)
-        visit.read_before_pause = job.read + job.whole_tokens
-        visit.ask_for_rest(resume, job.whole_tokens, not lease.state.floor, grant.lane)
-        self._end(job, Paused(Usage(job.prompt, None, job.cached) if job.written else Usage()))
+        visit = self._open.pop(grant.demand)
+        visit.cached_at_pause = job.prefilled + job.whole_tokens
+        visit.paused(resume_after(grant, self._now, restarts=way is Way.RESTART), job.whole_tokens, grant.lane)
+        self._end(job, Paused(Usage(job.prompt, None, job.cached) if job.decoded else Usage()))
         self._ask(visit)
 
     def _note_wait(self, visit: Visit, wait: Wait) -> None:

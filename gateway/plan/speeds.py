@@ -35,7 +35,7 @@ class Speeds:
         assert step, "a lane with no speed is never simulated"
         return step.likely
 
-    def read_seconds(self, tokens: int) -> float:
+    def prefill_seconds(self, tokens: int) -> float:
         return self._profile.prefill_seconds(tokens) or 0
 
     def note_use(self, seconds: float, batch: int, context: float, shared: bool) -> None:

@@ -5,7 +5,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gateway.config.models import Key, Terms
 from gateway.domain import Priority
 from gateway.plan import traces
 from gateway.plan.errors import CannotPlan
@@ -34,7 +33,8 @@ class Arrival:
     strict: bool = False  # it is refused where no lane reaches its floor
     start_within: float | None = None  # 0 for no target
     priority: Priority | None = None
-    pausable: bool = True
+    resumable: bool = True  # as far as the request itself goes
+    restartable: bool = False
     patience: float = math.inf  # seconds in the queue after which its client leaves
     asides: tuple["Arrival", ...] = ()  # the questions and steps that are answered first, one after another
     is_aside: bool = False  # its floor and start target are its route's, whatever its key's
@@ -59,18 +59,6 @@ class Traffic:
     @property
     def seconds(self) -> float:
         return self.arrivals[-1].at - self.began
-
-
-def floor_of(route: Terms, key: Key | None) -> float:
-    return key.floor if key and key.floor is not None else route.floor
-
-
-def start_within_of(route: Terms, key: Key | None) -> float | None:
-    return (key and key.start_within) or route.start_within
-
-
-def priority_of(route: Terms, key: Key | None) -> Priority:
-    return Priority[((key and key.priority) or route.priority).upper()]
 
 
 def from_trace(requests: Sequence[traces.Request], route: str, source: str) -> Traffic:

@@ -8,9 +8,14 @@ from gateway.config.models import Key
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import Route
 from gateway.domain import FLOOR_TOKENS, Code, Demand, ModelTie, Priority, Prompt, Resume
-from gateway.plan.traffic import Arrival, floor_of, priority_of, start_within_of
+from gateway.engines.resuming import RESUMING
+from gateway.plan.traffic import Arrival
+from gateway.relay.call import Asker
+from gateway.relay.demand import first_demand
+from gateway.relay.retries import Retries
 
 LEFT = "client_left"
+NOT_RESUMABLE = dict.fromkeys(RESUMING, "it was not resumable when it was recorded")
 
 
 @dataclass(slots=True, eq=False)
@@ -18,13 +23,15 @@ class Visit:
     """Times are the replay's."""
 
     arrival: Arrival
+    retries: Retries
     demand: Demand  # for its current attempt
     reply: int  # tokens, after its route's limit
     floor: float
     asked_at: float  # for its current attempt
     came_at: float  # before its asides
     written: int = 0  # tokens, in the attempts that have ended
-    read_before_pause: int = 0  # tokens
+    cached_at_pause: int = 0  # tokens
+    floor_lost: bool = False
     first_at: float | None = None
     ended_at: float = 0
     error: str | None = None
@@ -33,51 +40,43 @@ class Visit:
 
     @classmethod
     def of(cls, name: str, arrival: Arrival, route: Route, key: Key | None, now: float) -> "Visit":
-        terms = route.settings
-        terms_key = None if arrival.is_aside else key
-        floor = floor_of(terms, terms_key) if arrival.floor is None else arrival.floor
-        start_within = start_within_of(terms, terms_key) if arrival.start_within is None else arrival.start_within
-        limit = min(filter(None, (arrival.max_tokens, terms.max_tokens)), default=None)
-        may_pause = terms.pause == "auto" and terms.continuation != "never" and not (key and key.pause == "never")
+        limit = min(filter(None, (arrival.max_tokens, route.settings.max_tokens)), default=None)
         near_a_limit = arrival.prompt >= route.least_context
-        demand = Demand(
-            id=name,
-            route=route.name,
-            arrived=now,
-            deadline=now + terms.max_wait,
-            max_wait=terms.max_wait,
-            start_within=start_within or None,
-            refuse_late=terms.late == "refuse",
-            pausable=arrival.pausable and may_pause,
-            prompt=Prompt(fixed=arrival.prompt, length=arrival.prompt, prefixes=arrival.prefixes),
+        asker = Asker(
+            key_name=arrival.key,
+            key=key,
+            floor=arrival.floor,
+            priority=arrival.priority,
+            start_within=arrival.start_within,
+        )
+        demand = first_demand(
+            asker,
+            route,
+            now,
+            final=not arrival.is_aside,
+            may_restart=arrival.restartable,
+            why_not_resumed={} if arrival.resumable else NOT_RESUMABLE,
             max_tokens=limit,
-            floor=floor,
-            own_floor=arrival.strict,
-            priority=priority_of(terms, key) if arrival.priority is None else arrival.priority,
-            key=arrival.key,
-            max_streams=key.max_streams if key else None,
+            id=name,
+            prompt=_prompt(arrival, written=0),
             counted={lane.name: arrival.prompt for lane in route.all_lanes} if near_a_limit else {},
         )
-        return cls(arrival, demand, min(arrival.reply, limit or arrival.reply), floor, now, now)
+        demand = replace(demand, own_floor=arrival.strict)
+        reply = min(arrival.reply, limit or arrival.reply)
+        return cls(arrival, Retries(demand), demand, reply, demand.floor, now, now)
 
-    def ask_for_rest(self, resume: Resume, written: int, floor_lost: bool, lane: Lane) -> None:
-        """After a pause, as `relay/retries.py` does. `written` is by the attempt that `lane` has just ended."""
-        demand, now = self.demand, resume.paused_at
-        self.written, self.pauses, self.asked_at = self.written + written, self.pauses + 1, now
-        tokens = self.arrival.prompt + self.written
-        self.demand = replace(
-            demand,
-            retry=True,
-            has_queued=bool(self.waits),
-            resume=resume,
-            deadline=now + demand.max_wait - resume.waited,
-            floor=0 if floor_lost else demand.floor,
-            prompt=demand.prompt._replace(fixed=tokens, length=tokens),
-            max_tokens=demand.max_tokens and demand.max_tokens - written,
-            continues=self.written > 0,
-            model=ModelTie(lane.model_name) if self.written else None,
-            counted={},
-        )
+    def paused(self, resume: Resume, tokens: int, lane: Lane) -> None:
+        """Makes its next demand, after an attempt that has decoded so many `tokens` on `lane`."""
+        retries, limit = self.retries, self.demand.max_tokens
+        self.pauses, self.asked_at = self.pauses + 1, resume.paused_at
+        retries.paused(resume, self.floor_lost)
+        if retries.restarted:
+            self.written, self.first_at = 0, None
+        elif tokens:
+            self.written += tokens
+            prompt = _prompt(self.arrival, self.written)
+            retries.ask_for_rest(self.demand.api, prompt, limit and limit - tokens, ModelTie(lane.model_name))
+        self.demand = retries.next_demand(resume.paused_at)
 
     @property
     def is_batch(self) -> bool:
@@ -108,3 +107,9 @@ class Visit:
         if self.start_kept is False or self.floor_kept is False:
             return False
         return None if self.error == LEFT else not self.error
+
+
+def _prompt(arrival: Arrival, written: int) -> Prompt:
+    """Its prompt, followed by so many tokens of its answer."""
+    tokens = arrival.prompt + written
+    return Prompt(fixed=tokens, length=tokens, prefixes=arrival.prefixes)

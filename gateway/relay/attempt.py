@@ -10,11 +10,12 @@ from gateway.core.messages import Limitation
 from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Resume, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, ReadingReply
+from gateway.engines.openai import OnClose
 from gateway.protocols.delta import Part
 from gateway.protocols.fields import encode
 from gateway.protocols.request import Request, Source
 from gateway.protocols.stream import Reader, Stage
-from gateway.relay import checks, repeats, slices, window
+from gateway.relay import resuming, slices, unstreamed, window
 from gateway.relay.answer import Answer
 from gateway.relay.call import Sink
 from gateway.relay.idle_timer import IdleTimer
@@ -42,26 +43,50 @@ class Attempt:
         self._sink = sink
         self._idle = held.lane.timeouts.idle
         self._reader: Reader | None = None  # once the lane streams
+        self._hard_to_stop: unstreamed.HardToStop | None = None  # once such a request has been sent
+        self._has_whole_reply = False
         self._pauser: Pauser  # while it runs
 
     async def run(self, headers: dict[str, str]) -> Resume | None:
         """Brings the answer to where it can `end`, or is paused and returns how to resume, or raises a Fault.
 
-        In each case the lane's socket has been let go.
+        In each case the lane's socket has been closed. If it is cancelled, the socket and the lease may outlive it.
         """
         try:
             async with asyncio.timeout(None) as scope:
-                with Pauser(self._held, self._answer, lambda: self._finished, lambda: scope.reschedule(0)) as pauser:
+                with Pauser(self._held, self._answer, self, lambda: scope.reschedule(0)) as pauser:
                     self._pauser = pauser
                     await self._write(headers)
         except TimeoutError:
             if not scope.expired():
                 raise
-            await asyncio.sleep(AFTER_PAUSE)
+            await self._close()
+            await asyncio.sleep(max(pauser.stopping_time, AFTER_PAUSE))
             return pauser.resume
+        except asyncio.CancelledError:
+            if request := self._hard_to_stop:
+                self._hard_to_stop = None
+                request.abandon()
+            raise
         finally:
             del self._pauser  # it refers back to this attempt, and a cycle would keep the request's body in memory
+            if self._hard_to_stop:
+                await self._close()
         return None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the lane has finished the answer, so that a pause would free nothing."""
+        return self._finished or self._has_whole_reply
+
+    def seconds_to_stop(self) -> float | None:
+        """How long the lane needs to stop once the socket is closed, or None if it would not stop."""
+        return self._hard_to_stop.seconds_to_stop() if self._hard_to_stop else 0
+
+    async def _close(self) -> None:
+        if request := self._hard_to_stop:
+            self._hard_to_stop = None
+            await request.close()
 
     async def _write(self, headers: dict[str, str]) -> None:
         await self._recount()
@@ -84,7 +109,7 @@ class Attempt:
             raise Fault(Kind.UNREADABLE, "sent a reply that the gateway could not read") from None
 
     async def _recount(self) -> None:
-        """An earlier lane may have put several tokens in an event, and this one may have a tokenizer."""
+        """Has this lane count the answer so far, since an earlier one may have put several tokens in an event."""
         if text := self._answer.uncounted:
             with suppress(Fault):
                 self._answer.recount(await self._engine.count_text(self._lane.model, text) or 0)
@@ -97,11 +122,12 @@ class Attempt:
             self._idle = max(self._idle, self._lane.timeouts.first_token)
         if (has_tools and self._engine.buffers_tools) or not asked.streamed:
             self._held.limited(Limitation.UNSEEN, "its tokens cannot be seen as they are decoded")
-        if not asked.streamed and self._held.lease.decodes:  # closing the socket need not stop it
-            self._held.limited(Limitation.NO_PAUSE, "its lane does not stream it")
+        decodes_unstreamed = not asked.streamed and self._held.lease.decodes
+        if decodes_unstreamed and self._engine.on_close(self._lane.model) is OnClose.UNKNOWN:
+            self._held.limited(Limitation.NO_PAUSE, unstreamed.MAY_NOT_STOP)
 
     async def _exchange_in_time(self, asked: Outgoing, headers: dict[str, str]) -> None:
-        """A finished answer needs no tidy end, so silence or a broken connection after it is no fault."""
+        """Runs the exchange under the lane's timeouts. Silence or a broken connection after the answer is no fault."""
         patience = self._lane.timeouts.first_token
         if not asked.streamed:  # its first token comes with its last
             patience += expected_decode_seconds(asked, self._held)
@@ -129,7 +155,7 @@ class Attempt:
                 raise
 
     def _slice_has_come(self, timer: IdleTimer) -> bool:
-        """A prompt that is read in slices may take any time, as long as each slice comes within the timeout."""
+        """Whether a slice has been prefilled within the timeout, which then counts from that slice."""
         if self._held.progress.events or self._held.sliced_at <= time.monotonic() - timer.seconds:
             return False
         timer.since = self._held.sliced_at
@@ -140,17 +166,27 @@ class Attempt:
         return self._reader is not None and self._reader.stage >= Stage.FINISHED
 
     async def _exchange(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer) -> None:
-        request, continuation = asked.request, self._answer.continuation
+        continuation = self._answer.continuation
         if self._engine.may_sleep:
             await self._engine.require_awake()
         room = await window.room_for_answer(self._held, asked)
         if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
-            await checks.require_continuing(self._held, asked, continuation)
+            await resuming.require_continuing(self._held, asked, continuation)
             self._held.disturbed()
-        await repeats.make_safe(self._held, asked)
+        await resuming.make_repeat_safe(self._held, asked)
         if self._held.slice_tokens:
-            await slices.read_ahead(self._held, asked, self._answer)
+            await slices.prefill(self._held, asked, self._answer)
             timer.since = time.monotonic()
+        if not asked.streamed and self._held.lease.decodes and unstreamed.is_hard_to_stop(self._held):
+            exchange = asyncio.create_task(self._send(asked, headers, timer, room))
+            self._hard_to_stop = unstreamed.HardToStop(self._held, exchange, timer.seconds)
+            await self._hard_to_stop.wait()
+        else:
+            await self._send(asked, headers, timer, room)
+
+    async def _send(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer, room: int | None) -> None:
+        """Sends the request itself, and takes all of its reply."""
+        request = asked.request
         source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids)
         try:
             reply = await self._held.watcher.connection.open(request.path, encode(asked.body), headers)
@@ -170,12 +206,13 @@ class Attempt:
 
     async def _take_whole(self, reply: Reply, request: Request, source: Source) -> None:
         data = await reply.read_all()
+        self._has_whole_reply = True
         whole = await off_loop_if_large(len(data), lambda: request.read_whole(data, source))
         self.usage = whole.usage
         self._answer.add_whole(whole)
 
     async def _relay(self, reply: Reply, reader: Reader, timer: IdleTimer, room: int | None) -> None:
-        """`room` is the tokens after which the lane would start to forget the prompt."""
+        """Passes the stream on, and cuts it after `room` tokens, when the lane would start to forget the prompt."""
         progress = self._held.progress
         while chunk := await reply.read():
             if deciding := self._pauser.deciding:

@@ -35,19 +35,25 @@ class Sink(Protocol):
         """The rest of a stream, or all of a reply that is not streamed."""
 
 
-@dataclass(slots=True)
-class Call:
-    record: Record
-    trace: Trace
+@dataclass(slots=True, kw_only=True)
+class Asker:
+    """Who asks, and the terms that the request itself sets. One that is None is left to its key and its route."""
+
     key_name: str = ""
     key: models.Key | None = None
-    meter: Meter | None = None  # if it has a key
-    floor: float | None = None  # the request's own
+    floor: float | None = None
     priority: Priority | None = None
-    start_within: float | None = None  # seconds; the request's own
+    start_within: float | None = None  # seconds; 0 for no target
     pausable: bool = True  # after its first token
-    media_urls: bool = False  # a route that it has come through allows them
     limited: bool = True  # whether it waits for its key's `max_streams`
+
+
+@dataclass(slots=True)
+class Call(Asker):
+    record: Record
+    trace: Trace
+    meter: Meter | None = None  # if it has a key
+    media_urls: bool = False  # a route that it has come through allows them
     last_step: str | None = None  # the name of the step whose answer is relayed
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
@@ -87,7 +93,7 @@ class Call:
             self.start_within = float(seconds)
         if (pause := headers.get(PAUSE, "auto").strip().lower()) not in ("auto", "never"):
             raise invalid(f"{PAUSE} must be auto or never.", PAUSE)
-        self.pausable = pause == "auto" and not (self.key and self.key.pause == "never")
+        self.pausable = pause == "auto"
 
 
 def may_use(key: models.Key | None, route: str, names: Mapping[str, str]) -> bool:

@@ -1,61 +1,104 @@
 """Turns a client's request into what admission sees of it, which holds no text."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from gateway.cluster.secret import PROMPT_SECRET
+from gateway.config.models import Key, Terms
 from gateway.core.fleet.route import Route
 from gateway.core.model.tokens import measure, with_thinking
-from gateway.domain import Demand, Feature, Prompt, Refusal, invalid
+from gateway.domain import Demand, Feature, Priority, Prompt, Refusal, invalid
 from gateway.engines.resuming import RESUMING, resumable_on
 from gateway.protocols.fields import field
 from gateway.protocols.request import NativeForm, Request
 from gateway.protocols.text import Text
-from gateway.relay.call import PRIORITIES, Call
+from gateway.relay.call import PRIORITIES, Asker, Call
 
 _NEVER = dict.fromkeys(RESUMING, "`continuation` is never")
 
 
-def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:
-    """The request's and the key's floor are for the answer that the client gets, which is the `final` one.
+def floor_of(route: Terms, key: Key | None) -> float:
+    """The floor of a request that sets none."""
+    return key.floor if key and key.floor is not None else route.floor
 
-    Without `sized`, the prompt is left out, as for a step whose prompt is not written yet.
+
+def start_within_of(route: Terms, key: Key | None) -> float | None:
+    """The start target of a request that sets none."""
+    return (key and key.start_within) or route.start_within
+
+
+def priority_of(route: Terms, key: Key | None) -> Priority:
+    """The priority of a request that sets none."""
+    return PRIORITIES[(key and key.priority) or route.priority]
+
+
+def may_pause(route: Terms, key: Key | None) -> bool:
+    """Whether they let a request be preempted after its first token."""
+    return route.pause == "auto" and not (key and key.pause == "never")
+
+
+def first_demand(
+    asker: Asker,
+    route: Route,
+    now: float,
+    *,
+    final: bool,
+    may_restart: bool,
+    why_not_resumed: Mapping[str, str],
+    max_tokens: int | None,
+    **content: Any,
+) -> Demand:
+    """Settles a request's terms: its own, else its key's, else its route's. `content` holds the other fields.
+
+    Its own and its key's floor and start target are for the answer that the client gets, which is the `final` one.
     """
-    key = call.key
+    terms, key = route.settings, asker.key
+    floor, start_within, promised = (asker.floor, asker.start_within, key) if final else (None, None, None)
+    pausable = asker.pausable and may_pause(terms, key)
+    return Demand(
+        route=route.name,
+        arrived=now,
+        deadline=now + terms.max_wait,
+        max_wait=terms.max_wait,
+        start_within=start_within_of(terms, promised) if start_within is None else start_within or None,
+        refuse_late=terms.late == "refuse",
+        pausable=pausable,
+        why_not_resumed=_NEVER if terms.continuation == "never" else why_not_resumed,
+        restartable=pausable and may_restart,
+        max_tokens=max_tokens,
+        floor=0 if max_tokens == 0 else floor_of(terms, promised) if floor is None else floor,
+        own_floor=floor is not None,
+        priority=priority_of(terms, key) if asker.priority is None else asker.priority,
+        key=asker.key_name,
+        max_streams=key.max_streams if key and asker.limited else None,
+        **content,
+    )
+
+
+def demand_of(call: Call, request: Request, route: Route, final: bool = True, sized: bool = True) -> Demand:
+    """A client's request's first demand. Without `sized` it has no prompt, as a step's may not be written yet."""
     prompt, needs = (prompt_of(request.text), frozenset(request.text.needs)) if sized else (Prompt(), frozenset())
     if Feature.TOOLS in needs and all(Feature.TOOLS in lane.limits.lacks for lane in route.all_lanes):
         needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
-    floors = (call.floor, key.floor if key else None) if final else ()
-    floor = next((floor for floor in floors if floor is not None), route.settings.floor)
-    priority = PRIORITIES[route.settings.priority] if call.priority is None else call.priority
-    targets = (call.start_within, key.start_within if key else None) if final else ()
-    pausable = call.pausable and route.settings.pause == "auto"
-    now = time.monotonic()
-    return Demand(
+    return first_demand(
+        call,
+        route,
+        time.monotonic(),
+        final=final,
+        may_restart=not request.stream,
+        why_not_resumed=resumable_on(request).why_not,
+        max_tokens=request.max_tokens,
         id=call.record.id,
-        route=route.name,
-        arrived=now,
-        deadline=now + route.settings.max_wait,
-        max_wait=route.settings.max_wait,
-        start_within=next(filter(None, targets), route.settings.start_within),
-        refuse_late=route.settings.late == "refuse",
-        pausable=pausable,
-        why_not_resumed=_NEVER if route.settings.continuation == "never" else resumable_on(request).why_not,
-        restartable=pausable and not request.stream,
         uses_cache=field(request.body, "cache_prompt") is not False,
         api=request.api,
         prompt=prompt,
-        max_tokens=request.max_tokens,
         context=request.native.context if request.native else None,
         on_ollamas_api=request.native is not None,
         choices=request.choices,
         batch=request.text.batch,
         needs=needs,
-        floor=0 if request.max_tokens == 0 else floor,
-        own_floor=final and call.floor is not None,
-        priority=priority,
         only=_lanes_that_honour(request.native, route) if request.native and request.native.essential else None,
-        key=call.key_name,
-        max_streams=key.max_streams if key and call.limited else None,
     )
 
 

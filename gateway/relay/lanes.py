@@ -1,4 +1,4 @@
-"""The one loop of attempts: take a lease, let its lane write, and again until the answer is whole."""
+"""The one loop of attempts: take a lease, let its lane answer, and again until the answer is whole."""
 
 import time
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from gateway.core.messages import Dropped, Failed, Finished, Paused, Wait
 from gateway.domain import Api, Kind, ModelTie, Refusal, Usage
 from gateway.engines.faults import Fault, LaneRefusal
 from gateway.protocols.request import Request
-from gateway.relay import sizing
+from gateway.relay import counting
 from gateway.relay.answer import Answer
 from gateway.relay.attempt import Attempt
 from gateway.relay.call import Call, Sink
@@ -39,8 +39,8 @@ async def serve_on_lanes(
     while True:
         held = await job.attempt()
         match held.outcome:
-            case Paused() if job.restarts(held):
-                job.start_afresh()
+            case Paused() if job.retries.restarted:
+                answer.start_afresh()
             case Paused():
                 await job.go_on_from(held)
             case Failed():
@@ -70,17 +70,17 @@ class _Job:
 
     @property
     def route(self) -> Route:
-        """As it is now, since a reload may have changed its lanes."""
+        """The route as it is now, since a reload may have changed its lanes."""
         return self.driver.fleet.routes.get(self.first_route.name, self.first_route)
 
     async def attempt(self) -> HeldLease:
-        """Returns the lease, released and with its outcome."""
+        """Waits for a lease and runs one attempt on it. Returns the lease, released and with its outcome."""
         while True:
             await self._count_if_near_limit()
             self._tie_embeddings()
             self.asked_at = time.monotonic()
             try:
-                async with self.driver.lease(self.retries.next_demand(), self._note_wait) as held:
+                async with self.driver.lease(self.retries.next_demand(self.asked_at), self._note_wait) as held:
                     self._check_quota(held)
                     await self._use(held)
                 return held
@@ -99,11 +99,6 @@ class _Job:
         self.retries.tie_to(self.route.embedding_model(besides=self.retries.not_serving))
         return self.retries.demand.model != before
 
-    def restarts(self, held: HeldLease) -> bool:
-        """Whether the pause that has just ended this attempt drops the answer so far."""
-        before, after = held.demand.resume, self.retries.demand.resume
-        return after is not None and after.restarts > (before.restarts if before else 0)
-
     def start_afresh(self) -> None:
         if self.answer.continuation:
             self.retries.ask_for_all()
@@ -111,9 +106,9 @@ class _Job:
 
     async def _count_if_near_limit(self) -> None:
         demand = self.retries.demand
-        if sizing.worth_counting(self.answer.request, demand, self.first_route):
+        if counting.worth_counting(self.answer.request, demand, self.first_route):
             request = self.answer.next_request()
-            self.retries.counted(await sizing.count_prompt(request, demand, self.route, self.driver.discovery))
+            self.retries.counted(await counting.count_prompt(request, demand, self.route, self.driver.discovery))
 
     def _note_wait(self, wait: Wait) -> None:
         now = time.monotonic()
@@ -122,7 +117,7 @@ class _Job:
         self.asked_at = now
 
     def _check_quota(self, held: HeldLease) -> None:
-        """It may have been spent during the wait. A confirmed lease has also brought the other replicas' news."""
+        """Refuses the request if its key's quota was spent during the wait, here or on another replica."""
         try:
             if self.call.meter:
                 self.call.meter.refuse_if_spent()
@@ -150,6 +145,7 @@ class _Job:
                 self.call.record.note_pause(resume.paused_at)
                 held.outcome = Paused(_prompt_only(attempt.usage))
                 self.retries.paused(resume, floor_lost=held.floor_lost)
+                entry.restarted = self.retries.restarted
             elif attempt.sent:
                 held.outcome = Finished(_of_all_choices(attempt.usage, held))
             else:
@@ -197,7 +193,7 @@ class _Job:
                 self.retries.counted({held.lane.name: held.lease.prompt_tokens + round(progress.tokens)})
 
     def _model_to_continue(self, held: HeldLease) -> ModelTie:
-        """A pause is the gateway's own choice, so only a failure may bring another model, and only if allowed."""
+        """Which model may go on with the answer. Only a failure may bring another one, and only if allowed."""
         before = self.retries.demand.model
         writer = before.name if before and not held.progress.events else held.lane.model_name
         broke = isinstance(held.outcome, Failed) and bool(held.progress.events)

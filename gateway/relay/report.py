@@ -59,22 +59,23 @@ class Report:
             self._call.record.note_tokens(entry, stream.first_at, stream.last_at)
         if entry.resumes:
             entry.read_again = self._read_again(held, entry)
-        if entry.outcome == record.PAUSED:
-            entry.pause_cause = held.pause and held.pause.cause.value
+        entry.way, entry.why_not_resumed = lease.state.way.value, lease.state.why_not_resumed or None
+        if entry.outcome == record.PAUSED and held.pause:
+            entry.pause_cause, entry.paused_for = held.pause.cause.value, held.pause.for_request
         self._call.trace.end_attempt(entry)
 
     def _read_again(self, held: HeldLease, entry: record.Attempt) -> int:
-        """What had been read at the pause and was no longer cached: by the engine's count, else by the lane's price."""
+        """Tokens that were cached at the pause and had to be prefilled again: counted by the engine, or estimated."""
         resume, usage = held.demand.resume, held.outcome.usage
         if resume is None or not (held.progress.events or entry.outcome in (record.OK, record.PAUSED)):
             return 0
-        # After slices, the engine also counts as cached what they have read.
+        # After slices, the engine also counts as cached what they have prefilled.
         cached = self._expected_cached if usage.cached is None or held.slice_tokens else usage.cached
         return max(min(resume.read, usage.prompt or held.lease.prompt_tokens) - cached, 0)
 
 
 def _estimate_uncounted(held: HeldLease, entry: record.Attempt) -> None:
-    """A lane gives its counts at the end, so a client that leaves before it would have used nothing."""
+    """Estimates the tokens of an attempt that ended before its lane gave counts, so that it is still charged."""
     outcome, lease = held.outcome, held.lease
     unsent = isinstance(outcome, Dropped) and not outcome.sent
     if unsent or (entry.failed and not entry.tokens):

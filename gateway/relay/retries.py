@@ -27,6 +27,7 @@ from gateway.domain import (
     without_frames,
 )
 from gateway.engines.faults import Fault
+from gateway.engines.resuming import RESUMING
 
 EXCLUSION_CODES = {Kind.CONTEXT: Code.CONTEXT, Kind.UNSUPPORTED: Code.UNSUPPORTED}
 NO_ROOM_YET = (Kind.BUSY, Kind.LOCAL, Kind.UNREACHABLE)
@@ -36,6 +37,7 @@ NO_ENGINE_BEHIND_PROXY = (502, 503, 504)
 AFTER_DEATH = 1  # seconds, for a health check to tell whether the lane is back
 MOST_DEATHS = 3  # of one lane under one request, which may be what kills it
 RESUME_PATIENCE = 60  # seconds, at least, for which lanes may turn a paused request away before that is their failure
+STARTED_AGAIN = dict.fromkeys(RESUMING, "an earlier resume of it came to nothing")
 QUOTED = 500  # characters of an engine's own words
 
 
@@ -50,6 +52,7 @@ class Retries:
 
     def __init__(self, demand: Demand) -> None:
         self.demand = demand
+        self.restarted = False  # its last pause has dropped the answer so far
         self._first = demand
         self._max_wait = demand.max_wait  # for the next lease
         self._wait = Wait()  # why it last waited
@@ -63,16 +66,19 @@ class Retries:
     def last_fault(self) -> Fault:
         return self._faults[-1]
 
-    def next_demand(self) -> Demand:
-        """A paused request has one `max_wait` for all of its waits."""
+    def next_demand(self, now: float) -> Demand:
+        """The demand with its deadline. A paused request has one `max_wait` for all of its waits."""
         if self.demand is self._first:
             return self.demand
         resume = self.demand.resume
         seconds = self.demand.max_wait - resume.waited if resume else self._max_wait
-        return replace(self.demand, deadline=time.monotonic() + seconds)
+        return replace(self.demand, deadline=now + seconds)
 
     def paused(self, resume: Resume, floor_lost: bool) -> None:
-        """A floor that is lost for good must not close lanes again when its answer resumes."""
+        """Takes the end of a preempted attempt. A floor that is lost for good is dropped, or it would close lanes."""
+        self.restarted = resume.restarts > (self.demand.resume.restarts if self.demand.resume else 0)
+        if self.restarted and self.demand.continues:
+            self.ask_for_all()
         self.demand = replace(self.demand.again(), resume=resume, floor=0 if floor_lost else self.demand.floor)
         self._turned_away_at = None
 
@@ -118,11 +124,11 @@ class Retries:
         failed = {name: reason for name, reason in now.failed.items() if name not in self._refused_rest}
         resume = now.resume and now.resume._replace(read=0, first_at=None, was_decoding=False, written=0, checked="")
         kept = replace(self._first, failed=failed, set_aside=now.set_aside, has_queued=now.has_queued)
-        self.demand = replace(kept.again(), resume=resume, pausable=False)
+        self.demand = replace(kept.again(), resume=resume, floor=now.floor, why_not_resumed=STARTED_AGAIN)
         self._refused_rest.clear()
 
     def _note_death(self, lane: Lane, fault: Fault, wrote: bool) -> None:
-        """One restart can fail many tries, so a death counts only if the lane has shown life since the last."""
+        """Counts a lane's death if it has shown life since the last, as one outage can fail many tries."""
         if fault.kind not in (Kind.BROKEN, Kind.UNREACHABLE) and fault.status not in NO_ENGINE_BEHIND_PROXY:
             self._deaths.pop(lane.name, None)
             return
@@ -162,7 +168,7 @@ class Retries:
         return self.demand.arrived + self.demand.max_wait - time.monotonic()
 
     async def _wait_for_room(self, lane: Lane) -> None:
-        """Such tries share one `max_wait`, or they could go on for ever."""
+        """Gives the next try what is left of `max_wait`, and refuses the request if nothing is."""
         fault, limit = self.last_fault, self.demand.max_wait
         self._max_wait = self._seconds_left
         if self._max_wait <= 0:
@@ -172,7 +178,7 @@ class Retries:
             await asyncio.sleep(min(0.05 * 2 ** min(len(self._faults), 6), self._max_wait))
 
     async def _wait_for_load(self, lane: Lane, route: Route) -> None:
-        """Behind a proxy, a lane's health checks may not show that it is loading, so the queue would not hold it."""
+        """Waits for a lane to load its model, or gives up on it. Behind a proxy, health checks may not show a load."""
         tries = sum(fault.kind is Kind.LOADING for fault in self._faults)
         if tries < 2:
             return
@@ -201,6 +207,6 @@ class Retries:
         return Refusal(502, "lane_failed", message)
 
     def _remedy(self) -> str:
-        """An engine's own words often say how to mend it."""
+        """Quotes the last engine's own words, which often say how to mend the request."""
         words = next((fault.text for fault in reversed(self._faults) if fault.text), None)
         return f" The last said: {words[:QUOTED]}" if words else ""

@@ -1,4 +1,4 @@
-"""Has a lane read a long prompt a slice at a time, so that a pause takes effect within about a second.
+"""Has a lane prefill a long prompt a slice at a time, so that a pause takes effect within about a second.
 
 Each slice is a longer prefix of the prompt's exact tokens. The request itself then finds nearly all of it cached.
 """
@@ -10,7 +10,7 @@ from gateway.core.messages import Limitation
 from gateway.core.model.prefill import TILE
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
-from gateway.relay import repeats
+from gateway.relay import resuming
 from gateway.relay.answer import Answer
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease
@@ -18,11 +18,11 @@ from gateway.runtime.lease import HeldLease
 PATH_IS_CLOSED = (200, 401, 403, 404, 405, 501)  # as a proxy answers; a fault with 200 is a page that is not JSON
 
 
-async def read_ahead(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
-    """Where slices do not work, the request itself is left to read the rest, and its reply is the one that counts."""
+async def prefill(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
+    """Prefills all but the end of the prompt. Where slices fail, the rest is left to the request itself."""
     try:
         tokens = await _tokens_to_slice(held, asked)
-        if tokens and await _read_slices(held, tokens, answer):
+        if tokens and await _prefill_slices(held, tokens, answer):
             return
     except Fault as fault:
         if not fault.status:
@@ -34,7 +34,7 @@ async def read_ahead(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
 
 
 async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
-    if not await repeats.are_survived(held):
+    if not await resuming.survives_repeats(held):
         return []
     try:
         tokens = await held.watcher.engine.tokens_of(asked.body, asked.request.api)
@@ -45,8 +45,8 @@ async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
     return [] if held.lane.context and len(tokens) >= held.lane.context else tokens
 
 
-async def _read_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bool:
-    """False if a slice was not kept, since going on would read the prompt over and over."""
+async def _prefill_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bool:
+    """Sends the slices. Returns False if one was not kept, since going on would prefill the prompt over and over."""
     engine, lane, lease = held.watcher.engine, held.lane, held.lease
     # A prefix shorter than what is cached would make the engine drop the rest.
     done = lease.prompt_tokens - lease.state.prefill.uncached

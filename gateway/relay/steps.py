@@ -1,8 +1,11 @@
 """A route whose steps answer in order. No step holds a lease while another runs, so steps cannot deadlock."""
 
 import asyncio
+import re
 from functools import partial
 from typing import Any
+
+import regex
 
 from gateway.config import models
 from gateway.config.templates import around, fill
@@ -11,11 +14,13 @@ from gateway.protocols.chat.request import Chat
 from gateway.protocols.chat.surround import Surround, usage_fields
 from gateway.protocols.fields import Body, encode, field
 from gateway.relay.call import Call, Sink
-from gateway.relay.patterns import is_found
 from gateway.relay.subrequest import Serve, SubReply, SubRequest, text_of
 
 # These shape the client's answer. On an earlier step they would replace the text that the next one needs.
 FOR_THE_LAST = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs")
+MATCH_SECONDS = 2  # a pattern can backtrack for ever
+# An escape, or else what is plain text to `re` and syntax to `regex`: fuzzy matching, x{e}, and classes, [[:alpha:]].
+EXTENSION = re.compile(r"\\N\{[^}]*}|\\.|(\{(?!(?:\d+|\d*,\d*)})|(?<=\[):)", re.DOTALL)
 
 
 class Steps:
@@ -95,6 +100,15 @@ class Steps:
 
     def _label(self, index: int) -> str:
         return self._route.steps[index].name or f"step {index + 1}"
+
+
+def is_found(pattern: str, text: str) -> bool:
+    """Searches for a step's `require`, in the syntax of `re`. `regex` can give up, and lets other threads run."""
+    plain = EXTENSION.sub(lambda found: "\\" + found[1] if found[1] else found[0], pattern)
+    try:
+        return regex.search(plain, text, timeout=MATCH_SECONDS, concurrent=True) is not None
+    except TimeoutError:
+        return False
 
 
 def _request(chat: Chat, step: models.Step, values: dict[str, str], final: bool) -> Body:

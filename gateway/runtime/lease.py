@@ -42,6 +42,7 @@ class HeldLease:
         self._lessor = lessor
         self._grant = grant
         self._released = False
+        self._kept_by: asyncio.Task[None] | None = None
 
     @property
     def below_floor(self) -> bool:
@@ -120,8 +121,13 @@ class HeldLease:
         """For the next demand of a request that is being paused now."""
         return resume_after(self._grant, time.monotonic(), restarts)
 
+    def release_after(self, task: asyncio.Task[None]) -> None:
+        """Puts off `release` until the task has ended, as the engine is still at work."""
+        self._kept_by = task
+        task.add_done_callback(lambda _: self.release())
+
     def release(self) -> None:
         """Never waits, so that no cancellation can come between an attempt's end and its release."""
-        if not self._released:
+        if not self._released and (self._kept_by is None or self._kept_by.done()):
             self._released, self._on_pause = True, None
             self._lessor.ended(self._grant, self.outcome)

@@ -39,7 +39,8 @@ COUNTERS = {
     "continuations": (("route", "lane"), "Broken streams that were handed to this lane"),
     "starts": (("route", "outcome"), "Requests with a start target: kept or missed"),
     "judged_requests": (("route", "outcome"), "Requests with a floor or a start target: good, late, slow or failed"),
-    "pauses": (("route", "lane", "cause"), "Attempts that were ended on purpose, to be resumed"),
+    "pauses": (("route", "lane", "cause"), "Attempts that were ended on purpose, to be resumed or restarted"),
+    "restarts": (("route", "lane"), "Pauses that dropped the answer so far"),
     "paused_seconds": (("route",), "Time from pauses to their resumes"),
     "tokens_read_again": (("route", "lane"), "The price of pauses, by the lane that resumed"),
 }
@@ -135,6 +136,8 @@ class Metrics:
             self._error(abs(attempt.speed / attempt.predicted_speed - 1), lane)
         if attempt.outcome == PAUSED:
             counts["pauses"][route, lane, attempt.pause_cause or ""] += 1
+            if attempt.restarted:
+                counts["restarts"][route, lane] += 1
         elif attempt.aside:
             self._count_floor(route, lane, attempt.below_floor, attempt.floor_kept)
         if attempt.resumes:

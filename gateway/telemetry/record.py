@@ -47,6 +47,10 @@ class Attempt(Struct, gc=False):
     read_again: int = 0  # tokens that the pause before it had lost
     outcome: str = CANCELLED
     pause_cause: str | None = None
+    paused_for: str | None = None  # the id of the request that it gave way to
+    restarted: bool = False  # its pause dropped the answer so far
+    way: str | None = None  # how it could give way after its first token, as a `Way`; older records lack it
+    why_not_resumed: str | None = None  # unless that is to resume
 
     @property
     def failed(self) -> bool:
@@ -100,6 +104,7 @@ class Record(Struct, dict=True):
     start_kept: bool | None = None
     good: bool | None = None  # whole, started in time, and its floor kept
     pauses: int = 0
+    restarts: int = 0  # of those pauses
     paused: float = 0  # seconds
     read_again: int = 0  # tokens
     trace_id: str | None = None
@@ -187,6 +192,7 @@ class Record(Struct, dict=True):
                 self.estimated_prompt_tokens += max(read - attempt.written_before, 0)
                 self.estimated_completion_tokens += attempt.written_before + attempt.tokens + attempt.estimated_tokens
             self.read_again += attempt.read_again
+            self.restarts += attempt.restarted
             self.prompt_cut = self.prompt_cut or attempt.prompt_cut
         if not answer:
             return
@@ -235,7 +241,10 @@ class Record(Struct, dict=True):
 
     def _describe_pauses(self) -> str:
         causes = ", ".join(dict.fromkeys(attempt.pause_cause for attempt in self.attempts if attempt.pause_cause))
-        return f"paused {self.pauses}x for {self.paused:.1f} s ({causes}), {self.read_again} tokens read again"
+        restarts = f", restarted {self.restarts}x" if self.restarts else ""
+        return (
+            f"paused {self.pauses}x for {self.paused:.1f} s ({causes}){restarts}, {self.read_again} tokens read again"
+        )
 
 
 def _believable(tokens: int) -> int:

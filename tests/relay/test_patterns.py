@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gateway.relay.patterns import is_found
+from gateway.relay.steps import is_found
 
 PATTERNS = ["x{e}", "a{d}", "PASS{e<=1}", "a{2}", "a{,1}b", "a{}", r"a\{e}", r"\\{e}", "[{]", "[:a]", r"\N{DIGIT ONE}"]
 

@@ -164,6 +164,7 @@ function result(record) {
     floorTag,
     record.start_kept === false && tag("warn", "started late"),
     record.pauses > 0 && tag("info", record.pauses > 1 ? `paused ${record.pauses}×` : "paused"),
+    record.restarts > 0 && tag("info", record.restarts > 1 ? `restarted ${record.restarts}×` : "restarted"),
     record.attempts.some(takesOver) && tag("info", "continued"),
     record.prompt_cut && tag("warn", "prompt cut"),
   ];
@@ -189,9 +190,18 @@ function details(record) {
       { colspan: COLUMNS.length },
       h("p", h("code", record.id), " ", h("span.quiet", about)),
       record.attempts.length > 0 && table(ATTEMPT_COLUMNS, record.attempts.map(attemptRow)),
+      [...new Set(record.attempts.flatMap(givingWay))].map((sentence) => h("p.quiet", sentence)),
       record.reasons.length > 0 && [h("h3.quiet", "Why lanes did not take it"), reasonList(record.reasons)],
     ),
   );
+}
+
+/** Sentences on whom an attempt gave way to, and on what kept it from resuming. */
+function givingWay({ paused_for: request, restarted, way, why_not_resumed: why }) {
+  return [
+    request && `Paused for ${request}${restarted ? ", and restarted" : ""}.`,
+    why && `Could not be ${way === "run_on" ? "paused after its first token" : "resumed"}, as ${why}.`,
+  ].filter(Boolean);
 }
 
 function attemptRow(attempt) {

@@ -1,8 +1,14 @@
-"""Whether a lane would go on with an answer. It is asked under the lease, since asking may load the model."""
+"""Whether a lane can be sent a request again: it must go on with the answer, and survive a repeat of the prompt.
+
+A repeat is a prompt that is cached to its last token, which aborts some engines. A lane is asked about both under the
+lease, since asking may load the model.
+"""
 
 import logging
 
-from gateway.domain import Kind
+from gateway.core.messages import Limitation
+from gateway.core.model.prefill import SHORT_PROMPT
+from gateway.domain import GENERATING, Kind
 from gateway.engines.faults import Fault
 from gateway.engines.resuming import why_not_resumed
 from gateway.protocols.request import Request
@@ -22,12 +28,12 @@ def why_not_here(held: HeldLease, request: Request, in_reasoning: bool = False) 
 
 
 def learn_from(held: HeldLease, fault: Fault) -> None:
-    """Takes the fault of an attempt that was to go on with an answer. A lane that could not is not trusted again."""
+    """Stops resuming answers on the lane, if the fault of an attempt to go on with one shows that it cannot."""
     # Only the lane that began the answer is known to accept the rest of the request.
     refused = held.resumes_here and not held.progress.events and fault.kind in (Kind.REFUSED, Kind.UNSUPPORTED)
     if refused or isinstance(fault, BadJoin):
         held.watcher.engine.failed_resumes.add(_weights(held))
-        log.warning("%s failed to resume an answer (%s), so its answers now run on", held.lane.name, fault.summary)
+        log.warning("%s failed to resume an answer (%s), so it is not asked to again", held.lane.name, fault.summary)
 
 
 def _weights(held: HeldLease) -> tuple[str, str]:
@@ -53,3 +59,35 @@ async def require_continuing(held: HeldLease, asked: Outgoing, continuation: Con
         able = False
     if not able:
         raise Fault(Kind.UNSUPPORTED, "would start the answer again instead of continuing it")
+
+
+# Repeats
+
+
+async def make_repeat_safe(held: HeldLease, asked: Outgoing) -> None:
+    """Turns the cache off for a repeat, in place. A request that cannot turn it off is not paused before its answer."""
+    engine, api = held.watcher.engine, asked.request.api
+    if api not in GENERATING or engine.survives_repeats(held.lane.model):
+        return
+    if engine.can_skip_cache(api):
+        is_repeat = held.demand.resume or held.demand.prompt in engine.paused_prompts
+        if is_repeat and not await survives_repeats(held):
+            engine.skip_cache(asked.body)
+    elif held.lease.state.prefill.uncached <= SHORT_PROMPT or not await survives_repeats(held):
+        held.limited(Limitation.NO_STOP_IN_PREFILL)  # a short prefill is not worth a trial
+
+
+def note_pause(held: HeldLease) -> None:
+    """Remembers the prompt, since another client may send it and find it cached just as a resume would."""
+    engine = held.watcher.engine
+    if not engine.survives_repeats(held.lane.model):
+        engine.paused_prompts.append(held.demand.prompt)
+
+
+async def survives_repeats(held: HeldLease) -> bool:
+    """Tries the lane with two short prompts, if the answer is not known yet."""
+    engine, lane = held.watcher.engine, held.lane
+    if not engine.survives_repeats(lane.model):
+        await engine.try_repeats(lane.model, lane.timeouts.first_token)
+        held.disturbed()
+    return engine.survives_repeats(lane.model)
