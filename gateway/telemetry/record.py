@@ -241,10 +241,8 @@ class Record(Struct, dict=True):
 
     def _describe_pauses(self) -> str:
         causes = ", ".join(dict.fromkeys(attempt.pause_cause for attempt in self.attempts if attempt.pause_cause))
-        restarts = f", restarted {self.restarts}x" if self.restarts else ""
-        return (
-            f"paused {self.pauses}x for {self.paused:.1f} s ({causes}){restarts}, {self.read_again} tokens read again"
-        )
+        paused = f"paused {self.pauses}x for {self.paused:.1f} s ({causes}), {self.read_again} tokens read again"
+        return f"{paused}, restarted {self.restarts}x" if self.restarts else paused
 
 
 def _believable(tokens: int) -> int:

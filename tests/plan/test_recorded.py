@@ -30,6 +30,26 @@ def test_only_terms_that_the_file_does_not_explain_stay_with_a_request():
     assert (own.floor, own.start_within, own.priority) == (35, 0, Priority.LOW)
 
 
+@pytest.mark.parametrize(
+    ("api", "stream", "way", "terms", "ways"),
+    [
+        ("chat/completions", True, "resume", {}, (True, False)),
+        ("chat/completions", False, "restart", {}, (False, True)),
+        ("chat/completions", False, "run_on", {}, (False, False)),
+        ("chat/completions", True, "run_on", {"pause": "never"}, (True, False)),  # which another file may lift
+        ("messages", True, None, {}, (True, False)),
+        ("responses", False, None, {}, (True, True)),
+        ("completions", True, None, {}, (False, False)),
+    ],
+)
+def test_a_request_gives_way_as_it_was_recorded_to_or_else_as_its_api_allows(api, stream, way, terms, ways):
+    record = served(1, stream=stream)
+    record.api, record.attempts[0].way = api, way
+    (arrival,) = from_records([record], config_of({"a": lane(0)}, **terms)).arrivals
+
+    assert (arrival.resumable, arrival.restartable) == ways
+
+
 def test_a_refused_request_is_replayed_and_a_mistaken_one_is_not():
     refused, left = unserved(2, 429, "queue_timeout"), unserved(3, 499, "cancelled", seconds=7)
     mistaken = [unserved(4, 400, "invalid_request"), unserved(5, 429, "quota_exceeded")]

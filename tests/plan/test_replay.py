@@ -57,6 +57,15 @@ def test_batch_work_is_paused_at_the_lanes_price(loss, read_again):
     assert figures.batch_p50 == approx(3 + 10 + 2.1 + read_again, abs=0.2)
 
 
+@pytest.mark.parametrize(("restartable", "good", "seconds"), [(True, 1, 5 + 2.1 + 10.1), (False, 0, 10.1)])
+def test_work_that_cannot_be_resumed_starts_again_or_runs_on(restartable, good, seconds):
+    batch = asks(0, 100, 501, "batch", resumable=False, restartable=restartable)
+    figures = today(config_of(ONE, WITH_BATCH), [measured("a", {1: 50})], [batch, asks(5)])
+
+    assert (figures.good, figures.pauses) == (good, restartable)
+    assert figures.batch_p50 == approx(seconds, abs=0.3)
+
+
 @pytest.mark.parametrize(("slices", "good"), [(True, 1), (False, 0)])
 def test_a_read_stops_only_at_the_end_of_a_slice_or_of_the_engines_step(slices, good):
     profile = measured("a", {1: 50}, prefill=200, slices=slices)

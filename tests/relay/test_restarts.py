@@ -178,8 +178,8 @@ async def test_an_abandoned_whole_reply_keeps_its_slot_until_it_ends_or_can_be_s
         work = asyncio.create_task(gateway.chat("chat", PROMPT, **WHOLE))
         await until_written(engine, 5)
         await leave(work)
-        now = await gateway.until_status(lambda now: now["requests"] and now["requests"][0]["status"] == 499)
-        assert len(now["lanes"][0]["streams"]) == 2
+        await gateway.until_status(lambda now: now["requests"] and now["requests"][0]["status"] == 499)
+        assert len((await gateway.lanes())["a"]["streams"]) == 2
         if ending == "finished":
             assert (await gateway.chat("chat")).headers["x-pacelane-wait-ms"] != "0"
     await gateway.until_idle()
