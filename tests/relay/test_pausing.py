@@ -128,11 +128,10 @@ async def test_an_answer_that_must_not_be_paused_is_not(engines, front, case):
     assert [each.outcome for each in attempts(engine)] == ["finished"]
 
 
-@STREAMED
-async def test_a_tool_call_that_has_begun_is_not_paused(engines, front, stream):
+async def test_a_tool_call_that_its_client_has_begun_to_get_is_not_paused(engines, front):
     engine = await one_slot(engines, slowdown=10)
     gateway = await front(lane_of(engine))
-    work = asyncio.create_task(gateway.chat("chat", WORK, headers=LOW, tools=TOOLS, stream=stream))
+    work = asyncio.create_task(gateway.chat("chat", WORK, headers=LOW, tools=TOOLS, stream=True))
     await until_written(engine, 2)
     await interrupt(gateway)
     assert [name for name, _ in (await work).tool_calls] == ["weather"]
