@@ -139,13 +139,9 @@ async def experts(session, urls, options):
     capped = lane | {"experts": lane.get("experts", {}) | {"max_touched": 0.5}}
     for title, settings in (("Pacelane", lane), ("Pacelane with `max_touched: 0.5`", capped)):
         async with pacelane({name: settings}, floor=floor, start_within=target) as gateway:
-            await gateway.until_status(has_been_probed, timeout=300)
+            await ask(session, gateway.url, SHORT, 24, random.Random(-1))  # a cold lane's first request awaits a probe
             show(title, *await bursts(session, gateway.url, options.bursts))
     print()
-
-
-def has_been_probed(status):
-    return all(lane["speed"]["source"] == "measured" and not lane["streams"] for lane in status["lanes"])
 
 
 async def with_session(measure, urls, options):
