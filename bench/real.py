@@ -113,16 +113,17 @@ async def floors(session, urls, options):
     print(row("Direct", floor, *await load(session, urls, options)), end="\n\n")
 
 
-async def bursts(session, url, count):
-    """The same seeded requests each time. Each burst comes when the one before has been answered."""
-    dice, results, began = random.Random(0), [], time.monotonic()
+async def bursts(session, url, count, dice):
+    """Each burst comes when the one before has been answered."""
+    results, began = [], time.monotonic()
     for _ in range(count):
         results += await asyncio.gather(*(ask(session, url, SHORT, BURST_REPLY, dice) for _ in range(CLIENTS)))
     return results, time.monotonic() - began
 
 
 async def experts(session, urls, options):
-    direct, seconds = await bursts(session, urls[0], options.bursts)
+    dice = random.Random(0)  # one for all rows, or the later ones would find their prompts cached
+    direct, seconds = await bursts(session, urls[0], options.bursts, dice)
     floor = round(min(result.speed for result in direct) / 2, 1)
     target = round(max(result.wait for result in direct) * 2, 1)
     ((name, lane),) = lanes_by_init(urls).items()
@@ -139,8 +140,8 @@ async def experts(session, urls, options):
     capped = lane | {"experts": lane.get("experts", {}) | {"max_touched": 0.5}}
     for title, settings in (("Pacelane", lane), ("Pacelane with `max_touched: 0.5`", capped)):
         async with pacelane({name: settings}, floor=floor, start_within=target) as gateway:
-            await ask(session, gateway.url, SHORT, 24, random.Random(-1))  # a cold lane's first request awaits a probe
-            show(title, *await bursts(session, gateway.url, options.bursts))
+            await ask(session, gateway.url, SHORT, 24, dice)  # a cold lane's first request awaits a probe
+            show(title, *await bursts(session, gateway.url, options.bursts, dice))
     print()
 
 
