@@ -36,7 +36,7 @@ class Axis(NamedTuple):
 
 
 def lines(title: str, series: Mapping[str, Sequence[Point]], x: Axis, y: Axis, goal: float | None = None) -> str:
-    """Each series is drawn in the style of the class that its name is, in lower case."""
+    """Draws each series in the style of the class that its name is, in lower case."""
     parts = []
     for tick in y.ticks:
         level = 100 - y.percent(tick)

@@ -56,12 +56,12 @@ class Planner:
         self._traffic = _on_known_routes(traffic, Replay(self._today))
 
     def compare(self, change: Change) -> Plan:
-        """The changed fleet goes first, so that a mistake in the change is reported at once."""
+        """Replays both fleets, the changed one first, so that a mistake in the change is reported at once."""
         changed = self._replay(change, "the changed fleet") if change.describe() else None
         return self._plan(change, changed, None)
 
     def search(self, change: Change, sought: Sought, target: float) -> Plan:
-        """The changed fleet is shown at the best value or, if none passes, at the lowest that was tried."""
+        """Finds the best value that passes. If none does, the changed fleet is shown at the lowest that was tried."""
         tried: dict[float, Figures] = {}
 
         def passes(value: float) -> bool:

@@ -19,7 +19,7 @@ SAME_SESSION = 0.9  # of an earlier prompt; a request that shares less has only 
 
 
 def from_records(records: Sequence[Record], config: Config) -> Traffic:
-    """`config` is today's file, by which a request's own terms are told from its route's and its key's."""
+    """Makes traffic of records. `config`, today's file, tells a request's own terms from its route's and key's."""
     usable = sorted(filter(_asked_a_lane_to_write, records), key=lambda record: record.time)
     sizes = _Sizes(usable)
     conversations = _Conversations()
@@ -159,7 +159,7 @@ class _Conversations:
         self._recent: defaultdict[str, deque[_Prompt]] = defaultdict(lambda: deque(maxlen=PROMPTS_REMEMBERED))
 
     def add(self, record: Record, tokens: int, reply: int) -> _Prompt:
-        """Later requests may add to the result's prefixes."""
+        """Links a request's prompt to the earlier one that it found cached. Later ones may add to its prefixes."""
         prompt = _Prompt(record.id, record.id, tokens, tokens + reply, set())
         lane = next((attempt.lane for attempt in record.attempts if not attempt.aside), "")
         cached, recent = min(record.cached_tokens or 0, tokens), self._recent[lane]

@@ -95,7 +95,7 @@ class Replay:
             engine.neighbours = [self.engines[other] for other in lane.neighbours if other in self.engines]
 
     def run(self, arrivals: Sequence[Arrival], began: float, tell: Callable[[float], None]) -> Replayed:
-        """Every arrival's route must be the fleet's. `tell` is given the share of them that have come."""
+        """Replays arrivals on the fleet's routes to their end. `tell` is given the share that have come."""
         for number, arrival in enumerate(arrivals):
             at = START + arrival.at - began
             while (next_event := self._next_event()) < at:
@@ -130,7 +130,7 @@ class Replay:
         return max(min(soonest, max(self._scheduler.next_wake, self._rang_at + interval)), self._now)
 
     def _go_to(self, when: float) -> None:
-        """No event may lie before it."""
+        """Advances the clock, and handles what is then due. No event may lie before `when`."""
         seconds, self._now = when - self._now, when
         if not any(map(self._has_something_to_teach, self._busy)):
             self._scheduler.stalled(when)  # so that nothing is timed, which is slow
@@ -309,7 +309,7 @@ class Replay:
         self._ask(visit)
 
     def _note_wait(self, visit: Visit, wait: Wait) -> None:
-        """A wait behind other requests is put down to the rule that last held one of them."""
+        """Adds a wait to the visit. One behind other requests is put down to the rule that last held one of them."""
         route, seconds = visit.demand.route, self._now - visit.asked_at
         if wait.cause is None or seconds <= 0:
             return

@@ -39,7 +39,7 @@ class Figures(Struct):
     floors_kept: float | None
     wait_p50: float | None
     wait_p95: float | None
-    batch_rate: float | None  # tokens read and written a second, until the last batch request has ended
+    batch_rate: float | None  # tokens prefilled and decoded a second, until the last batch request has ended
     batch_p50: float | None  # seconds from a batch request's arrival to its end
     pauses: int
     refusals: dict[str, int]  # by error code
@@ -73,7 +73,7 @@ class Plan(Struct):
 
 
 def figures_of(replayed: Replayed, lanes: list[str], seconds: float, requests_today: int) -> Figures:
-    """`seconds` and `requests_today` set the periods, which so are the same for every fleet."""
+    """Sums up a replay. `seconds` and `requests_today` set the periods, which so are the same for every fleet."""
     visits = replayed.visits
     people = [visit for visit in visits if not visit.is_batch] or visits
     batch = [visit for visit in visits if visit.is_batch and not visit.error]
@@ -110,7 +110,7 @@ def _share(verdicts: Iterable[bool | None]) -> float | None:
 
 
 def _percentile(values: Iterable[float], share: float) -> float | None:
-    """By nearest rank."""
+    """A percentile, by nearest rank."""
     ordered = sorted(values)
     return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
 

@@ -20,7 +20,7 @@ class Speeds:
         profile.declared_prefill = declared.prefill
         self._largest = max(filter(profile.curve.is_measured, profile.curve.batches), default=1)
         self.sharing = profile.correction  # on the sum of the steps of lanes that take turns
-        self.freeze = min(median(profile.stalls), 1)  # the share of a read for which it stops other streams
+        self.freeze = min(median(profile.stalls), 1)  # the share of a prefill for which it stops other streams
         self._seconds = self._past_largest = self._past_longest = self._shared = 0.0
 
     def step(self, batch: int, context: float) -> float:

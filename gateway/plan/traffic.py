@@ -67,7 +67,7 @@ def from_trace(requests: Sequence[traces.Request], route: str, source: str) -> T
 
 
 def _prefixes(request: traces.Request) -> tuple[Prefix, ...]:
-    """Small blocks are taken as many at a time as make one of Mooncake's, and singly only within the first of those."""
+    """A request's prefixes. Small blocks are grouped to the size of Mooncake's, except within the first group."""
     together = max(traces.BLOCK // request.block, 1)
     groups = len(request.blocks) // together
     counts = [count for count in range(1, min(together, len(request.blocks) + 1)) if count in LADDER]
@@ -76,7 +76,7 @@ def _prefixes(request: traces.Request) -> tuple[Prefix, ...]:
 
 
 def scaled(traffic: Traffic, load: float) -> Traffic:
-    """Whole sessions are copied or dropped, the same ones each time, and a higher load keeps those of a lower."""
+    """Copies or drops whole sessions, the same ones each time. A higher load keeps those of a lower."""
     if load == 1:
         return traffic
     if load * len(traffic.arrivals) > MOST_REQUESTS:
@@ -93,7 +93,7 @@ def scaled(traffic: Traffic, load: float) -> Traffic:
 
 
 def _copied(arrival: Arrival, copy: int, draw: float, traffic: Traffic) -> Arrival:
-    """Another client's, so it shares no prompt with the original. One that is shifted past the end wraps round."""
+    """Copies an arrival as another client's, with no prompt in common. A shift past the end wraps round."""
     span = traffic.seconds
     offset = (arrival.at - traffic.began + draw * min(LONGEST_SHIFT, span)) % span if span else 0
     prefixes = tuple((end, b"%d/%s" % (copy, name)) for end, name in arrival.prefixes)

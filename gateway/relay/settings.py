@@ -13,7 +13,7 @@ def changes_requests(route: Route) -> bool:
 
 
 def apply(route: Route, request: Request) -> Request:
-    """Raises a Refusal if the result is not a valid request."""
+    """Applies a route's settings to a request. Raises a Refusal if the result is not valid."""
     names = [name for name in {**route.defaults, **route.overrides} if name not in LIMIT_FIELDS]
     given = {name: field(request.body, name) for name in names}
     merged = _merge(_merge(route.defaults, given), route.overrides)
@@ -37,7 +37,7 @@ def _within_route(extra: Body, route: Route) -> Body:
 
 
 def _merge(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects are merged field by field. A null counts as not given."""
+    """Merges objects field by field. A null counts as not given."""
     merged = dict(lower)
     for name, value in upper.items():
         if isinstance(value, dict) and isinstance(merged.get(name), dict):

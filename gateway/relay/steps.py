@@ -76,7 +76,7 @@ class Steps:
         )
 
     async def _relay_last(self, before: str, after: str) -> str:
-        """The last step answers the client itself, with the rest of the `reply` template round it."""
+        """Has the last step answer the client itself, with the rest of the `reply` template round it."""
         last, outer = self._route.steps[-1], self._surround
         if not self._part:
             self._call.last_step = self._label(len(self._route.steps) - 1)
@@ -85,7 +85,7 @@ class Steps:
         return before + await self._serve(self._call, chat, last.route, self._sink, self._part) + after
 
     def _compose(self) -> str:
-        """The client's reply is made from the answers of all the steps."""
+        """Makes the client's reply from the answers of all the steps."""
         route, surround = self._route, self._surround
         text = fill(route.reply, self._values) if route.reply else self._replies[-1].text
         reply = self._replies[route.author].reply

@@ -120,7 +120,7 @@ def trim(request: Request, window: Window | None, least: int) -> Trimmed | None:
 
 
 def _places_to_cut(turns: list[Turn], step: float) -> set[int]:
-    """As numbers of turns from the start, at least `step` tokens apart."""
+    """Returns the places to cut at, as numbers of turns from the start, at least `step` tokens apart."""
     places, tokens = set(), 0
     for count, turn in enumerate(turns, start=1):
         tokens += FIXED_RATES.estimate(turn.prompt)
@@ -167,7 +167,7 @@ def _turn_starts(messages: list[Message]) -> list[int]:
 
 
 def _is_tool_result(message: Message) -> bool:
-    """In chat it has a role of its own, in Responses a type, and in Messages it is a block of the user's."""
+    """Whether it is a tool's result: a role in chat, a type in Responses, and a user's block in Messages."""
     if message.get("role") in ("tool", "function") or str(message.get("type")).endswith("_call_output"):
         return True
     return has_tool_result(message.get("content"))

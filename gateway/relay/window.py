@@ -47,7 +47,7 @@ async def room_for_answer(held: HeldLease, asked: Outgoing) -> int | None:
 
 
 async def _room_after_checked_prompt(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> int | None:
-    """For a request whose lane will itself refuse a prompt that is too long, so that no estimate has to."""
+    """Handles a request whose lane will itself refuse a prompt that is too long, so that no estimate has to."""
     lane, demand = held.lane, held.demand
     at_most = demand.counted.get(lane.name) or lane.profile.tokenizer.at_most(demand.prompt)
     limit = math.inf if demand.max_tokens is None else demand.max_tokens
@@ -87,7 +87,7 @@ async def _room(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> i
 
 
 def with_advice(held: HeldLease, fault: Fault) -> Fault:
-    """An engine's own refusal of a long prompt may not say what its context is, or how to raise it."""
+    """Adds to an engine's refusal of a long prompt what its context is, and how to raise it."""
     context = held.lane.context_for(held.demand) or held.lane.listed_context
     if fault.kind is Kind.CONTEXT and held.watcher.engine.truncates and context:
         fault.summary = too_long(held.lane, context, "more")

@@ -60,6 +60,17 @@ async def test_paused_work_shows_in_the_queue_and_then_in_its_record(page, gatew
     await expect(page.locator("tr.details")).to_contain_text("read again")
 
 
+async def test_a_record_says_for_whom_it_restarted_and_why_it_could_not_resume(page, gateway):
+    record = await gateway.record(await gateway.chat("chat"))
+    last = record["attempts"][0] | {"way": "restart", "why_not_resumed": "its format is constrained"}
+    first = last | {"outcome": "paused", "pause_cause": "priority", "paused_for": "req_ann", "restarted": True}
+    record |= {"attempts": [first, last | {"resumes": True}], "pauses": 1, "restarts": 1}
+    await visit(page, gateway, await gateway.status() | {"requests": [record]})
+    await page.locator("tr.request", has=page.get_by_text("restarted", exact=True)).click()
+    await expect(page.locator("tr.details")).to_contain_text("Paused for req_ann, and restarted.")
+    await expect(page.get_by_text("Could not be resumed, as its format is constrained.")).to_have_count(1)
+
+
 def waiter(number, lanes):
     message = "one more stream would leave 34.9 tok/s, under a floor of 40, which is another stream's"
     reasons = [{"lane": f"lane-{n}", "code": "speed", "message": message} for n in range(lanes)]
