@@ -122,16 +122,16 @@ function streamRow(stream, top) {
 
 const fact = (name, value, title) => h("div", { title }, h("dt", name), h("dd", value));
 
-function facts({ streams, slots, speed: known, experts, joules_per_token: joules, paused, pause_price: price }) {
+function facts(lane) {
+  const { streams, slots, limit, speed: known, experts, joules_per_token: joules, paused, pause_price: price } = lane;
   const source = `tok/s; ${known.source}, ${whole(known.samples)} samples`;
   return h(
     "dl.facts",
-    fact("Slots", `${streams.length}/${whole(slots)}`),
+    fact("Slots", `${streams.length}/${whole(slots)}`, limit && `Limited to ${limit.streams} by ${limit.message}`),
     fact(known.source === "declared" ? "Declared" : "Alone", speed(known.decode), source),
     fact("Prefill", whole(known.prefill), "tok/s"),
     paused > 0 && fact("Paused", whole(paused), `A pause here loses ${percent(price)} of the work done`),
-    experts &&
-      fact("Experts", percent(experts.touched), `Touched by the batch; at most ${percent(experts.max_touched)}`),
+    experts && fact("Experts", percent(experts.touched), "Touched by the batch"),
     joules !== null && fact("J/token", joules.toFixed(1)),
   );
 }
