@@ -125,13 +125,19 @@ def _when_reserves_allow(newcomer: Newcomer, phase: Phase, room: Room, stall: fl
             if not lease.state.floor:
                 continue
             spare = tuning.SPARE if is_returning or demand.priority < lease.priority else 0
+            spare += kept_for_urgent_work(lane) if demand.priority < lease.priority and not newcomer.waiter.turn else 0
             left = phase.reserve(lane, lease, step.likely)
             if left < stall + spare and (then := phase.time_to_gain(lane, lease, stall + spare - left)) > when:
                 message = f"prefill would freeze a stream on {lane.name} for {stall:.2f} s"
                 message += f"; its reserve is {left:.2f} s" if left > 0 else "; it has no reserve left"
-                message += f", and {spare:g} s must be kept for more urgent work" if spare else ""
+                message += f", and {spare:.1f} s must be kept for more urgent work" if spare else ""
                 when, reason = then, Reason(Code.STALL, name, message, then)
     return when, reason
+
+
+def kept_for_urgent_work(lane: Lane) -> float:
+    """The seconds of a stream's reserve that less urgent work leaves, for the prefill of its next equal."""
+    return lane.profile.prefill_seconds(tuning.NEXT_PROMPT) or 0
 
 
 def _after_other_prefill(newcomer: Newcomer, phase: Phase, room: Room) -> tuple[float, Reason | None]:

@@ -14,7 +14,7 @@ from gateway.core.model.prefill import SHORT_PROMPT
 from gateway.core.model.reserves import reserve
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy import tuning
-from gateway.core.policy.options import Newcomer, Option, earliest, missed_promises, price
+from gateway.core.policy.options import Newcomer, Option, earliest, kept_for_urgent_work, missed_promises, price
 from gateway.domain import Code, Demand, PauseCause, Way
 
 
@@ -33,9 +33,10 @@ def cause_of(victim: Lease, demand: Demand, now: float) -> PauseCause:
 def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Option:
     """The newcomer's best option on its lane. Those that are `leaving` have been asked to give way already.
 
-    Less important work always gives way, and is never waited for. Equals do only to keep a promise.
+    Less important work always gives way, and is never waited for. Equals do only to keep a promise, and never
+    for a slot alone: a stream with no floor for a floor, and a prefill for a start target.
     """
-    lane, demand = newcomer.lane, newcomer.waiter.demand
+    lane, waiter, demand = newcomer.lane, newcomer.waiter, newcomer.waiter.demand
 
     def is_lesser(lease: Lease) -> bool:
         return lease in leaving or (_is_less_important(lease, newcomer, now) and _may_give_way(lease, newcomer, now))
@@ -65,11 +66,15 @@ def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Op
     nearby = [lease for each in lane.around for lease in each.leases]
     lesser = [lease for lease in nearby if is_lesser(lease)]
     best = min(plain, repaired(lesser), key=badness) if lesser else plain
-    equals = [lease for lease in nearby if lease not in lesser and _equal_gives_way(lease, best, now)]
-    if equals and (wider := repaired(lesser + equals)).victims and not wider.obstacle:
-        reaches_floor = best.obstacle is not None and best.obstacle.code is Code.SPEED
-        if badness(wider) < badness(best) if reaches_floor else badness(wider)[0] < badness(best)[0]:
-            return wider
+    equals = [each for each in nearby if _is_equal(each, newcomer, now) and each not in lesser]
+    for_floor = newcomer.floor and best.obstacle and best.obstacle.code is Code.SPEED
+    floorless = [lease for lease in equals if for_floor and not lease.state.floor]
+    if floorless and not (wider := repaired(lesser + floorless)).obstacle:
+        best = min(best, wider, key=badness)
+    for_start = waiter.start_by < math.inf and not waiter.late and missed_promises(best, now)
+    prefills = [lease for lease in equals if for_start and _yields_to_start(lease, newcomer, now)]
+    if prefills and not (wider := repaired(lesser + floorless + prefills)).obstacle:
+        best = min(best, wider, key=lambda option: missed_promises(option, now))
     return best
 
 
@@ -111,14 +116,15 @@ def _may_give_way(lease: Lease, newcomer: Newcomer, now: float) -> bool:
     return reserve(lease, lease.state.step, now) > away + price(lease, now) + tuning.SPARE + tuning.DEFENCE_MARGIN
 
 
-def _equal_gives_way(lease: Lease, option: Option, now: float) -> bool:
-    """A prefill does for a start target, and a stream with no floor for a floor. Nobody does for a slot alone."""
-    newcomer, demand = option.newcomer, option.newcomer.waiter.demand
-    if lease.priority != demand.priority or lease.has_running_floor(now):
-        return False
-    for_start = lease.in_prefill(now) and demand.start_within and missed_promises(option, now)
-    for_floor = newcomer.floor and not lease.state.floor and option.obstacle and option.obstacle.code is Code.SPEED
-    return bool(for_start or for_floor) and _may_give_way(lease, newcomer, now)
+def _is_equal(lease: Lease, newcomer: Newcomer, now: float) -> bool:
+    """And may give way."""
+    is_equal = lease.priority == newcomer.waiter.demand.priority and not lease.has_running_floor(now)
+    return is_equal and _may_give_way(lease, newcomer, now)
+
+
+def _yields_to_start(lease: Lease, newcomer: Newcomer, now: float) -> bool:
+    """Of two prefills that have targets only the longer does, so they never preempt each other in turn."""
+    return lease.in_prefill(now) and (lease.start_by == math.inf or lease.stall_left(now) > newcomer.prefill.stall)
 
 
 def _importance(lease: Lease, now: float, leaving: Container[Lease]) -> tuple[bool, int, bool, float]:
@@ -169,8 +175,10 @@ def defend(lane: Lane, streams: Sequence[Lease], now: float, leaving: Container[
     reserves = {stream: reserve(stream, step.likely if step else 0, now) for stream in streams}
     endangered = min(reserves, key=reserves.__getitem__)
     least = reserves[endangered]
-    if least > notice:  # nothing spends a reserve faster than a second a second
-        return Defence([], endangered, least - notice)
+    lesser = [lease for lease in prefills if lease.priority < endangered.priority and now >= lease.protected_until]
+    kept = kept_for_urgent_work(lane) if lesser else 0
+    if least > notice + kept:  # nothing spends a reserve faster than a second a second
+        return Defence([], endangered, least - notice - kept)
 
     def are_safe(victims: list[Lease]) -> bool:
         timeline = Timeline(lane, now, gone + victims)
@@ -185,6 +193,8 @@ def defend(lane: Lane, streams: Sequence[Lease], now: float, leaving: Container[
             return False
         return lease.stall_left(now) > lease.state.prefill.step if lease.in_prefill(now) else not lease.state.floor
 
+    if least > notice:
+        return Defence(list(filter(helps, lesser)), endangered)
     candidates = sorted(filter(helps, hardware), key=lambda lease: _importance(lease, now, leaving))
     if not are_safe(candidates):  # the prefill that is left cannot be stopped, and no stream's going would shorten it
         candidates = candidates if not prefills else [lease for lease in candidates if lease.in_prefill(now)]

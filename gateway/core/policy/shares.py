@@ -7,7 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from gateway.core.policy.tuning import DEEPEST_DEBT, KEY_QUANTUM, LEAST_SHARE, LONGEST_LEAD, LONGEST_TURN, TURN
+from gateway.core.policy.tuning import (
+    DEEPEST_DEBT,
+    FREE_TIME,
+    KEY_QUANTUM,
+    LEAST_SHARE,
+    LONGEST_LEAD,
+    LONGEST_TURN,
+    TURN,
+)
 from gateway.domain import Priority
 
 Lanes = frozenset[str]  # the ids of those that a route has
@@ -58,8 +66,9 @@ class Group:
                 each.served[key] += slots * seconds
             for lanes, credit in each.credits.items():
                 earned = LEAST_SHARE * len(lanes) if credit.earners and (higher_waits or higher_runs) else 0
-                # Time that nobody more urgent was waiting for is free, and leaves no debt.
-                least = -DEEPEST_DEBT if higher_waits else min(credit.owed, 0)
+                # Time that nobody more urgent was waiting for pays what is owed, and leaves only a little debt.
+                free_debt = max(min(credit.owed, 0) - FREE_TIME * credit.busy * seconds, -LONGEST_TURN)
+                least = -DEEPEST_DEBT if higher_waits else min(credit.owed, free_debt)
                 most = LONGEST_TURN if credit.earners or credit.busy else 0
                 credit.owed = min(max(credit.owed + (earned - credit.busy) * seconds, least), most)
             higher_waits, higher_runs = higher_waits or bool(each.waiting), higher_runs or bool(each.lanes)

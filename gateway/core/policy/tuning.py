@@ -7,6 +7,7 @@ WAIT_ERROR = 1.0  # more for an option that starts later, since the lengths of r
 AT_RISK = 0.5  # of a missed promise
 DEFENCE_MARGIN = 0.3  # to notice that a reserve is running out, and for a preemption to reach the engine
 SPARE = 1.0  # of a reserve, which less urgent work may not spend
+NEXT_PROMPT = 512
 HORIZON = 256  # tokens within which a stream must be able to catch up with its floor, or that is lost for good
 SOONEST_LOOK = 0.1  # between looks at a reserve that is low
 
@@ -29,7 +30,7 @@ MOST_PRUNED = 8  # victims; of more than these, none is tried for whether it cou
 # Order
 
 ASSUMED_START = 10  # the start target by which a request that has none is ordered
-LATE_FACTOR = 2  # times its target, by which a request that will be late anyway is ordered
+LATE_FACTOR = 3  # times its target, by which a request that will be late anyway is ordered
 AMPLE_RESERVE = 120  # a preempted answer that has more waits like any request of its priority
 SWAP_PATIENCE = 30  # for which a request that would evict a model lets that model's requests go first
 SWAP_MARGIN = 2  # of its start target, for their answers to end
@@ -43,6 +44,7 @@ LEAST_SHARE = 0.11  # of a contended lane's time, for a lower priority: a tenth,
 TURN = 1.0  # that a priority must be owed before it goes first
 LONGEST_TURN = 10  # no more is ever owed, since more urgent work waits while it is paid
 DEEPEST_DEBT = 30
+FREE_TIME = 0.1
 
 # Bounds on the work of one admission
 
