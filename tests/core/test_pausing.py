@@ -49,7 +49,7 @@ def test_a_read_that_has_just_failed_is_not_paused_for_the_canary_that_follows()
     for _ in range(FAILURES - 1):
         world.fail(world.ask())
     person = world.write(world.ask(floor=20), 301, seconds=3)
-    read = world.ask(prompt=2000, **BATCH)
+    read = world.ask(prompt=400, **BATCH)
     world.write(person, 301, seconds=15)  # its reserve is gone, so the canary must wait
     world.fail(read)
     assert read.asked_to_pause is None
