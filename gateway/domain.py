@@ -306,6 +306,7 @@ class Facts:
     context_pool: int | None = None
     quantization: str | None = None
     experts: tuple[int, int] | None = None  # (total, active)
+    offloaded: bool = False  # some of its experts are computed from host RAM, and the rest of it on a GPU
     lacks: frozenset[Api | Feature] = frozenset()
     loaded: bool = True  # False if a request might load or wake it
     loaded_context: int | None = None  # that it is loaded with now, on an engine that lets a request say

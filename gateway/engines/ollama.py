@@ -124,6 +124,7 @@ class Ollama(TruncatingEngine):
         if capabilities := shown.get("capabilities"):
             lacks.update(*(needs for name, needs in CAPABILITIES.items() if name not in capabilities))
         total, active = shown.get("experts") or (None, None)
+        size, size_vram = positive((running or tag).get("size")), running.get("size_vram") if running else None
         return Facts(
             tag["name"],
             build=f"{version} {tag.get('digest')}",
@@ -133,12 +134,13 @@ class Ollama(TruncatingEngine):
             context_is_ours=bool(ours or not running),
             quantization=(tag.get("details") or {}).get("quantization_level") or None,
             experts=(total, active) if total and active and active <= total else None,
+            offloaded=bool(total and 0 < (positive(size_vram) or 0) < (size or 0)),
             lacks=frozenset(lacks),
             loaded_context=in_force,
             loaded=running is not None and ours in (None, in_force),  # under another's `num_ctx`, we would reload it
             runner=str(self._runner(tag)),
-            size=positive((running or tag).get("size")),
-            size_vram=running.get("size_vram") if running else None,
+            size=size,
+            size_vram=size_vram,
             abilities=frozenset(capabilities or ()),
             template=shown.get("template", ""),
             width=shown.get("width"),

@@ -112,7 +112,7 @@ class Watcher:
 
     def _with_experts(self, facts: Facts) -> Facts:
         mixture = self._mixtures.get(self.engine.launches.get(facts.model, Launch()))
-        return replace(facts, experts=mixture.experts) if mixture else facts
+        return replace(facts, experts=mixture.experts, offloaded=mixture.offloaded) if mixture else facts
 
     async def close_when_idle(self) -> None:
         try:

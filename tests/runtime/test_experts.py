@@ -49,8 +49,7 @@ async def test_the_gateway_reads_the_folder_of_a_vllm_on_its_machine(engines, se
     assert await found(gateway) == (128, 4)
 
 
-async def test_on_another_machine_its_agent_reads_it(nvml, engines, serve, file, monkeypatch):
-    monkeypatch.setattr(experts, "is_this_machine", lambda host: False)
+async def test_a_hosts_agent_reads_it_for_the_holder_of_its_token(nvml, engines, serve, file):
     nvml.install(1)
     host = {"agent": await nvml.agent("--token", "s3cret"), "agent_token": "s3cret"}
     lane = {"url": await engines(**named_for(file)), "host": "rig"}
@@ -107,3 +106,10 @@ async def test_other_engines_say_where_their_models_come_from(pages, launch):
         await watcher.connection.close()
 
     assert watcher.engine.launches == {"m": launch}
+
+
+async def test_experts_that_are_found_to_be_offloaded_get_the_lower_prior(engines, file, tmp_path, monkeypatch):
+    monkeypatch.setattr(mixtures.processes, "behind", lambda *_, **__: mixtures.Process(["llama-server", "--cpu-moe"]))
+    path = routes_file(tmp_path, lanes={"a": {"url": await engines(**named_for(file))}})
+
+    assert "limited to 1 stream by a prior" in (await pacelane("check", path, "--state-dir", tmp_path)).stdout

@@ -322,5 +322,6 @@ def _context(settings: models.Lane, facts: Facts, truncates: bool) -> int | None
 def _sparsity(settings: models.Lane, facts: Facts) -> Sparsity | None:
     experts = settings.experts or models.Experts()
     counts = (experts.total, experts.active) if experts.total and experts.active else facts.experts
-    limit = experts.max_touched or (MAX_TOUCHED_OFFLOADED if experts.offloaded else MAX_TOUCHED)
-    return Sparsity(*counts, limit, is_cap=experts.max_touched is not None) if counts else None
+    offloaded = experts.offloaded or facts.offloaded
+    limit = experts.max_touched or (MAX_TOUCHED_OFFLOADED if offloaded else MAX_TOUCHED)
+    return Sparsity(*counts, limit, experts.max_touched is not None, offloaded) if counts else None

@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gateway.core.model.speed.curve import Curve, Totals
+from gateway.domain import Demand, Purpose
 
 MAX_TOUCHED, MAX_TOUCHED_OFFLOADED = 0.5, 0.25  # the priors: shares of the experts that a batch may touch
 PAYS = 0.95  # of the best total speed; nearer than this is noise
@@ -53,8 +54,13 @@ class Sparsity(NamedTuple):
             return sys.maxsize
         return max(int(math.log(1 - self.max_touched) / math.log(idle) + 1e-9), 1) if idle else 1
 
-    def largest_batch(self, curve: Curve, wanted: int) -> int:
-        return self.limit(curve, wanted).streams
+    def holds_back(self, demand: Demand) -> bool:
+        """Only an admin's cap binds all. The rest is about decode throughput, which calibration is there to measure."""
+        return self.is_cap or (demand.writes and not demand.start_within and demand.purpose is not Purpose.CALIBRATION)
+
+    def yields_if_untimed(self, basis: Basis) -> bool:
+        """Replies that are not streamed never lift a limit that awaits a measurement. Offloaded experts keep theirs."""
+        return basis in (Basis.PRIOR, Basis.TRIAL) and not self.offloaded
 
     def limit(self, curve: Curve, wanted: int) -> BatchLimit:
         """The most streams to run now, where there are slots and requests for `wanted`."""

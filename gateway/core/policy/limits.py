@@ -186,12 +186,11 @@ def _room(lane: Lane, phase: Phase, demand: Demand, prompt: int) -> Reason | Non
 
 
 def _sparsity(lane: Lane, demand: Demand, running: int, joining: int, waiting: int) -> Reason | None:
-    """Only an admin's cap holds back a request with a start target, since what was learned is about throughput."""
     sparsity, batch = lane.limits.sparsity, running + joining
-    if not (sparsity and running) or (demand.start_within and not sparsity.is_cap):
+    if not (sparsity and running and sparsity.holds_back(demand)):
         return None
-    most = sparsity.largest_batch(lane.profile.curve, wanted=min(running + max(waiting, joining), lane.slots))
-    if batch <= most:
+    most, basis = sparsity.limit(lane.profile.curve, wanted=min(running + max(waiting, joining), lane.slots))
+    if batch <= most or (sparsity.yields_if_untimed(basis) and not any(each.state.watched for each in lane.leases)):
         return None
     message = f"{batch} streams would touch {sparsity.touched(batch):.0%} of the experts"
     if sparsity.is_cap:
