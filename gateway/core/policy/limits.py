@@ -172,6 +172,8 @@ def _room(lane: Lane, phase: Phase, demand: Demand, prompt: int) -> Reason | Non
         return _over_allowance(lane)
     if phase.timeline.now < breaker.busy_until and load.batch >= breaker.busy_with:
         return Reason(Code.SLOTS, lane.name, f"says that it is busy with {breaker.busy_with} streams")
+    if phase.start and breaker.on_trial:  # its trial may hang, so no end of it is counted on
+        return Reason(Code.SLOTS, lane.name, "is on trial")
     if lane.silence.asked:
         return Reason(Code.SLOTS, lane.name, "has gone silent, and is being asked whether it still answers")
     for partner in lane.partners:
