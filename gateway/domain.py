@@ -174,6 +174,7 @@ class Resume(NamedTuple):
     paused_at: float
     read: int = 0  # tokens that were in that cache then, by estimate
     first_at: float | None = None  # when the answer's first token came, if it has
+    had_floor: bool = False  # False also if it was served below its floor, or had lost it for good
     was_decoding: bool = False  # when it was last paused
     slice_tokens: int = 0  # the size that its slices had come to
     written: int = 0  # tokens, over all attempts

@@ -1,4 +1,4 @@
-"""What replicas tell each other through Redis: leases, holds and drains. A single gateway keeps only its drains.
+"""What replicas tell each other through Redis: leases, reservations and drains. A single gateway keeps only its drains.
 
 `local` is the interface. `redis` joins what a replica has to say (`outbox`) and what it has heard (`mirror`) to the
 connection (`link`). `outage` keeps a lane's slots while Redis stands still, and `secret` lets replicas know each

@@ -99,6 +99,8 @@ class LeaseBook:
         _charge_stall(lane, lease, now)
         change = CacheChange(lane.id, demand.prompt.prefixes, demand.prompt.length, lane.slots - len(lane.leases))
         lane.cache.apply(change, lane.cache_capacity)
+        if demand.prompt.prefixes and lane.limits.context_pool and not demand.resume:
+            lane.conversations.note_prompt(demand.prompt, lease.prompt_tokens, now)
         progress = self.sampler.start(lane, lease, demand.prompt, now, trusted=demand.synthetic)
         if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
             self.sampler.disturb(lane, now, prefill=True)

@@ -5,6 +5,7 @@ grow with the queue or the fleet.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from gateway.core.policy.options import Newcomer, Option, choose, earliest
 from gateway.core.policy.order import Lines, Waiter
 from gateway.core.policy.reservations import Reservations
 from gateway.core.policy.tiers import Tier, describe
-from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId
+from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId, Way
 
 CAUSES_WITH_NO_OPTION = (Code.HELD, Code.RESIDENCY, Code.LOADING, Code.SLOTS, *tiers.OUT)
 
@@ -104,12 +105,17 @@ class Queue:
         self, scope: Collection[Lane] | None, act: Callable[[Waiter, Decision, float], None], now: float
     ) -> bool:
         """Returns whether a waiter has left the queue."""
-        depth, moved_up = 0, False
-        for waiter in self._lines.fronts(self._routes_wanting(scope)):
-            if scope and all(lane.removed or self.reservations.ahead_of(waiter, lane) for lane in scope):
-                depth += 1
-                if depth > tuning.BACKFILL_DEPTH or not any(lane.has_free_slot for lane in scope):
+        depths: Counter[RouteId | None] = Counter()  # waiters that have been looked at behind reservations
+        moved_up = False
+        for waiter in self._lines.fronts(self._routes_wanting(scope), self.reservations.holders(scope)):
+            lanes = scope or (route.all_lanes if (route := self._route_of(waiter.demand)) else ())
+            if lanes and all(lane.removed or self.reservations.ahead_of(waiter, lane) for lane in lanes):
+                depths[among := None if scope else waiter.demand.route] += 1
+                is_too_deep = depths[among] > tuning.BACKFILL_DEPTH
+                if scope and (is_too_deep or not any(lane.has_free_slot for lane in scope)):
                     break
+                if is_too_deep and not waiter.reserved:
+                    continue
             decision = self._decide_and_reserve(waiter, now, scope)
             act(waiter, decision, now)
             if decision.starts:
@@ -181,7 +187,7 @@ class Queue:
         """With `only_now`, no option that starts later or preempts anyone is worked out."""
         lane, waiter = newcomer.lane, newcomer.waiter
         if reserved := self.reservations.ahead_of(waiter, lane):
-            option = reservations.behind(newcomer, reserved, now, only_now)
+            option = reservations.behind(newcomer, reserved, now, only_now, self._book.leaving)
         elif only_now:
             option = earliest(newcomer, Timeline(lane, now), only_now=True)
         else:
@@ -249,14 +255,17 @@ class Queue:
             return None
         if not (best.obstacle and best.obstacle.code is Code.HELD):
             return best.first_token
-        lane, work, count = best.lane, 0.0, 0
+        lane, options = best.lane, decision.options or decision.deferred
         step = (best.step.likely if best.step else UNKNOWN_STEP) / max(len(lane.leases), 1)
+        prefill, decode, count = 0.0, 0.0, 0
         for other, number in self._lines.ahead_of(waiter, route):
-            prefill = lane.profile.prefill_seconds(lane.prompt_tokens(other.demand)) or 0
-            work, count = work + number * (prefill + other.expected_tokens * step), count + number
-        lanes = len(decision.options or decision.deferred)
-        unreserved = max(count - lanes, 0) / max(count, 1)  # the first on each lane is in the timeline
-        return best.first_token + work * unreserved / lanes
+            prefill += number * (lane.profile.prefill_seconds(lane.prompt_tokens(other.demand)) or 0)
+            decode, count = decode + number * other.expected_tokens * step, count + number
+        # The first on each lane is in the timeline. Of the rest, one that has a slot of its own need not end first.
+        unreserved = max(count - len(options), 0)
+        slots = sum(option.lane.slots - _slots_kept(option.lane, waiter.demand.priority) for option in options)
+        slotless = min(max(count + 1 - slots, 0), unreserved)
+        return best.first_token + (prefill * unreserved + decode * slotless) / max(count, 1) / len(options)
 
     def too_late(self, waiter: Waiter, decision: Decision, now: float) -> Refusal | None:
         """Only before its first attempt: a request that has been preempted or has failed is never refused for it."""
@@ -322,6 +331,10 @@ class Queue:
     def _cancel_key_reservation(self, waiter: Waiter) -> None:
         if self.reservations.cancel_key(waiter):
             self.touch_key(waiter.demand.key)
+
+
+def _slots_kept(lane: Lane, priority: Priority) -> int:
+    return sum(lease.slots for lease in lane.leases if lease.priority >= priority or lease.state.way is Way.RUN_ON)
 
 
 def _awaits_first_probe(option: Option, beside: Lane) -> bool:

@@ -1,1 +1,1 @@
-"""The asyncio shell round the scheduler: its driver, discovery, the gateway's own requests, stores and the ledger."""
+"""The asyncio shell round the scheduler: its driver, discovery, the gateway's own requests and its stores."""

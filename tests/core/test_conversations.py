@@ -1,4 +1,4 @@
-"""A conversation is sized by its earlier turn, and stays with its cache."""
+"""A conversation is sized by its earlier turn, settles where it has room, and stays with its cache."""
 
 import pytest
 
@@ -29,6 +29,27 @@ def two_lanes_with_a_conversation_on_the_faster():
     for turns in (1, 2):
         world.finish(world.ask("fast", text(PROSE, *["Go on."] * turns)))
     return world
+
+
+def test_a_new_conversation_avoids_a_lane_that_another_will_come_back_to():
+    assert two_lanes_with_a_conversation_on_the_faster().ask(prompt=text("New " + PROSE)).lane == "slow"
+
+
+def test_a_conversation_that_has_fallen_silent_crowds_nothing():
+    world = two_lanes_with_a_conversation_on_the_faster()
+    world.wait(61)
+    assert world.ask(prompt=text("New " + PROSE)).lane == "fast"
+
+
+@pytest.mark.parametrize(("document_alone_first", "counted"), [(False, 0), (True, 1)])
+def test_questions_on_one_document_are_not_a_conversation_each(document_alone_first, counted):
+    world = World(lane("a", flat(100), 1000, context_pool=8000))
+    if document_alone_first:
+        world.finish(world.ask("a", text(PROSE)))
+    for number in range(30):
+        world.finish(question := world.ask("a", text(PROSE, f"Question {number:02}?")))
+    crowd = world.lanes["a"].conversations.tokens(world.now)
+    assert crowd == pytest.approx(counted * question.lease.prompt_tokens, rel=0.05)
 
 
 def test_a_conversation_stays_with_its_cache():

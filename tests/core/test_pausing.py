@@ -438,3 +438,10 @@ def test_an_answer_that_resumes_gives_way_before_one_that_would_lose_its_work():
     resumes = world.write(world.ask(**BATCH), 200, seconds=2)
     world.ask()
     assert (bool(resumes.asked_to_pause), bool(restarts.asked_to_pause)) == (True, False)
+
+
+def test_a_prefill_that_is_on_time_keeps_its_slot_from_an_equal_with_a_target():
+    world = World(engine(speeds=flat(10)))
+    first = world.ask(prompt=500, start_within=8)
+    world.ask(prompt=100, start_within=8)
+    assert first.asked_to_pause is None

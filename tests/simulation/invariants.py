@@ -13,6 +13,7 @@ from tests.simulation.promises import PROMISES, REACTION
 from tests.simulation.scenario import RENAMED
 
 MOST_RESTARTS = 3
+MOST_PAUSES_A_SECOND = 5
 LANE_ERRORS = ("lane_failed", "lane_timeout", "no_lane_available")
 
 
@@ -105,6 +106,17 @@ def nothing_is_paused_for_nobody(history, oracle):
             others = (each for each in history.exchanges if each.began < stay.ended and since < (each.ended or inf))
             if not any(each is not exchange for each in others):
                 yield f"request {exchange.request.number} was paused for nobody {history.at(stay.ended)}"
+
+
+def nothing_is_paused_in_circles(history, oracle):
+    """Within a second, a request is paused a few times at most, besides once for each request that arrives."""
+    for exchange in history.exchanges:
+        times = [stay.ended for stay in _pauses(oracle, exchange)]
+        for at in times[MOST_PAUSES_A_SECOND:]:
+            arrivals = sum(at - 1 < each.began <= at for each in history.exchanges)
+            if sum(at - 1 < each <= at for each in times) > MOST_PAUSES_A_SECOND + arrivals:
+                yield f"request {exchange.request.number} was paused in circles {history.at(at)}"
+                break
 
 
 def an_answer_keeps_to_one_model(history, oracle):
@@ -226,6 +238,7 @@ CHECKS = (
     only_answers_that_can_give_way_are_paused,
     a_request_is_restarted_only_a_few_times,
     nothing_is_paused_for_nobody,
+    nothing_is_paused_in_circles,
     an_answer_keeps_to_one_model,
     no_engine_gets_more_than_its_lane_allows,
     no_load_would_evict_a_model_that_is_answering,

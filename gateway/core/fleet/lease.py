@@ -22,6 +22,10 @@ class Prefill(NamedTuple):
     slice_tokens: int = 0  # the size of its next slice, if it is prefilled in slices
     begins_at: float = math.inf  # when `stall` starts to run down
 
+    @property
+    def cached(self) -> int:
+        return self.tokens - self.uncached
+
 
 @dataclass(slots=True, eq=False)
 class LeaseState:

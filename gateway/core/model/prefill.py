@@ -107,6 +107,7 @@ def resume_after(grant: Grant, now: float, restarts: bool = False) -> Resume:
     if restarts:
         return kept
     return kept._replace(
+        had_floor=bool(lease.state.floor),
         was_decoding=bool(progress.events),
         first_at=progress.first_at if before.first_at is None and progress.events else before.first_at,
         written=before.written + written,

@@ -38,7 +38,7 @@ def first_reserve(demand: Demand, floor: float, step: float) -> float:
 def resume_by(demand: Demand) -> float | None:
     """When the reserve of a preempted answer runs out, if it has one."""
     resume = demand.resume
-    if not (demand.floor and resume and resume.first_at is not None):
+    if not (demand.floor and resume and resume.had_floor and resume.first_at is not None):
         return None
     return resume.first_at + resume.written / (demand.floor * FLOOR_MARGIN)
 

@@ -21,6 +21,10 @@ LEAST_LEFT = 0.5  # of its expected or present length; replies have a long tail,
 SHORTEST_PHASE = 0.05  # seconds; an end that has not been reported lies in the future
 
 
+# Given a lease, and when it is expected to end and must have ended, says when it is taken to end.
+Ending = Callable[[Lease, float, float], float]
+
+
 class Timeline:
     """Times are seconds from `now`."""
 
@@ -30,11 +34,11 @@ class Timeline:
         now: float,
         victims: Collection[Lease] = (),
         added: Sequence[Lease] = (),
-        never_ends: Callable[[Lease], bool] = lambda lease: False,
+        ending: Ending = lambda lease, expected, latest: expected,
     ) -> None:
         """As it would be if the `victims` were preempted, and the `added` admitted, now."""
         self.lane, self.now = lane, now
-        self.victims, self.added, self.never_ends = victims, added, never_ends
+        self.victims, self.added, self.ending = victims, added, ending
         self._stalls: dict[Lane, float] = {}
 
     def phases(self) -> Iterator["Phase"]:
@@ -139,9 +143,9 @@ class Phase:
         begins = {lane: max(self.start, timeline.stall(lane)) for lane in steps}
         for lane, step in steps.items():
             for lease in self.leases(lane):
-                if not timeline.never_ends(lease):
-                    tokens = max(tokens_left(lease, timeline.now) - self._decoded.get(lane, 0), 0)
-                    ends.append((begins[lane] + tokens * step, lease))
+                left = (max(tokens - self._decoded.get(lane, 0), 0) for tokens in tokens_left(lease, timeline.now))
+                if (end := timeline.ending(lease, *(begins[lane] + tokens * step for tokens in left))) < math.inf:
+                    ends.append((end, lease))
         if not ends:
             return None
         ends.sort(key=lambda end: end[0])
@@ -155,8 +159,8 @@ class Phase:
         return step.likely if step and step.likely else UNKNOWN_STEP * self.load(lane).batch
 
 
-def tokens_left(lease: Lease, now: float) -> float:
-    """How many more tokens a stream is expected to decode."""
+def tokens_left(lease: Lease, now: float) -> tuple[float, float]:
+    """How many more tokens a stream is expected to decode, and the most that it may."""
     tokens, expected = lease.tokens_at(now), lease.expected_tokens
-    left = max(expected - tokens, LEAST_LEFT * max(expected, tokens))
-    return left if lease.max_tokens is None else max(min(left, lease.max_tokens - tokens), 0)
+    most = math.inf if lease.max_tokens is None else max(lease.max_tokens - tokens, 0)
+    return min(max(expected - tokens, LEAST_LEFT * max(expected, tokens)), most), most

@@ -114,7 +114,7 @@ def _when_reserves_allow(newcomer: Newcomer, phase: Phase, room: Room, stall: fl
     """When every stream could sit out a stall, if this phase went on, and why that is not at its start."""
     demand, name = newcomer.waiter.demand, newcomer.lane.name
     when, reason = _after_other_prefill(newcomer, phase, room)
-    is_returning = demand.resume is not None and not demand.floor
+    is_returning = demand.resume is not None and not newcomer.floor
     for lane, step in room.steps.items():
         if not (step and phase.load(lane).floor):
             continue
@@ -180,10 +180,11 @@ def missed_promises(option: Option, now: float) -> float:
     return missed
 
 
-def cost(option: Option, measured: Lane | None = None) -> float:
+def cost(option: Option, now: float, most_cached: int, measured: Lane | None) -> float:
     """Seconds until it would end, and the hardware's seconds that it would take or waste, which delay others.
 
-    A lane that has not been measured is taken to be a little quicker than its `measured` rival.
+    `most_cached` is in tokens, on any of its lanes. A lane that has not been measured is taken to be a little quicker
+    than its `measured` rival.
     """
     newcomer, waiter = option.newcomer, option.newcomer.waiter
     end, prefill = option.end, newcomer.prefill_seconds or 0
@@ -192,7 +193,18 @@ def cost(option: Option, measured: Lane | None = None) -> float:
         end += prefill + tuning.UNMEASURED_BONUS * alone.likely * waiter.expected_tokens
     loads = option.loading.seconds * option.loading.begins + (option.loading.eviction or 0)
     weight = _hardware_weight(waiter.demand)
-    return end + weight * (prefill + loads) + (1 + weight) * option.price
+    seconds = end + weight * (prefill + loads) + (1 + weight) * option.price
+    if waiter.demand.priority is Priority.LOW:
+        seconds += tuning.REREAD_WEIGHT * prefill * (most_cached - newcomer.prefill.cached) / newcomer.prefill.uncached
+    # At one lane's speed for all, since a faster lane's pool fills no more slowly.
+    settling = (measured or option.lane).profile.prefill_seconds(newcomer.prefill.uncached) or 0
+    return seconds + tuning.CROWDING_WEIGHT * settling * _crowding(option.lane, now)
+
+
+def _crowding(lane: Lane, now: float) -> float:
+    """The share of its context pool that the next turns of its conversations will want."""
+    pool = lane.limits.context_pool
+    return min(lane.conversations.tokens(now) / pool, 1) if pool else 0
 
 
 def _hardware_weight(demand: Demand) -> float:
@@ -209,11 +221,12 @@ def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
         return options[0], math.inf
     waiter = options[0].newcomer.waiter
     measured = next((option.lane for option in options if option.step), None)
+    most_cached = max(option.newcomer.prefill.cached for option in options)
     has_choice = not all(option.obstacle for option in options)
     impatience = 1 + tuning.HARDWARE_WEIGHT  # so that a second of prefill that is saved buys one of waiting
 
     def rank(option: Option) -> tuple[float, float, bool, int]:
-        seconds = cost(option, measured)
+        seconds = cost(option, now, most_cached, measured)
         if option.obstacle and (has_choice or option.obstacle.code is Code.HELD):
             seconds += impatience * (now - waiter.waiting_since)
         elif option.obstacle and option.lane is waiter.reserved:

@@ -146,9 +146,14 @@ class Lines:
         if not lines:
             del self._by_route[waiter.demand.route]
 
-    def fronts(self, routes: Iterable[RouteId]) -> Iterator[Waiter]:
-        """In the order in which they are to be served. Waiters may leave their lines meanwhile."""
-        fronts = [line[: tuning.FRONT] for line in self.of(routes)]
+    def fronts(self, routes: Iterable[RouteId], holders: Iterable[Waiter]) -> Iterator[Waiter]:
+        """In the order in which they are to be served. Waiters may leave their lines meanwhile.
+
+        The `holders` of reservations are among them wherever they stand in line, as nobody else can use their lanes.
+        """
+        first = dict.fromkeys(sorted(holders, key=_order))
+        fronts = [[waiter for waiter in line[: tuning.FRONT] if waiter not in first] for line in self.of(routes)]
+        fronts.append(list(first))
         if len(fronts) <= tuning.FRONT:
             return iter(sorted((waiter for front in fronts for waiter in front), key=_order))
         return heapq.merge(*fronts, key=_order)  # which spares working out the order of all but the first few

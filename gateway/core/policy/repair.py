@@ -33,16 +33,20 @@ def cause_of(victim: Lease, demand: Demand, now: float) -> PauseCause:
 def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Option:
     """The newcomer's best option on its lane. Those that are `leaving` have been asked to give way already.
 
-    Less important work always gives way, and is never waited for. Equals do only to keep a promise, and never
-    for a slot alone: a stream with no floor for a floor, and a prefill for a start target.
+    Less important work gives way rather than be waited for. Equals do only to keep a promise, and never for a slot
+    alone: a stream with no floor for a floor, and a prefill for a start target.
     """
     lane, waiter, demand = newcomer.lane, newcomer.waiter, newcomer.waiter.demand
 
-    def is_lesser(lease: Lease) -> bool:
-        return lease in leaving or (_is_less_important(lease, newcomer, now) and _may_give_way(lease, newcomer, now))
+    def ending(lease: Lease, expected: float, latest: float) -> float:
+        if _gives_way(lease, newcomer, now, leaving):
+            is_nearly_done = lease.state.way is Way.RESTART and lease.decodes and latest < tuning.NEARLY_DONE
+            return latest if is_nearly_done and lease not in leaving else math.inf
+        is_on_its_turn = now < lease.protected_until and is_less_important(lease, newcomer, now)
+        return min(expected, lease.protected_until - now) if is_on_its_turn and can_preempt(lease, now) else expected
 
     def without(victims: Sequence[Lease]) -> Option:
-        option = earliest(newcomer, Timeline(lane, now, victims, never_ends=is_lesser))
+        option = earliest(newcomer, Timeline(lane, now, victims, ending=ending))
         if not victims:
             return option
         total = sum(price(lease, now) for lease in victims if lease not in leaving)
@@ -64,7 +68,7 @@ def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Op
     if demand.synthetic or (plain.is_ready and not _is_behind_prefill(plain, now)):
         return plain
     nearby = [lease for each in lane.around for lease in each.leases]
-    lesser = [lease for lease in nearby if is_lesser(lease)]
+    lesser = lesser_work(newcomer, now, leaving)
     best = min(plain, repaired(lesser), key=badness) if lesser else plain
     equals = [each for each in nearby if _is_equal(each, newcomer, now) and each not in lesser]
     for_floor = newcomer.floor and best.obstacle and best.obstacle.code is Code.SPEED
@@ -72,10 +76,20 @@ def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Op
     if floorless and not (wider := repaired(lesser + floorless)).obstacle:
         best = min(best, wider, key=badness)
     for_start = waiter.start_by < math.inf and not waiter.late and missed_promises(best, now)
-    prefills = [lease for lease in equals if for_start and _yields_to_start(lease, newcomer, now)]
+    prefills = [lease for lease in equals if for_start and _yields_to_start(lease, best, now)]
     if prefills and not (wider := repaired(lesser + floorless + prefills)).obstacle:
         best = min(best, wider, key=lambda option: missed_promises(option, now))
     return best
+
+
+def lesser_work(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> list[Lease]:
+    """The leases on its hardware that would give way to it."""
+    nearby = (lease for lane in newcomer.lane.around for lease in lane.leases)
+    return [lease for lease in nearby if _gives_way(lease, newcomer, now, leaving)]
+
+
+def _gives_way(lease: Lease, newcomer: Newcomer, now: float, leaving: Container[Lease]) -> bool:
+    return lease in leaving or (is_less_important(lease, newcomer, now) and _may_give_way(lease, newcomer, now))
 
 
 def _is_behind_prefill(option: Option, now: float) -> bool:
@@ -92,7 +106,7 @@ def _unknown_prefills(option: Option, now: float) -> float:
     return sum(tuning.SPARE for lease in ahead if lease.state.prefill.uncached > SHORT_PROMPT)
 
 
-def _is_less_important(lease: Lease, newcomer: Newcomer, now: float) -> bool:
+def is_less_important(lease: Lease, newcomer: Newcomer, now: float) -> bool:
     """A preempted answer whose reserve is about to run out comes before all that has no floor running."""
     waiter = newcomer.waiter
     if lease.priority < waiter.demand.priority:
@@ -122,9 +136,15 @@ def _is_equal(lease: Lease, newcomer: Newcomer, now: float) -> bool:
     return is_equal and _may_give_way(lease, newcomer, now)
 
 
-def _yields_to_start(lease: Lease, newcomer: Newcomer, now: float) -> bool:
-    """Of two prefills that have targets only the longer does, so they never preempt each other in turn."""
-    return lease.in_prefill(now) and (lease.start_by == math.inf or lease.stall_left(now) > newcomer.prefill.stall)
+def _yields_to_start(lease: Lease, otherwise: Option, now: float) -> bool:
+    """Of two prefills that have targets only the longer does, so they never preempt each other in turn.
+
+    One that can still meet its own keeps its room, or it would have the wait that the newcomer `otherwise` has.
+    """
+    if not lease.in_prefill(now) or lease.start_by == math.inf:
+        return lease.in_prefill(now)
+    left, for_room = lease.stall_left(now), otherwise.obstacle and otherwise.obstacle.code is not Code.STALL
+    return left > otherwise.newcomer.prefill.stall and not (for_room and now + left <= lease.start_by)
 
 
 def _importance(lease: Lease, now: float, leaving: Container[Lease]) -> tuple[bool, int, bool, float]:

@@ -1,11 +1,12 @@
 """The first waiter's option on a lane is a reservation. Later requests may fill round it, if they do not move it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Container, Iterator
 
 from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
 from gateway.core.model.timeline import Timeline
-from gateway.core.policy import tuning
+from gateway.core.policy import repair, tuning
 from gateway.core.policy.options import Newcomer, Option, earliest, lease_for
 from gateway.core.policy.order import Waiter
 from gateway.domain import Code, KeyReservation, Reason, Reservation
@@ -52,6 +53,11 @@ class Reservations:
     def cancel_key(self, waiter: Waiter) -> bool:
         return self._of_keys.get(waiter.demand.key) is waiter and bool(self._of_keys.pop(waiter.demand.key))
 
+    def holders(self, lanes: Collection[Lane] | None) -> list[Waiter]:
+        """The waiters that have reserved these lanes, or with None, any."""
+        reserved = self._options if lanes is None else (lane for lane in lanes if lane in self._options)
+        return [self._options[lane].newcomer.waiter for lane in reserved]
+
     def ahead_of(self, waiter: Waiter, lane: Lane) -> list[Option]:
         """This replica's reservations that cover the lane, and come before the waiter."""
         return [option for option in self._covering(lane) if option.newcomer.waiter.order < waiter.order]
@@ -62,7 +68,7 @@ class Reservations:
                 yield option
 
 
-def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: bool) -> Option:
+def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: bool, leaving: Container[Lease]) -> Option:
     """The newcomer's option on a lane that earlier waiters have reserved: to fill in now, or to go after them."""
     lane = newcomer.lane
     alongside = earliest(newcomer, Timeline(lane, now), only_now=True)
@@ -71,7 +77,7 @@ def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: boo
     held = Reason(Code.HELD, lane.name, "held for an earlier request")
     if only_now:
         return Option(newcomer, held, math.inf, math.inf)
-    victims = [lease for each in reserved for lease in each.victims]
+    victims = {lease for each in reserved for lease in each.victims}.union(repair.lesser_work(newcomer, now, leaving))
     after = earliest(newcomer, Timeline(lane, now, victims, [lease_for(each, "", now) for each in reserved]))
     wait = max(max(each.start for each in reserved) - after.start, 0) if after.start < math.inf else 0
     return after._replace(obstacle=held, start=after.start + wait, first_token=after.first_token + wait)
@@ -79,11 +85,15 @@ def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: boo
 
 def _would_move(reserved: Option, filler: Option, now: float) -> bool:
     """The filler's length is unknown, so it is taken not to end."""
-    if reserved.victims:
-        return True
     lease = lease_for(filler, "", now)
+    if reserved.victims or repair.is_less_important(lease, reserved.newcomer, now):  # it would preempt the filler
+        return True
+
+    def ending(each: Lease, expected: float, latest: float) -> float:
+        return math.inf if each is lease else expected
+
     before = earliest(reserved.newcomer, Timeline(reserved.lane, now))
-    after = earliest(reserved.newcomer, Timeline(reserved.lane, now, added=[lease], never_ends=lambda n: n is lease))
+    after = earliest(reserved.newcomer, Timeline(reserved.lane, now, added=[lease], ending=ending))
     return not (before.obstacle and after.start < before.start * (1 + tuning.BACKFILL_DELAY))
 
 

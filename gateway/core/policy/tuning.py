@@ -1,4 +1,7 @@
-"""Every tuned number of the policy, with its reason. Times are seconds."""
+"""Every tuned number of the policy, with its reason. Times are seconds.
+
+Figures in comments are from simulated fleets under public traces, as in docs/performance.md, with and without the term.
+"""
 
 # Promises
 
@@ -7,14 +10,22 @@ WAIT_ERROR = 1.0  # more for an option that starts later, since the lengths of r
 AT_RISK = 0.5  # of a missed promise
 DEFENCE_MARGIN = 0.3  # to notice that a reserve is running out, and for a preemption to reach the engine
 SPARE = 1.0  # of a reserve, which less urgent work may not spend
+# Tokens. Less urgent work leaves their prefill in a reserve too, for the next person. It costs 2% of batch work, and
+# with LATE_FACTOR makes 96.6% of people good on one slow card, against 96.1%.
 NEXT_PROMPT = 512
 HORIZON = 256  # tokens within which a stream must be able to catch up with its floor, or that is lost for good
 SOONEST_LOOK = 0.1  # between looks at a reserve that is low
 
 # Costs, in seconds of a request's own delay
 
-HARDWARE_WEIGHT = 1.0  # of a second of prefill or loading, which also delays everyone else there
+# Of a second of prefill or loading, which also delays everyone else there. Agents: 94.9% good at 0.3, 95.6% at 1 or 2.5.
+HARDWARE_WEIGHT = 1.0
 BATCH_HARDWARE_WEIGHT = 4.0  # the same for batch work, whose own delay matters little
+# More, of a second in which batch work reads what another lane has cached. It adds 1% to the work done. At 16 and over,
+# an unlike lane stands idle.
+REREAD_WEIGHT = 8
+# Of a second of prefill, on a lane whose conversations fill its context pool. Agents: 96.6% good, against 95.3%.
+CROWDING_WEIGHT = 3
 BASE_PRICE = 0.1  # of a preemption that loses nothing: a request and a step
 UNMEASURED_BONUS = 0.9  # a lane is taken to be this much quicker than a measured rival, so that it gets measured
 KEEP_RESERVATION = 0.8  # of its cost; moving lets others in on both lanes, and could starve it
@@ -25,6 +36,7 @@ BACKFILL_DELAY = 0.05  # of a reservation's wait, by which a later request may l
 CHEAP_LOSS = 0.3  # a prefill is stopped and taken up at will only where a preemption loses less than this share of it
 MOST_WASTE = 2  # prompts' worth of prefill that a request may lose, so that it is never preempted in circles
 MOST_RESTARTS = 3
+NEARLY_DONE = 1.0  # an answer that must end within this is waited for, if a restart would lose more
 MOST_PRUNED = 8  # victims; of more than these, none is tried for whether it could be spared
 
 # Order
@@ -44,6 +56,9 @@ LEAST_SHARE = 0.11  # of a contended lane's time, for a lower priority: a tenth,
 TURN = 1.0  # that a priority must be owed before it goes first
 LONGEST_TURN = 10  # no more is ever owed, since more urgent work waits while it is paid
 DEEPEST_DEBT = 30
+# Of the time that a priority gets while nobody more urgent waits, the share that counts as debt. With none, it takes a
+# turn from people just after it has had the lane to itself: with the rule that only the longer of two prefills gives
+# way, 96.1% are good on one slow card, against 94.1%.
 FREE_TIME = 0.1
 
 # Bounds on the work of one admission
