@@ -5,13 +5,10 @@ facts nothing changes, except that `time_passed` is due at `next_wake`. The same
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import NamedTuple
 
 from gateway.config.models import Config
 from gateway.core.agenda import Agenda
-from gateway.core.fleet import health, silence
+from gateway.core.fleet import silence
 from gateway.core.fleet.device import GpuFaults, Setback
 from gateway.core.fleet.energy import EnergyMeter
 from gateway.core.fleet.inventory import Fleet, SavedProfiles
@@ -20,7 +17,6 @@ from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.server import ServerReport
 from gateway.core.leases import LeaseBook
 from gateway.core.messages import (
-    Abandon,
     Ask,
     Command,
     Dropped,
@@ -38,7 +34,6 @@ from gateway.core.messages import (
     SaveProfile,
     ShareCache,
     Start,
-    Warn,
 )
 from gateway.core.model.probing import Prober
 from gateway.core.model.speed.profile import Profile
@@ -47,8 +42,9 @@ from gateway.core.policy import repair, tuning
 from gateway.core.policy.options import Newcomer, Option, earliest
 from gateway.core.policy.order import Waiter
 from gateway.core.queue import Decision, Queue
+from gateway.core.supervisor import Supervisor
+from gateway.core.tasks import REBUILD, Chore, Defend, Gone, Look, Refresh, Task
 from gateway.domain import (
-    Api,
     Code,
     Demand,
     Kind,
@@ -70,42 +66,6 @@ SOONEST_RETRY = 0.005  # seconds; a rounding error must not wake it at the same 
 REBUILD_DELAY = 0.0005  # seconds for each server: a large fleet reports all at once, and one rebuild will do
 
 
-class Look(NamedTuple):
-    """At the waiters that want a lane, or with none, at all."""
-
-    lane: Lane | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Defend:
-    """The floors of a lane's streams."""
-
-    lane: Lane
-
-
-class Refresh(NamedTuple):
-    """A lane's rest is over, or with `probes`, the pause in its probes."""
-
-    lane: Lane
-    probes: bool = False
-
-
-class Gone(NamedTuple):
-    """A request that was paused on the lane no longer waits to resume there."""
-
-    lane: Lane
-    request: str
-
-
-class Chore(Enum):
-    REBUILD = auto()  # the fleet
-    LISTEN = auto()  # for lanes that have hung
-
-
-REBUILD, LISTEN = Chore
-Task = Look | Defend | Refresh | Gone | Chore | Waiter  # a waiter is due at its deadline
-
-
 class Scheduler:
     def __init__(self, config: Config, saved_profile: SavedProfiles) -> None:
         self.fleet = Fleet(config, saved_profile)
@@ -114,9 +74,8 @@ class Scheduler:
         self._prober = Prober()
         self._energy = EnergyMeter()
         self._agenda: Agenda[Task] = Agenda()
-        self._canaries: set[str] = set()  # the ids of the lanes that have one, waiting or running
-        self._listening: dict[Lane, Api] = {}  # those with work of ours or a question, and the API to ask them on
         self._commands: list[Command] = []
+        self._supervisor = Supervisor(self.fleet, self.book, self.queue, self._prober, self._agenda, self._commands)
         self._stopping = False
 
     @property
@@ -191,7 +150,7 @@ class Scheduler:
 
     def sliced(self, grant: Grant, done: int, total: int, read: int, seconds: float, now: float) -> list[Command]:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
-        self._note_life(grant.lane, now, now)
+        self._supervisor.note_life(grant.lane, now, now)
         self.book.note_slice(grant, done, total, read, seconds, now)
         self.queue.touch(grant.lane)
         return self._advance(now)
@@ -206,16 +165,20 @@ class Scheduler:
     def ended(self, grant: Grant, outcome: Outcome, now: float) -> list[Command]:
         lane, demand = grant.lane, grant.demand
         has_replied = isinstance(outcome, Finished) or (isinstance(outcome, Failed) and outcome.kind in REPLIES)
-        self._note_life(lane, now if has_replied else grant.progress.last_at, now)
-        canary = self._judge_lane(grant, outcome, now)  # first, so that no waiter is handed a lane that has just failed
+        self._supervisor.note_life(lane, now if has_replied else grant.progress.last_at, now)
+        canary = self._supervisor.judge_lane(
+            grant, outcome, now
+        )  # first, so that no waiter is handed a lane that has just failed
         if change := self.book.release(grant, outcome, now):
             self._commands.append(ShareCache(change))
         if isinstance(outcome, Dropped) and outcome.sent and silence.ask_before_reuse(lane):
             self._commands.append(Ask(lane, demand.api))
         if demand.max_streams:
             self.queue.touch_key(demand.key)
-        if canary and lane.id not in self._canaries:  # after the release, or it might pause the lease that has ended
-            self._canaries.add(lane.id)
+        if (
+            canary and lane.id not in self._supervisor.canaries
+        ):  # after the release, or it might pause the lease that has ended
+            self._supervisor.canaries.add(lane.id)
             self._enqueue(canary, now)
         if isinstance(outcome, Paused):
             lane.paused.add(demand.id)
@@ -244,7 +207,7 @@ class Scheduler:
         if (lanes := self.fleet.take_report(report)) is None:
             self._agenda.add(REBUILD, now + REBUILD_DELAY * len(self.fleet.servers))
         else:
-            self._refresh(lanes, now)
+            self._supervisor.refresh(lanes, now)
         return self._advance(now)
 
     def replicas_reported(self, news: Replicas, now: float) -> list[Command]:
@@ -258,7 +221,7 @@ class Scheduler:
         fleet = self.fleet
         if (news.drained, news.sharers, news.allowances) != (fleet.drained, fleet.sharers, fleet.allowances):
             fleet.drained, fleet.sharers, fleet.allowances = news.drained, news.sharers, news.allowances
-            self._refresh(self.fleet.lanes.values(), now)
+            self._supervisor.refresh(self.fleet.lanes.values(), now)
         if self.fleet.has_finished_lanes:
             self._agenda.add(REBUILD, now)
         return self._advance(now)
@@ -271,7 +234,7 @@ class Scheduler:
 
     def answered(self, lane: Lane, now: float) -> list[Command]:
         """The lane has answered what it was asked by an `Ask`."""
-        self._note_life(lane, now, now)
+        self._supervisor.note_life(lane, now, now)
         return self.disturbed(lane, now)
 
     def profile_found(self, lane: Lane, profile: Profile) -> None:
@@ -284,7 +247,7 @@ class Scheduler:
         for lane in self.fleet.lanes.values():
             if setback.hits(lane.placement):
                 lane.breaker.suspect(f"is on GPU {setback.gpu}, which raised Xid {setback.xid}")
-                self._rest(lane, now)
+                self._supervisor.rest(lane, now)
                 self.queue.touch(lane)
         return self._advance(now)
 
@@ -310,7 +273,7 @@ class Scheduler:
                 case Refresh(lane, probes):
                     if probes:
                         self._prober.resume(lane)
-                    self._refresh([lane], now)
+                    self._supervisor.refresh([lane], now)
                 case Waiter():
                     self._expire(task, now)
                 case Gone():
@@ -318,7 +281,7 @@ class Scheduler:
                 case Defend(lane):
                     self._defend(lane, now)
                 case Chore.LISTEN:
-                    self._listen(now)
+                    self._supervisor.listen(now)
                 case Chore.REBUILD:
                     self._rebuild(now)
                     everyone = True
@@ -331,7 +294,8 @@ class Scheduler:
         self.queue.advance(now, everyone, self._act)
         if self.queue.waiters:
             self._agenda.add(Look(), now + LOOK_AGAIN)
-        commands, self._commands = self._commands, []
+        commands = self._commands.copy()
+        self._commands.clear()
         return commands
 
     def _enqueue(self, demand: Demand, now: float) -> None:
@@ -414,39 +378,6 @@ class Scheduler:
             if each.leases:
                 self._agenda.add(Defend(each), now + tuning.SOONEST_LOOK)
 
-    def _listen(self, now: float) -> None:
-        grants: dict[Lane, list[Grant]] = {lane: [] for lane in self._listening}
-        for grant in self.book.own.values():
-            grants[grant.lane].append(grant)
-        for lane, its_grants in grants.items():
-            was_asked = lane.silence.asked
-            verdict = silence.look(lane, its_grants, now)
-            if verdict is silence.Verdict.ASK:
-                self._commands.append(Ask(lane, self._listening[lane]))
-            elif verdict is silence.Verdict.HUNG:
-                self._commands.append(Warn(f"{lane.name} has hung, and is out until it answers"))
-            if verdict or was_asked != lane.silence.asked:
-                self._refresh([lane], now)
-            if lane.silence.hung:
-                self._commands += [Abandon(grant) for grant in its_grants if self._should_abandon(grant, now)]
-            if not (its_grants or (lane.silence.asked and not lane.removed)):
-                del self._listening[lane]
-        if self._listening:
-            self._agenda.add(LISTEN, now + silence.LOOK_EVERY)
-
-    def _should_abandon(self, grant: Grant, now: float) -> bool:
-        """With nowhere else to go, a request waits out its own timeout, since direct clients may have the slots."""
-        demand, lane = grant.demand, grant.lane
-        if demand.synthetic or self.queue.has_able_lane(demand, now):
-            return True
-        return bool(grant.progress.events) and lane.silence.heard_at < now - lane.timeouts.idle
-
-    def _note_life(self, lane: Lane, at: float, now: float) -> None:
-        was_asked = lane.silence.asked
-        lane.silence.note_life(at)
-        if was_asked:
-            self._refresh([lane], now)
-
     def _follow_up(self, waiter: Waiter, decision: Decision, now: float) -> None:
         """Schedules a second look, or a probe, for each lane that did not take the request."""
         for lane, reason in decision.obstacles.items():
@@ -460,15 +391,14 @@ class Scheduler:
     def _grant(self, option: Option, now: float) -> Grant:
         grant, change = self.book.grant(option, now)
         self._watch_floors(grant.lane, now)
-        self._listening[grant.lane] = grant.demand.api
-        self._agenda.add(LISTEN, now + silence.LOOK_EVERY)
+        self._supervisor.watch(grant, now)
         self._commands.append(ShareCache(change))
         return grant
 
     def _refuse(self, waiter: Waiter, refusal: Refusal, now: float) -> None:
         self._dequeue(waiter, now)
         if waiter.demand.purpose is Purpose.CANARY:  # its lane is out already, or too busy to ask
-            self._canaries.discard(waiter.demand.own_lane)
+            self._supervisor.canaries.discard(waiter.demand.own_lane)
         else:
             self._commands.append(Refuse(waiter.demand, refusal, waiter.account()))
 
@@ -495,42 +425,6 @@ class Scheduler:
         if grants:
             self._prober.started(lane, len(grants))
             self._commands.append(Probe(tuple(grants)))
-
-    def _judge_lane(self, grant: Grant, outcome: Outcome, now: float) -> Demand | None:
-        """Returns a canary, if the lane is to be tried with one."""
-        lane, purpose = grant.lane, grant.demand.purpose
-        if purpose is Purpose.SPEED_PROBE:
-            sent, failed = not isinstance(outcome, Dropped), isinstance(outcome, Failed)
-            if resume_at := self._prober.ended(lane, now, sent, failed):
-                self._agenda.add(Refresh(lane, probes=True), resume_at)
-        elif purpose is Purpose.CANARY:
-            self._canaries.discard(lane.id)
-            if isinstance(outcome, Failed) and outcome.kind in health.CANARY_FAULTS:
-                self._rest(lane, now)
-        elif isinstance(outcome, Failed):
-            return self._note_failure(grant, outcome, now)
-        if isinstance(outcome, Finished) and lane.breaker.failures and purpose is not Purpose.SPEED_PROBE:
-            lane.breaker.succeeded(now)
-            self.fleet.refresh(lane, now)
-        return None
-
-    def _note_failure(self, grant: Grant, failure: Failed, now: float) -> Demand | None:
-        lane, canary = grant.lane, health.note_failure(grant, failure, now)
-        if failure.kind is Kind.POOL:
-            self.fleet.update(lane, lane.facts)
-        return canary
-
-    def _rest(self, lane: Lane, now: float) -> None:
-        if not lane.breaker.resting(now):
-            seconds = lane.breaker.rest(now)
-            self._commands.append(Warn(f"{lane.name} rests for {seconds:g} s: it {lane.breaker.cause}"))
-            self._agenda.add(Refresh(lane), now + seconds)
-            self.fleet.refresh(lane, now)
-
-    def _refresh(self, lanes: Iterable[Lane], now: float) -> None:
-        for lane in lanes:
-            self.fleet.refresh(lane, now)
-            self.queue.touch(lane)
 
     def _rebuild(self, now: float) -> None:
         self._agenda.cancel(REBUILD)

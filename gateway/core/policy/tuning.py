@@ -18,7 +18,7 @@ SOONEST_LOOK = 0.1  # between looks at a reserve that is low
 
 # Costs, in seconds of a request's own delay
 
-# Of a second of prefill or loading, which also delays everyone else there. Agents: 94.9% good at 0.3, 95.6% at 1 or 2.5.
+# Of a second of prefill or loading, which also delays others there. Agents: 94.9% good at 0.3, 95.6% at 1 or 2.5.
 HARDWARE_WEIGHT = 1.0
 BATCH_HARDWARE_WEIGHT = 4.0  # the same for batch work, whose own delay matters little
 # More, of a second in which batch work reads what another lane has cached. It adds 1% to the work done. At 16 and over,
