@@ -11,7 +11,8 @@ import msgspec
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.messages import Dropped, Failed, Finished
-from gateway.domain import GENERATING, NO_USAGE, Api, Kind, Purpose, Usage
+from gateway.core.model.loading import is_resident
+from gateway.domain import GENERATING, NO_USAGE, Api, Kind, Purpose, State, Usage
 from gateway.engines.faults import Fault, ReadingReply
 from gateway.engines.watcher import Watcher
 from gateway.protocols.completions.reader import ChoiceReader
@@ -26,6 +27,7 @@ TASK_TOKENS = 40  # with the template
 SPEED_PROBE_PATIENCE, ENOUGH_EVENTS = 1.5, 12  # on a slow lane, a speed probe ends after so many seconds and events
 SILENCE = {Purpose.SPEED_PROBE: 20, Purpose.CANARY: 30}  # seconds, on a lane whose model is loaded
 ASK_AGAIN_AFTER, SHORT_WAIT = 1, 4  # seconds, for the repeats of a question to a lane that has hung
+FIRST_LONG_WAIT = 10  # seconds, for the question that keeps its place
 PROXY_GAVE_UP = (502, 504)
 SMALL_REQUESTS: dict[Api, dict[str, object]] = {
     Api.COMPLETIONS: {"prompt": "river", "max_tokens": 16},
@@ -71,11 +73,11 @@ async def send(held: HeldLease) -> None:
 async def ask_until_answered(lane: Lane, watcher: Watcher, api: Api) -> bool:
     """Carries out an `Ask`. False if the answer is no longer wanted.
 
-    The first question keeps its place in the engine's queue. It is repeated too, since a hang may have swallowed it.
+    One question keeps its place in the engine's queue. It is repeated too, since a hang may have swallowed it.
     """
     silence, heard_at = lane.silence, lane.silence.heard_at
     watcher.check_soon()
-    first = asyncio.create_task(_answers(lane, watcher, api, lane.timeouts.first_token))
+    first = asyncio.create_task(_answers_in_turn(lane, watcher, api))
     try:
         while lane.silence is silence and silence.heard_at == heard_at and not lane.removed:
             if first.done():
@@ -89,8 +91,21 @@ async def ask_until_answered(lane: Lane, watcher: Watcher, api: Api) -> bool:
     return False
 
 
+async def _answers_in_turn(lane: Lane, watcher: Watcher, api: Api) -> bool:
+    """A swallowed question may hold the only slot, so it is withdrawn. Each next one waits longer, for a long queue."""
+    wait, longest = FIRST_LONG_WAIT, lane.timeouts.first_token
+    while not await _answers(lane, watcher, api, min(wait, longest)):
+        if wait >= longest:
+            return False
+        wait *= 2
+    return True
+
+
 async def _answers(lane: Lane, watcher: Watcher, api: Api, timeout: float) -> bool:
-    if not lane.loaded:  # a question would load it, so its server's pages must do
+    """A question has no lease, so it must never load a model: that could evict one that is answering."""
+    if lane.server.state is not State.UP:  # it may be back with nothing loaded. Its coming up ends the silence.
+        return False
+    if not (lane.loaded and is_resident(lane, time.monotonic())):  # its server's pages must do
         return lane.server.report.responsive
     api = api if api in SMALL_REQUESTS else Api.CHAT
     limit = {"max_tokens": 1} if api in GENERATING else {}

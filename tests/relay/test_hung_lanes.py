@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from gateway.simulator import Curve, Fault, words
-from tests.harness import TOOLS
+from gateway.simulator import Curve, Fault, Script, words
+from tests.harness import TOOLS, leave, until
+from tests.relay.pausing import HIGH, LOW, lane_of, one_slot
 
 pytestmark = pytest.mark.virtual_clock
 
@@ -102,3 +103,54 @@ async def test_a_lane_that_is_full_of_tool_calls_is_left_once_their_clients_retr
         return await asyncio.wait_for(gateway.chat("chat", stream=True, tools=TOOLS), WITHIN)
 
     assert all(reply.whole for reply in await asyncio.gather(*(agent() for _ in range(slots))))
+
+
+async def test_a_question_that_the_hang_has_swallowed_does_not_keep_the_only_slot(engines, front):
+    engine = await one_slot(engines)
+    gateway = await front(lane_of(engine), fallback=[await engines()])
+    engine.fault = Fault("hang", times=2)  # the request and the first question
+    assert (await gateway.chat("chat")).lane == "b"
+    await asyncio.sleep(WITHIN)
+    assert (await gateway.chat("chat")).lane == "a"
+
+
+async def test_a_load_is_not_counted_as_silence(engines, front):
+    engine = await one_slot(engines, dialect="ollama", preloaded=False, load_seconds=20)
+    gateway = await front(lane_of(engine))
+    work = asyncio.create_task(gateway.chat("chat", "stone " * 1000, headers=LOW))
+    await asyncio.sleep(21)
+    assert (await gateway.chat("chat", "lamp " * 1000, headers=HIGH)).whole  # which has no load to excuse it
+    assert (await work).whole and engine.peak == 1
+
+
+async def test_a_question_loads_no_model_on_a_server_that_has_just_come_back(engines, front):
+    engine = await one_slot(engines, dialect="ollama")
+    gateway = await front(lane_of(engine), fallback=[await engines()])
+    engine.fault = Fault("hang")
+    await gateway.chat("chat")
+    await engine.kill()
+    engine.fault = None
+    await asyncio.sleep(WITHIN)
+    engine.scripts["/api/tags"] = Script([b"{}"], status=500)  # so that no health check sees it first
+    await engine.start()
+    engine.unload()
+    await asyncio.sleep(WITHIN)
+    engine.scripts.clear()
+    await gateway.until_state("a", "up")
+    assert engine.loads == []
+
+
+async def test_a_model_that_is_making_room_for_another_is_not_asked(engines, configure):
+    engine = await one_slot(engines, dialect="ollama", models=["m", "n"], load_seconds=20)
+    engine.unload("n")
+    gateway = await configure({"lanes": {"a": lane_of(engine, max_loaded=1)}})
+    engine.fault = Fault("hang")
+    stuck = asyncio.create_task(gateway.chat("m"))
+    await asyncio.sleep(WITHIN)
+    await leave(stuck)
+    other = asyncio.create_task(gateway.chat("n"))
+    await until(lambda: engine.loads)
+    before = len(engine.requests)
+    await asyncio.sleep(WITHIN)
+    assert engine.requests[before:] == []
+    await leave(other)

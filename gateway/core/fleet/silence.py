@@ -33,6 +33,9 @@ def look(lane: Lane, grants: Sequence[Grant], now: float) -> Verdict | None:
     silence.note_life(max(tokens_at, default=0))
     if silence.hung:
         return None
+    if lane.server.report.responsive and not silence.asked and _awaits_its_model(lane, grants):
+        silence.seconds = 0  # or the load would count against the first request that has no load to excuse it
+        return None
     if grants and not silence.seconds:
         silence.since = max(silence.heard_at, min(grant.lease.admitted_at for grant in grants))
     if grants or silence.asked:
@@ -56,6 +59,12 @@ def ask_before_reuse(lane: Lane) -> bool:
         return False
     silence.asked = silence.seconds
     return True
+
+
+def _awaits_its_model(lane: Lane, grants: Sequence[Grant]) -> bool:
+    """Whether its server has yet to report the model, with the context that a request is having it loaded with."""
+    loading = (grant for grant in grants if grant.predicted_load is not None and not grant.progress.events)
+    return not lane.loaded or any(not lane.is_loaded_with(grant.lease.context) for grant in loading)
 
 
 def _allowance(lane: Lane) -> float:
