@@ -177,6 +177,8 @@ class Attempt:
         if self._held.slice_tokens:
             await slices.prefill(self._held, asked, self._answer)
             timer.since = time.monotonic()
+        if self._held.lease.decodes and not (self._held.lease.state.watched or self._held.demand.pausable):
+            self._held.limited(Limitation.NO_STOP_IN_PREFILL)  # from here on it may be past its first token, unseen
         if not asked.streamed and self._held.lease.decodes and unstreamed.is_hard_to_stop(self._held):
             exchange = asyncio.create_task(self._send(asked, headers, timer, room))
             self._hard_to_stop = unstreamed.HardToStop(self._held, exchange, timer.seconds)

@@ -127,6 +127,16 @@ async def test_an_answer_that_must_not_be_restarted_is_not(engines, front, case)
     assert attempt["way"] == "run_on" and attempt["why_not_resumed"]
 
 
+async def test_an_unseen_answer_that_may_not_be_paused_is_safe_before_its_predicted_first_token(engines, front):
+    engine = await one_slot(engines)
+    gateway = await front(lane_of(engine, speed={"decode": 20, "prefill": 100}))  # a fifth of its true prefill speed
+    headers = LOW | {"x-pacelane-pause": "never"}
+    work = asyncio.create_task(gateway.chat("chat", PROMPT + " river" * 300, headers=headers, **WHOLE))
+    await until_written(engine, 5)
+    await interrupt(gateway)
+    assert ((await work).text, outcomes(engine)) == (words(60), ["finished"])
+
+
 async def test_the_record_says_for_whom_it_gave_way_and_why_it_was_not_resumed(engines, front):
     engine = await one_slot(engines)
     gateway = await front(lane_of(engine))
