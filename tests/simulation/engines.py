@@ -24,6 +24,7 @@ class Stay:
     topic: int | None  # all that a slice of a shared prefix shows of whose it is
     job: Job | None  # None for a load
     began: float
+    streamed: bool  # the engine was asked to
     ended: float = float("inf")
     abandoned: bool = False  # the gateway hung up
 
@@ -112,7 +113,8 @@ class WatchedBatch(Batch):
     def noting(self, prompt, job):
         number = _number_after("Request", prompt)
         topic = _number_after("Topic", prompt) if number is None else None
-        self._stays.append(stay := Stay(self._lane, number, topic, job, time.monotonic()))
+        streamed = bool(_received.get().body.get("stream"))
+        self._stays.append(stay := Stay(self._lane, number, topic, job, time.monotonic(), streamed))
         try:
             yield
         except asyncio.CancelledError:

@@ -14,6 +14,7 @@ from tests.simulation.scenario import RENAMED
 
 MOST_RESTARTS = 3
 MOST_PAUSES_A_SECOND = 5
+QUIET_TO_STOP = 1  # seconds with no stream, in which llama.cpp stops a reply that it does not stream
 LANE_ERRORS = ("lane_failed", "lane_timeout", "no_lane_available")
 
 
@@ -173,8 +174,18 @@ def requests_run_only_where_they_may(history, oracle):
             drained = drain.mishap.lane == stay.lane.name and since < stay.began < until
             if drained and not _may_have_begun(history, oracle, exchange, stay.lane, since):
                 yield f"{where}, which was drained"
-        if exchange.ended and stay.ended > exchange.ended + history.in_transit:
+        if exchange.ended and stay.ended > _stopped_by(history, stay, exchange.ended):
             yield f"{where}, and stayed after its client had gone"
+
+
+def _stopped_by(history, stay, left_at):
+    """pausing.md: a reply that llama.cpp does not stream outlives its client while the lane streams another."""
+    until = left_at + history.in_transit
+    if stay.lane.server.dialect == "llama.cpp" and not stay.streamed:
+        for other in history.stays:
+            if other.lane == stay.lane and other.streamed and other.began <= until and left_at <= other.ended:
+                until = max(until, other.ended + QUIET_TO_STOP)
+    return until
 
 
 def _may_have_begun(history, oracle, exchange, lane, drained_at):
