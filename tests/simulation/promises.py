@@ -133,6 +133,7 @@ def nobody_overtakes_a_higher_priority(history, oracle):
                 and all(waiter in each.waiting and not oracle.may_be_at_key_limit(waiter, each) for each in spells)
                 and not any(each.began < stay.began for each in history.stays_of(waiter))
                 and stay.lane in oracle.able_lanes(waiter, stay.began)
+                and not _has_lane_under_test(history, waiter, stay.began)
             ):
                 continue
             choosing = stay.lane.server.room or len(oracle.lanes_of(waiter, stay.began)) > 1
@@ -187,6 +188,20 @@ def _answers_with_floors(history, oracle):
         floor = min(oracle.floors_of(exchange))
         if floor and exchange.request.tokens >= FLOOR_TOKENS and exchange.outcome == "whole":
             yield exchange, floor, history.token_times(exchange)
+
+
+def _has_lane_under_test(history, exchange, at):
+    """pausing.md: llama.cpp may be sent two short prompts first. The request for which that is done has its lane."""
+    for own in history.stays_of(exchange)[:1]:
+        tests = [
+            stay
+            for stay in history.stays
+            if stay.lane == own.lane and stay.is_probe and stay.job and not (stay.token_times or stay.abandoned)
+            if exchange.began < stay.began < own.began
+        ][-2:]
+        if own.lane.server.dialect == "llama.cpp" and len(tests) == 2:
+            return tests[0].began <= at and own.began - tests[1].ended <= history.in_transit
+    return False
 
 
 def _prefills_in(stay, since, until):
