@@ -274,7 +274,8 @@ class Queue:
             return None
         if decision.best and not decision.best.obstacle and decision.best.loading.begins:
             return None  # refused for the load's time, no request would ever load it
-        if (start := now + (self.predicted_start(waiter, decision) or 0)) <= waiter.start_by:
+        start = now + (self.predicted_start(waiter, decision) or 0)
+        if start - _benefit_of_doubt(decision.best) <= waiter.start_by:
             return None
         message = f"Its first token is predicted after {start - demand.arrived:.1f} s, over {demand.start_within:g} s."
         return Refusal(429, "start_unreachable", f"{message} {describe(waiter.obstacles)}", retry_after=start - now)
@@ -335,6 +336,14 @@ class Queue:
 
 def _slots_kept(lane: Lane, priority: Priority) -> int:
     return sum(lease.slots for lease in lane.leases if lease.priority >= priority or lease.state.way is Way.RUN_ON)
+
+
+def _benefit_of_doubt(option: Option | None) -> float:
+    """The seconds of its prediction that no refusal may rest on. Refused for a guess, no prompt would ever be timed."""
+    if option is None:
+        return 0
+    is_guess = not option.lane.profile.knows_prefill(option.newcomer.prefill.uncached)
+    return option.settling + (option.newcomer.prefill_seconds or 0) * is_guess
 
 
 def _awaits_first_probe(option: Option, beside: Lane) -> bool:

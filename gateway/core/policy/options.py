@@ -48,6 +48,7 @@ class Option(NamedTuple):
     ahead: float = 0  # the prefill that the hardware has to finish first
     victims: tuple[Lease, ...] = ()
     price: float = 0  # of preempting them
+    settling: float = 0  # of `first_token`, for the last steps of preempted prefills, which may as well end at once
 
     @property
     def lane(self) -> Lane:
@@ -94,7 +95,8 @@ def earliest(newcomer: Newcomer, timeline: Timeline, only_now: bool = False) -> 
         if fits_at == phase.start or fits_at < phase.end:
             stall = timeline.stall(lane)
             first_token = max(fits_at, stall) + room.loading.seconds + (newcomer.prefill_seconds or 0)
-            return Option(newcomer, obstacle, start, first_token, room.steps.get(lane), room.loading, stall)
+            step, settling = room.steps.get(lane), min(timeline.settling(lane), max(stall - fits_at, 0))
+            return Option(newcomer, obstacle, start, first_token, step, room.loading, stall, settling=settling)
     # A prefill that can begin, and never end, would only be preempted again.
     obstacle = obstacle or Reason(Code.STALL, lane.name, "no reserve would last for its prefill")
     return Option(newcomer, obstacle, math.inf, math.inf)
@@ -162,9 +164,9 @@ def price(victim: Lease, now: float) -> float:
     return tuning.BASE_PRICE + work_lost(victim, now)
 
 
-def missed_promises(option: Option, now: float) -> float:
+def missed_promises(option: Option, now: float, later_by: float = 0) -> float:
     """Its own and its victims'. A promise that is only at risk counts for less."""
-    waiter, delay = option.newcomer.waiter, option.first_token
+    waiter, delay = option.newcomer.waiter, option.first_token + later_by
     error = tuning.PREDICTION_ERROR * delay + (tuning.WAIT_ERROR if option.start else 0)
     due_in = (waiter.start_by if waiter.resume_by is None else waiter.resume_by) - now
     missed = 1 if delay > due_in else tuning.AT_RISK if delay + error > due_in else 0

@@ -54,14 +54,16 @@ def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Op
 
     def badness(option: Option) -> tuple[float, float]:
         delay = option.first_token + _unknown_prefills(option, now)
-        return missed_promises(option, now), delay + (option.price if delay < math.inf else 0)
+        errors = (-option.settling, 0, _guessed_prefills(option, now))  # at best, as predicted and at worst
+        missed = sum(missed_promises(option, now, error) for error in errors)
+        return missed, delay + (option.price if delay < math.inf else 0)
 
     def repaired(candidates: list[Lease]) -> Option:
         candidates.sort(key=lambda lease: _importance(lease, now, leaving))
         at_best = without(candidates)
         if at_best.first_token == math.inf:
             return plain
-        enough = _shortest_start(candidates, lambda some: without(some).first_token <= at_best.first_token)
+        enough = _shortest_start(candidates, lambda some: _is_as_soon(without(some), at_best))
         return without(_pruned(enough, lambda some: badness(without(some))))
 
     plain = without(())
@@ -104,6 +106,22 @@ def _unknown_prefills(option: Option, now: float) -> float:
         return 0
     ahead = (lease for lease in option.lane.leases if lease.in_prefill(now) and lease not in option.victims)
     return sum(tuning.SPARE for lease in ahead if lease.state.prefill.uncached > SHORT_PROMPT)
+
+
+def _guessed_prefills(option: Option, now: float) -> float:
+    """Seconds by which the prefills ahead of it may overrun: as long again, where no prompt that long was timed."""
+    ahead = (
+        (lane.profile, lease.state.prefill)
+        for lane in (option.lane, *option.lane.neighbours)
+        for lease in lane.leases
+        if lease.in_prefill(now) and lease not in option.victims
+    )
+    return sum(prefill.stall for profile, prefill in ahead if not profile.knows_prefill(prefill.uncached))
+
+
+def _is_as_soon(one: Option, other: Option) -> bool:
+    """As predicted, and at best."""
+    return one.first_token + max(other.settling - one.settling, 0) <= other.first_token
 
 
 def is_less_important(lease: Lease, newcomer: Newcomer, now: float) -> bool:
