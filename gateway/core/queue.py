@@ -84,6 +84,7 @@ class Queue:
     def remove(self, waiter: Waiter, now: float) -> None:
         self._cancel_reservation(waiter)
         self._cancel_key_reservation(waiter)
+        self._claim(waiter, None)
         if self.waiters.pop(waiter.demand, None):
             self._lines.remove(waiter)
             waiter.group.count(now)
@@ -194,8 +195,11 @@ class Queue:
             option = repair.best_option(newcomer, now, self._book.leaving)
         if self._book.others_wait and reservations.is_reserved_elsewhere(lane, waiter):
             held = Reason(Code.HELD, lane.name, "held for an earlier request on another replica")
-            return option._replace(obstacle=option.obstacle or held, victims=())
-        return option
+        elif self.reservations.is_claimed(lane, waiter):
+            held = Reason(Code.HELD, lane.name, "held for a more urgent request")
+        else:
+            return option
+        return option._replace(obstacle=option.obstacle or held, victims=())
 
     def _decide_and_reserve(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
         waiter.look_at_reserve(now)
@@ -212,6 +216,7 @@ class Queue:
 
     def _reserve(self, waiter: Waiter, decision: Decision, now: float) -> None:
         """Gives a waiter what it waits for: its key's next stream, its best option, or nothing."""
+        self._claim(waiter, decision)
         if waiter.key_limit:
             waiter.behind, waiter.cause = waiter.key_limit, Code.KEY_LIMIT
             self._cancel_reservation(waiter)
@@ -327,6 +332,12 @@ class Queue:
 
     def _cancel_reservation(self, waiter: Waiter) -> None:
         if lane := self.reservations.cancel(waiter):
+            self.touch(lane)
+
+    def _claim(self, waiter: Waiter, decision: Decision | None) -> None:
+        best = decision and decision.best
+        claims = reservations.claims_of(best, decision.options, decision.obstacles) if decision and best else []
+        for lane in self.reservations.claim(waiter, claims):
             self.touch(lane)
 
     def _cancel_key_reservation(self, waiter: Waiter) -> None:

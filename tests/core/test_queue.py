@@ -46,6 +46,10 @@ def test_a_key_at_its_limit_holds_no_lane_and_goes_on_when_any_of_its_streams_en
     assert second.lane == "b"
 
 
+def held_from_equals(world):
+    return [hold for hold in world.queue.reservations.of_lanes() if hold.place.rank == -Priority.NORMAL]
+
+
 @pytest.fixture
 def stalled():
     """A long prompt waits on `a` for a stream's reserve. `near` is a neighbour, and `far` is not."""
@@ -60,7 +64,7 @@ def stalled():
 def test_a_waiter_holds_its_lane_and_the_neighbours_and_leaves_the_rest(stalled):
     assert [stalled.ask(name, prompt=500).cause for name in ("a", "near", "far")] == [Code.HELD, Code.HELD, None]
     assert stalled.ask("all", prompt=500).lane == "far"
-    assert [(hold.lane, hold.wide) for hold in stalled.queue.reservations.of_lanes()] == [(stalled.lanes["a"].id, True)]
+    assert [(hold.lane, hold.wide) for hold in held_from_equals(stalled)] == [(stalled.lanes["a"].id, True)]
 
 
 def test_a_later_request_that_hardly_delays_it_fills_in(stalled):
@@ -83,7 +87,7 @@ def test_a_waiter_holds_one_lane_but_takes_whichever_comes_free():
     world = World(lane("a", slots=1), lane("b", slots=1))
     running = {name: world.ask(name) for name in "ab"}
     waiter = world.ask()
-    [hold] = world.queue.reservations.of_lanes()
+    [hold] = held_from_equals(world)
     other = next(name for name in "ab" if world.lanes[name].id != hold.lane)
     world.finish(running[other])
     assert waiter.lane == other

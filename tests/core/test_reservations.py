@@ -3,8 +3,8 @@
 import pytest
 
 from gateway.core.policy import tuning
-from gateway.domain import Code
-from tests.core.test_pausing import BATCH, HIGH, engine
+from gateway.domain import Code, Wants
+from tests.core.test_pausing import BATCH, HIGH, LOW, NORMAL, engine
 from tests.core.world import World, flat
 
 
@@ -82,3 +82,46 @@ def test_the_look_at_every_line_stops_once_the_lanes_are_reserved(monkeypatch):
     monkeypatch.setattr(world.queue, "decide", lambda *args: looks.append(args) or decide(*args))
     world.wait(1.1)
     assert 0 < len(looks) <= 1 + tuning.BACKFILL_DEPTH
+
+
+def pass_over_b(running_on_b, max_tokens=20, prefill_on_b=1000):
+    """A person waits for `a`, whose answer should soon end, though the slower `b` has a free slot."""
+    world = World(engine("a"), engine("b", flat(80), prefill_on_b, slots=2))
+    world.write(world.ask("a", max_tokens=max_tokens), 1)
+    for _ in range(running_on_b):
+        world.write(world.ask("b"), 1)
+    person = world.ask()
+    assert person.waiter.reserved.name == "a"
+    return world, person
+
+
+@pytest.mark.parametrize("running_on_b", [0, 1])
+def test_a_lane_that_a_waiter_may_come_back_for_is_kept_from_lower_priorities(running_on_b):
+    world, person = pass_over_b(running_on_b)
+    assert world.ask("b", priority=LOW).cause is Code.HELD
+    world.wait(1)
+    assert person.lane == "b"
+
+
+def test_but_not_from_equals_nor_once_the_waiter_has_gone():
+    world, person = pass_over_b(running_on_b=0)
+    batch = world.ask("b", priority=LOW)
+    assert world.ask("b").lane == "b"
+    world.leave(person)
+    assert batch.lane == "b"
+
+
+@pytest.mark.parametrize(("running_on_b", "max_tokens", "prefill_on_b"), [(1, 20, 1), (0, 150, 6)])
+def test_nor_if_the_other_lane_is_far_better_or_hardware_would_idle_for_long(running_on_b, max_tokens, prefill_on_b):
+    world, _ = pass_over_b(running_on_b, max_tokens, prefill_on_b)
+    assert world.ask("b", priority=LOW).lane == "b"
+
+
+@pytest.mark.parametrize(("priority", "lane"), [(LOW, None), (NORMAL, "b")])
+def test_a_lane_that_comes_free_on_another_replica_goes_by_priority(priority, lane):
+    here, there = (World(engine("a"), engine("b", flat(50))) for _ in range(2))
+    for name in "ab":
+        here.write(here.ask(name), 1)
+    assert here.ask().waiter.reserved.name == "a"
+    there.hear(wants=Wants(here.scheduler.wants.lanes))
+    assert there.ask("b", priority=priority).lane == lane

@@ -1,7 +1,12 @@
-"""The first waiter's option on a lane is a reservation. Later requests may fill round it, if they do not move it."""
+"""The first waiter's option on a lane is a reservation. Later requests may fill round it, if they do not move it.
+
+A waiter may yet take another of its lanes, so it has a claim on those, which only lower priorities must heed.
+"""
 
 import math
-from collections.abc import Collection, Container, Iterator
+from collections import Counter
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease
@@ -9,9 +14,15 @@ from gateway.core.model.timeline import Timeline
 from gateway.core.policy import repair, tuning
 from gateway.core.policy.options import Newcomer, Option, earliest, lease_for
 from gateway.core.policy.order import Waiter
-from gateway.domain import Code, KeyReservation, Reason, Reservation
+from gateway.domain import Code, KeyReservation, Place, Priority, Reason, Reservation
 
 OWN_ROOM = frozenset({Code.SLOTS, Code.POOL, Code.SPARSITY, Code.HELD})  # to wait for these is no claim on other lanes
+
+
+class Claim(NamedTuple):
+    lane: Lane
+    priority: Priority
+    is_free: bool  # if not, it is for other replicas alone: here, the waiter is asked first when the lane changes
 
 
 class Reservations:
@@ -19,11 +30,18 @@ class Reservations:
         self._options: dict[Lane, Option] = {}
         self._wide: set[Lane] = set()  # those whose reservation covers the lanes around them too
         self._of_keys: dict[str, Waiter] = {}  # key name -> its first waiter at the key's limit
+        self._claims: dict[Waiter, list[Claim]] = {}
+        self._claimants: Counter[Claim] = Counter()
 
     def of_lanes(self) -> list[Reservation]:
         """For the other replicas, as is `of_keys`."""
-        places = ((lane, option.newcomer.waiter.place) for lane, option in self._options.items())
-        return [Reservation(lane.id, lane in self._wide, place) for lane, place in places]
+        places = {lane: option.newcomer.waiter.place for lane, option in self._options.items()}
+        held = [Reservation(lane.id, lane in self._wide, place) for lane, place in places.items()]
+        for lane, priority, _ in self._claimants:
+            place = Place(1 - priority, False, 0)  # before all of the next lower priority
+            if place <= places.get(lane, place):
+                held.append(Reservation(lane.id, False, place))
+        return sorted(set(held))
 
     def of_keys(self) -> list[KeyReservation]:
         return [KeyReservation(key, waiter.place) for key, waiter in self._of_keys.items()]
@@ -43,6 +61,23 @@ class Reservations:
             del self._options[lane]
             self._wide.discard(lane)
         return lane
+
+    def claim(self, waiter: Waiter, claims: list[Claim]) -> list[Lane]:
+        """Replaces its claims, and returns the free lanes that it has let go."""
+        before = self._claims.pop(waiter, [])
+        if claims:
+            self._claims[waiter] = claims
+            self._claimants.update(claims)
+        for each in before:
+            self._claimants[each] -= 1
+            if not self._claimants[each]:
+                del self._claimants[each]
+        return [each.lane for each in before if each.is_free and each not in self._claimants]
+
+    def is_claimed(self, lane: Lane, waiter: Waiter) -> bool:
+        """Whether a more urgent waiter of this replica's keeps this one off the lane."""
+        claimed = (each for each in Priority if (lane, each, True) in self._claimants)
+        return bool(self._claimants) and any(each > waiter.rank[0] for each in claimed)
 
     def reserve_key(self, waiter: Waiter) -> None:
         """It reserves its key's next stream, or other replicas would take each one."""
@@ -66,6 +101,20 @@ class Reservations:
         for each in lane.around if self._options else ():
             if (option := self._options.get(each)) and (each is lane or each in self._wide or each in lane.mates):
                 yield option
+
+
+def claims_of(best: Option, options: Sequence[Option], obstacles: Mapping[Lane, Reason]) -> list[Claim]:
+    """On the lanes that its waiter may yet take. A free one is let go if its patience will surely outlast its wait."""
+    if not best.obstacle or (priority := best.newcomer.waiter.demand.priority) is Priority.LOW:
+        return []
+
+    def may_take(option: Option) -> bool:
+        if option.obstacle:
+            return option.start < math.inf
+        patience = obstacles[option.lane].retry_in or 0
+        return patience < (tuning.KEPT_IDLE if option.lane.idle else best.start + tuning.WAIT_ERROR)
+
+    return [Claim(option.lane, priority, not option.obstacle) for option in options if may_take(option)]
 
 
 def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: bool, leaving: Container[Lease]) -> Option:

@@ -30,6 +30,7 @@ BASE_PRICE = 0.1  # of a preemption that loses nothing: a request and a step
 UNMEASURED_BONUS = 0.9  # a lane is taken to be this much quicker than a measured rival, so that it gets measured
 KEEP_RESERVATION = 0.8  # of its cost; moving lets others in on both lanes, and could starve it
 BACKFILL_DELAY = 0.05  # of a reservation's wait, by which a later request may lengthen it
+KEPT_IDLE = 0.8  # for which idle hardware is kept from lower priorities, for a waiter that has passed it over
 
 # Preemption
 
