@@ -68,9 +68,13 @@ class Option(NamedTuple):
         return 1 / self.step.likely if self.step and self.step.likely else None
 
     @property
-    def end(self) -> float:
+    def decode_seconds(self) -> float:
         step = self.step.likely if self.step else UNKNOWN_STEP * len(self.lane.leases)
-        return self.first_token + self.newcomer.waiter.expected_tokens * step
+        return self.newcomer.waiter.expected_tokens * step
+
+    @property
+    def end(self) -> float:
+        return self.first_token + self.decode_seconds
 
 
 def earliest(newcomer: Newcomer, timeline: Timeline, only_now: bool = False) -> Option:

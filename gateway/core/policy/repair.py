@@ -157,12 +157,13 @@ def _is_equal(lease: Lease, newcomer: Newcomer, now: float) -> bool:
 def _yields_to_start(lease: Lease, otherwise: Option, now: float) -> bool:
     """Of two prefills that have targets only the longer does, so they never preempt each other in turn.
 
-    One that can still meet its own keeps its room, or it would have the wait that the newcomer `otherwise` has.
+    One that can still meet its own keeps its room, unless it could also sit out the newcomer's answer.
     """
     if not lease.in_prefill(now) or lease.start_by == math.inf:
         return lease.in_prefill(now)
     left, for_room = lease.stall_left(now), otherwise.obstacle and otherwise.obstacle.code is not Code.STALL
-    return left > otherwise.newcomer.prefill.stall and not (for_room and now + left <= lease.start_by)
+    stall = otherwise.newcomer.prefill.stall
+    return left > stall and not (for_room and 0 <= lease.start_by - now - left < stall + otherwise.decode_seconds)
 
 
 def _importance(lease: Lease, now: float, leaving: Container[Lease]) -> tuple[bool, int, bool, float]:
