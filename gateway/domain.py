@@ -111,6 +111,14 @@ class Reason(NamedTuple):
         return f"{self.lane}: {self.message}"
 
 
+class Ending(NamedTuple):
+    """A long piece of a prompt, known by its length and its last bytes whatever comes before it."""
+
+    name: bytes
+    start: int
+    end: int
+
+
 class Prompt(NamedTuple):
     """The size and identity of a prompt. The first three are tokens by a cautious count, per kind of text."""
 
@@ -119,20 +127,52 @@ class Prompt(NamedTuple):
     foreign: float = 0  # bytes outside ASCII
     fixed: int = 0  # tokens for the template and for media
     length: int = 0  # bytes of text
-    prefixes: tuple[tuple[int, bytes], ...] = ()  # (bytes covered, keyed hash), shortest first
+    blocks: bytes = b""  # keyed hashes of its beginnings; see `core.model.prefixes`
     longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
     unsure: int = 0  # tokens that are counted above and may not be there: media, and the last turn's thinking
     old_thinking: int = 0  # tokens that are not counted above, as most templates leave out earlier turns' thinking
+    turns: tuple[bytes, ...] = ()  # those of its blocks that end its last pieces
+    endings: tuple[Ending, ...] = ()
+    messages: tuple[int, ...] = ()  # the byte at which each begins
+
+
+class CachedPrompt(NamedTuple):
+    blocks: bytes  # as far as it has been read
+    group: str  # as `Demand.cache_group`
+    tokens: int  # that it takes of the cache, with its answer
+    size: tuple[int, int]  # of the whole prompt, in bytes and in tokens
+    checkpoint: int = 0  # the bytes after which a model that cannot rewind has its state saved
+    request: str = ""  # the id of its request, while that runs or is paused
+    priority: int = Priority.NORMAL
+
+
+class Lesson(NamedTuple):
+    """What an engine's count shows of its cache."""
+
+    share: float  # of a prefix that it had read, which it found
+    depth: int | None  # of that prefix, if this says anything of the cache's capacity
+    rewound: bool  # whether it shows how well the model rewinds
 
 
 class CacheChange(Struct, frozen=True):
-    """A request has taken a slot on a lane or, with `tokens`, has left its prompt there."""
+    """A request has taken a slot on a lane, which leaves `idle_slots`, or else has left its prompt there."""
 
     lane: str  # the lane's id
-    prefixes: tuple[tuple[int, bytes], ...]  # these two as in Prompt
-    length: int
-    idle_slots: int = 0
-    tokens: int | None = None
+    lease: str  # its name
+    prompt: CachedPrompt
+    warm_for: float | None = None  # seconds for which its conversation has had the cache, if it is a turn of one
+    idle_slots: int | None = None
+    endings: tuple[bytes, ...] = ()  # the names of the prompt's
+    lesson: Lesson | None = None
+
+
+class MissCause(StrEnum):
+    """Why a prompt was read again."""
+
+    CHANGED = "changed"  # the client altered something before it
+    EVICTED = "evicted"
+    BUSY = "busy"  # another request had it in a slot
+    MOVED = "moved"  # another lane had it
 
 
 class Usage(NamedTuple):
@@ -217,6 +257,7 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     why_not_resumed: Mapping[str, str] = field(default_factory=dict)  # by the name of each engine that could not
     restartable: bool = False  # it is `pausable`, and its client gets nothing before the end
     uses_cache: bool = True  # False if it tells the engine to read all of its prompt
+    cache_group: str = ""  # it may use only what this group has cached; empty where all clients share
     purpose: Purpose = Purpose.CLIENT
     api: Api = Api.CHAT
     prompt: Prompt = field(default_factory=Prompt)

@@ -4,16 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import count
 
+from gateway.core.caches import Caches
 from gateway.core.fleet.inventory import Fleet
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease, Prefill
-from gateway.core.messages import Dropped, Finished, Grant, Limitation, Outcome, Paused, Replicas
+from gateway.core.messages import Finished, Grant, Limitation, Outcome, Paused, Replicas
 from gateway.core.model import prefill
 from gateway.core.model.speed.sampler import SpeedSampler
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy.options import Option, lease_for
 from gateway.core.policy.shares import Group
-from gateway.domain import CacheChange, KeyReservation, PauseRequest, Prompt, Reservation, Way
+from gateway.domain import CacheChange, KeyReservation, PauseRequest, Reservation, Way
 
 ANSWER_WITHIN = 3  # seconds after which another replica is taken to have declined a preemption
 
@@ -60,6 +61,7 @@ class LeaseBook:
         self.key_reservations: dict[str, list[KeyReservation]] = {}  # the other replicas', by key name
         self.sampler = SpeedSampler()
         self.leaving = Leaving()
+        self.caches = Caches()
         self._fleet = fleet
         self._groups: dict[str, Group] = {}
         self._group_of: dict[Lease, Group] = {}
@@ -88,19 +90,17 @@ class LeaseBook:
 
     # This replica's leases
 
-    def grant(self, option: Option, now: float) -> tuple[Grant, CacheChange]:
+    def grant(self, option: Option, others: Iterable[Lane], now: float) -> tuple[Grant, CacheChange]:
+        """`others` are the lanes that it might have had."""
         lane, waiter = option.lane, option.newcomer.waiter
         demand, lease = waiter.demand, lease_for(option, str(next(self._numbers)), now)
+        reuse = self.caches.expect(lane, demand, lease, others)
         waiter.group.count(now)
         waiter.group.begin_running(demand.priority, demand.key, lane.id, lease.slots)
         self._group_of[lease] = waiter.group
         lane.leases.append(lease)
         self.streams[lease.key] += 1
         _charge_stall(lane, lease, now)
-        change = CacheChange(lane.id, demand.prompt.prefixes, demand.prompt.length, lane.slots - len(lane.leases))
-        lane.cache.apply(change, lane.cache_capacity)
-        if demand.prompt.prefixes and lane.limits.context_pool and not demand.resume:
-            lane.conversations.note_prompt(demand.prompt, lease.prompt_tokens, now)
         progress = self.sampler.start(lane, lease, demand.prompt, now, trusted=demand.synthetic)
         if demand.resume or lane.settling(now):  # the time to its first token is not that of a known number of tokens
             self.sampler.disturb(lane, now, prefill=True)
@@ -108,16 +108,17 @@ class LeaseBook:
         load = option.loading.seconds if option.loading.begins else None
         if option.loading.begins:
             lane.server.residency.note_load_begun(lane.model, lane.context_for(demand), now)
-        self.own[lease] = grant = Grant(demand, lane, lease, progress, option.speed, first_at, load)
-        return grant, change
+        self.own[lease] = grant = Grant(demand, lane, lease, progress, reuse, option.speed, first_at, load)
+        return grant, self.caches.begin(grant, now)
 
-    def release(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange | None:
+    def release(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange:
         lane, lease, usage = grant.lane, grant.lease, outcome.usage
         try:
             self.sampler.finish(grant.progress, usage, now)
         finally:
             del self.own[lease]
             lane.leases.remove(lease)
+            lane.idle_since = now
             self.streams[lease.key] -= 1
             self.leaving.discard(lease)
             group = self._group_of.pop(lease)
@@ -130,10 +131,7 @@ class LeaseBook:
             _note_answer(grant, now)
         elif isinstance(outcome, Finished):
             lane.server.residency.note_answer(lane.model, now)
-        _learn_about_cache(grant, usage.cached)
-        if change := _left_in_cache(grant, outcome, now):
-            lane.cache.apply(change, lane.cache_capacity)
-        return change
+        return self.caches.end(grant, outcome, now)
 
     def note_tokens(self, grant: Grant, events: int, count: int | None, now: float) -> bool:
         """Token events have come, with the engine's running count if any. True if admission has news."""
@@ -156,14 +154,15 @@ class LeaseBook:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""
         lane, lease, state = grant.lane, grant.lease, grant.lease.state
         self.sampler.disturb(lane, now, prefill=True)
+        self.caches.note_slice(grant, done, total, read)
         others = (each for near in (lane, *lane.neighbours) for each in near.leases if each is not lease)
         alone = not any(each.in_prefill(now) for each in others) and lane.stopped_prefill[1] < now - seconds
         size = state.prefill.slice_tokens
-        if alone and read >= prefill.TILE and seconds > 0:
+        if size and alone and read >= prefill.TILE and seconds > 0:
             size = prefill.slice_at(read / seconds)
             if done < 2 * read:  # a deeper slice says nothing of a prompt of its size
                 lane.profile.add_prefill(read, seconds)
-        per_token = max((lane.profile.prefill_seconds(total) or 0) / total, prefill.SLICE_SECONDS / size)
+        per_token = max((lane.profile.prefill_seconds(total) or 0) / total, prefill.SLICE_SECONDS / size if size else 0)
         per_token *= lane.profile.stall_factor
         uncached = max(total - done, 1)
         state.prefill = Prefill(total, uncached, uncached * per_token, total * per_token, state.prefill.step, size, now)
@@ -208,7 +207,7 @@ class LeaseBook:
                 _charge_stall(lane, lease, now)
         self.leaving.keep_unanswered(news.leases.values(), now)
         for change in news.cache_changes:
-            self._replay(change)
+            self._replay(change, now)
         changed |= dict.fromkeys(self._take_reservations(news.wants.lanes))
         keys.update(self._take_key_reservations(news.wants.keys))
         return [lane for lane_id in changed if (lane := self._fleet.by_id.get(lane_id))], keys
@@ -231,6 +230,9 @@ class LeaseBook:
                 lane.stopped_prefill = now, now + old.unstoppable_stall(now) * (old in self.leaving)
             if old:
                 lane.leases.remove(old)
+            if not new:
+                lane.cache.end(either.name)
+                lane.idle_since = now
             if new:
                 lane.leases.append(new)
             if not (old and new) or (old.state.first_at is None) != (new.state.first_at is None):
@@ -255,11 +257,15 @@ class LeaseBook:
             self.key_reservations.setdefault(reservation.key, []).append(reservation)
         return [key for key, old in before.items() if old != self.key_reservations.get(key)]
 
-    def _replay(self, change: CacheChange) -> None:
+    def _replay(self, change: CacheChange, now: float) -> None:
         if lane := self._fleet.by_id.get(change.lane):
-            lane.cache.apply(change, lane.cache_capacity)
+            self.caches.apply(lane, change, now)
+            if not any(
+                lease.name == change.lease for lease in lane.leases
+            ):  # it has ended since, or was never confirmed
+                lane.cache.end(change.lease)
             for name in lane.routes:
-                self._fleet.routes[name].note_home(Prompt(prefixes=change.prefixes), lane)
+                self._fleet.routes[name].note_home(change.prompt.blocks, lane)
 
 
 def _charge_stall(lane: Lane, newcomer: Lease, now: float) -> None:
@@ -290,35 +296,3 @@ def _note_answer(grant: Grant, now: float) -> None:
     lane.server.residency.note_answer(lane.model, now)
     if grant.predicted_load is not None:
         lane.server.residency.note_load(lane.model, grant.predicted_load + now - grant.predicted_first_at)
-
-
-def _left_in_cache(grant: Grant, outcome: Outcome, now: float) -> CacheChange | None:
-    lease, usage, prompt = grant.lease, outcome.usage, grant.demand.prompt
-    was_cached = (
-        isinstance(outcome, Dropped) and not outcome.sent and lease.state.prefill.uncached < lease.prompt_tokens
-    )
-    if grant.progress.events or usage.prompt or was_cached:
-        tokens = (usage.prompt or lease.prompt_tokens) + (usage.completion or 0)
-        return CacheChange(lease.lane, prompt.prefixes, prompt.length, tokens=tokens)
-    if not isinstance(outcome, Paused):
-        return None
-    share = prefill.share_prefilled(grant, now)
-    prefixes = tuple((end, digest) for end, digest in prompt.prefixes if end <= share * prompt.length)
-    return CacheChange(lease.lane, prefixes, prompt.length, tokens=round(share * lease.prompt_tokens))
-
-
-def _learn_about_cache(grant: Grant, cached: int | None) -> None:
-    """Learns what a preemption loses from a resume on the same lane, and else whether predicted hits happen."""
-    lease, planned, resume = grant.lease, grant.lease.state.prefill, grant.demand.resume
-    if planned.slice_tokens:  # the engine counts what the slices left as cached
-        return
-    if not resume:
-        expected = planned.tokens - planned.uncached
-        if cached is not None and expected > planned.tokens / 2:
-            grant.lane.cache.note_prediction(hit=cached > expected / 2)
-    elif resume.lane == lease.lane and resume.read >= prefill.FIRST_SLICE:
-        if cached is None and grant.progress.events and planned.whole_stall:  # the time tells
-            seconds = grant.progress.first_at - lease.admitted_at
-            cached = round(planned.tokens * max(1 - seconds / planned.whole_stall, 0))
-        if cached is not None:
-            grant.lane.cache.note_resume(lost=max(1 - cached / min(resume.read, planned.tokens), 0))

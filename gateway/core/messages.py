@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gateway.core.fleet.lane import Allowances, Lane
 from gateway.core.fleet.lease import Lease
+from gateway.core.model.reuse import Reuse
 from gateway.core.model.speed.sampler import StreamProgress
 from gateway.domain import NO_USAGE, Api, CacheChange, Code, Demand, Kind, PauseCause, Reason, Refusal, Usage, Wants
 
@@ -19,6 +20,7 @@ class Grant(Struct, frozen=True, eq=False):
     lane: Lane
     lease: Lease
     progress: StreamProgress
+    reuse: Reuse
     predicted_speed: float | None
     predicted_first_at: float  # when its first token is due
     predicted_load: float | None = None  # seconds of that, if it has its model loaded

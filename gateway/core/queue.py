@@ -6,7 +6,8 @@ grow with the queue or the fleet.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gateway.core.fleet.inventory import Fleet
@@ -15,7 +16,8 @@ from gateway.core.fleet.route import DEFAULT_SETTINGS, Route
 from gateway.core.leases import LeaseBook
 from gateway.core.model.reserves import resume_by
 from gateway.core.model.timeline import UNKNOWN_STEP, Timeline
-from gateway.core.policy import repair, reservations, swaps, tiers, tuning
+from gateway.core.policy import following, repair, reservations, spells, swaps, tiers, tuning
+from gateway.core.policy.following import Following
 from gateway.core.policy.limits import unable
 from gateway.core.policy.options import Newcomer, Option, choose, earliest
 from gateway.core.policy.order import Lines, Waiter
@@ -23,7 +25,7 @@ from gateway.core.policy.reservations import Reservations
 from gateway.core.policy.tiers import Tier, describe
 from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId, Way
 
-CAUSES_WITH_NO_OPTION = (Code.HELD, Code.RESIDENCY, Code.LOADING, Code.SLOTS, *tiers.OUT)
+CAUSES_WITH_NO_OPTION = (Code.CACHE, Code.HELD, Code.RESIDENCY, Code.LOADING, Code.SLOTS, *tiers.OUT)
 
 
 class Decision(NamedTuple):
@@ -31,11 +33,20 @@ class Decision(NamedTuple):
     best: Option | None = None  # None if it has no option now
     options: Sequence[Option] = ()  # one for each able lane that was looked at
     obstacles: Mapping[Lane, Reason] = {}  # why it does not start on each lane that was looked at
-    deferred: Sequence[Option] = ()  # options that are put off, for requests whose model is loaded
+    deferred: Sequence[Option] = ()  # options that are put off, for requests whose model or prompt is loaded
+    following: Following | None = None  # the one of those that waits for a leader
 
     @property
     def starts(self) -> bool:
         return self.best is not None and self.best.is_ready and not self.refusal
+
+    @property
+    def aside(self) -> Hashable:
+        """What it waits for by choice, if it does. Those behind it in line need not wait with it."""
+        if self.following:
+            return self.following.topic
+        is_for_cache = self.best is None and any(self.obstacles[each.lane].code is Code.CACHE for each in self.deferred)
+        return Code.CACHE if is_for_cache else None
 
 
 class Queue:
@@ -107,8 +118,10 @@ class Queue:
     ) -> bool:
         """Returns whether a waiter has left the queue."""
         depths: Counter[RouteId | None] = Counter()  # waiters that have been looked at behind reservations
-        moved_up = False
+        moved_up, settled = False, set[Hashable]()
         for waiter in self._lines.fronts(self._routes_wanting(scope), self.reservations.holders(scope)):
+            if waiter.line in settled:  # the first that waits for the same thing still does
+                continue
             lanes = scope or (route.all_lanes if (route := self._route_of(waiter.demand)) else ())
             if lanes and all(lane.removed or self.reservations.ahead_of(waiter, lane) for lane in lanes):
                 depths[among := None if scope else waiter.demand.route] += 1
@@ -117,8 +130,10 @@ class Queue:
                     break
                 if is_too_deep and not waiter.reserved:
                     continue
-            decision = self._decide_and_reserve(waiter, now, scope)
+            line, decision = waiter.line, self._decide_and_reserve(waiter, now, scope)
             act(waiter, decision, now)
+            if waiter.aside and waiter.line == line and not decision.refusal:
+                settled.add(line)
             if decision.starts:
                 return True  # its key's standing has changed, and with it the order
             moved_up = moved_up or decision.refusal is not None
@@ -139,7 +154,7 @@ class Queue:
         if isinstance(tier, Refusal) or waiter.key_limit:
             decision = Decision(tier if isinstance(tier, Refusal) else None, obstacles=obstacles)
         else:
-            decision = self._survey(waiter, tier, tiers.candidates(route, tier, waiter, scope), obstacles, now)
+            decision = self._survey(waiter, route, tier, scope, obstacles, now)
         for option in decision.options:
             waiter.reasons.pop(option.lane.name, None)
         waiter.reasons |= {lane.name: reason for lane, reason in decision.obstacles.items()}
@@ -155,12 +170,18 @@ class Queue:
         return tier
 
     def _survey(
-        self, waiter: Waiter, tier: Tier, lanes: Iterable[Lane], obstacles: dict[Lane, Reason], now: float
+        self,
+        waiter: Waiter,
+        route: Route,
+        tier: Tier,
+        scope: Collection[Lane] | None,
+        obstacles: dict[Lane, Reason],
+        now: float,
     ) -> Decision:
         options: list[Option] = []
         deferred: list[Option] = []
         ready, is_large = 0, len(tier.lanes) > tuning.LARGE_ROUTE
-        for lane in lanes:
+        for lane in tiers.candidates(route, tier, waiter, scope):
             floor = 0 if tier.resuming else tier.floor
             if lane is not tier.known_able and (reason := unable(lane, waiter.demand, floor, now, tier.resuming)):
                 obstacles[lane] = reason
@@ -168,7 +189,8 @@ class Queue:
             only_now = is_large and len(options) - ready >= tuning.ENOUGH_OPTIONS
             option = self._option_on(Newcomer.of(waiter, lane, tier.floor, len(self.waiters)), only_now, now)
             obstacles.pop(lane, None)
-            if reason := (deferral := swaps.deferral(option, self._lines, now)) or option.obstacle:
+            deferral = swaps.deferral(option, self._lines, now) or spells.deferral(option, tier.lanes, now)
+            if reason := deferral or option.obstacle:
                 obstacles[lane] = reason
             (deferred if deferral else options).append(option)
             ready += option.is_ready and not deferral
@@ -177,6 +199,11 @@ class Queue:
         if not options:
             return Decision(obstacles=obstacles, deferred=deferred)
         best, seconds = choose(options, now)
+        if wait := following.better_than(best, options, partial(self._lines.others_aside, waiter, route), now):
+            reason = wait.option.obstacle
+            assert reason
+            obstacles |= {each.lane: reason._replace(lane=each.lane.name) for each in options}
+            return Decision(obstacles=obstacles, deferred=[wait.option], following=wait)
         best = next((each for each in options if _awaits_first_probe(each, beside=best.lane)), best)
         if best.obstacle:
             obstacles |= {each.lane: _passed_over(each, best, seconds) for each in options if not each.obstacle}
@@ -203,6 +230,7 @@ class Queue:
 
     def _decide_and_reserve(self, waiter: Waiter, now: float, scope: Collection[Lane] | None = None) -> Decision:
         waiter.look_at_reserve(now)
+        waiter.aside_until = now if waiter.aside else waiter.aside_until
         decision, demand = self.decide(waiter, now, scope), waiter.demand
         waiter.accrue_share(demand in self.waiters and not waiter.key_limit, now)
         if not decision.refusal and (refusal := self.too_late(waiter, decision, now)):
@@ -210,7 +238,7 @@ class Queue:
         if decision.starts and decision.best and (route := self._fleet.route(demand.route)):
             route.note_choice(demand.prompt, decision.best.lane, decision.options[-1].lane)
         if not (decision.refusal or decision.starts):
-            self._note_if_late(waiter, decision, now)
+            self._keep_in_line(waiter, decision, now)
             self._reserve(waiter, decision, now)
         return decision
 
@@ -237,18 +265,23 @@ class Queue:
             codes = {reason.code for reason in waiter.reasons.values()}
             waiter.cause = next((code for code in CAUSES_WITH_NO_OPTION if code in codes), Code.HELD)
 
-    def _note_if_late(self, waiter: Waiter, decision: Decision, now: float) -> None:
-        """It is late once it could not meet its start target even on idle hardware."""
+    def _keep_in_line(self, waiter: Waiter, decision: Decision, now: float) -> None:
+        """Moves it if it now waits for something else, or could no longer meet its target even on idle hardware."""
         alone = (option.loading.seconds + (option.newcomer.prefill_seconds or 0) for option in decision.options)
-        if waiter.late or now + min(alone, default=0) <= waiter.start_by:
+        late, aside = waiter.late or now + min(alone, default=0) > waiter.start_by, decision.aside
+        if (late, aside) == (waiter.late, waiter.aside):
             return
         route = self._route_of(waiter.demand) if waiter.demand in self.waiters else None
         if route:
             self._lines.remove(waiter)
-        waiter.late = True
+        waiter.late, waiter.aside = late, aside
+        if decision.following and waiter.follows_since is None:
+            waiter.follows_since = now
         if route:
             self._lines.add(waiter, route)
-            self._changed |= dict.fromkeys(route.all_lanes)
+            if waiter.moved_at < now:  # only once, or two waiters could make each other move for ever
+                self._changed |= dict.fromkeys(route.all_lanes)
+        waiter.moved_at = now
 
     # Predictions, and the refusals that rest on them
 

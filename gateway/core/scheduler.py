@@ -169,8 +169,7 @@ class Scheduler:
         canary = self._supervisor.judge_lane(
             grant, outcome, now
         )  # first, so that no waiter is handed a lane that has just failed
-        if change := self.book.release(grant, outcome, now):
-            self._commands.append(ShareCache(change))
+        self._commands.append(ShareCache(self.book.release(grant, outcome, now)))
         if isinstance(outcome, Dropped) and outcome.sent and silence.ask_before_reuse(lane):
             self._commands.append(Ask(lane, demand.api))
         if demand.max_streams:
@@ -327,10 +326,12 @@ class Scheduler:
         if decision.refusal:
             self._refuse(waiter, decision.refusal, now)
         elif best and decision.starts:
-            grant = self._grant(best, now)
+            grant = self._grant(best, [option.lane for option in decision.options], now)
             self._dequeue(waiter, now)
             is_canary = demand.purpose is Purpose.CANARY
             self._commands.append(Probe((grant,)) if is_canary else Start(grant, waiter.account()))
+        if (following := decision.following) and (leader := self.book.own.get(following.leader)):
+            self.book.caches.note_follower(leader, following.length)
         for victim in best.to_preempt if best and not decision.refusal else ():
             self._preempt(victim, repair.cause_of(victim, demand, now), demand.id, now)
         self._follow_up(waiter, decision, now)
@@ -388,8 +389,8 @@ class Scheduler:
             if not option.obstacle:
                 self._probe(option.lane, self._prober.offered(option.lane, now), now)
 
-    def _grant(self, option: Option, now: float) -> Grant:
-        grant, change = self.book.grant(option, now)
+    def _grant(self, option: Option, others: Sequence[Lane], now: float) -> Grant:
+        grant, change = self.book.grant(option, others, now)
         self._watch_floors(grant.lane, now)
         self._supervisor.watch(grant, now)
         self._commands.append(ShareCache(change))
@@ -421,7 +422,7 @@ class Scheduler:
         for demand in demands:
             newcomer = Newcomer.of(self.queue.waiter_for(demand, now), lane, floor=0)
             if (option := earliest(newcomer, Timeline(lane, now), only_now=True)).is_ready:
-                grants.append(self._grant(option, now))
+                grants.append(self._grant(option, (), now))
         if grants:
             self._prober.started(lane, len(grants))
             self._commands.append(Probe(tuple(grants)))

@@ -34,7 +34,7 @@ class LlamaCpp(Engine):
     default_slots = 1
     wording = LLAMA_CPP
     serves_pages_while_busy = True
-    counts = may_continue = keeps_prompts = slices = True
+    counts = may_continue = caches = skips_cache = keeps_prompts = slices = True
     counts_each_choice = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
@@ -138,12 +138,15 @@ class LlamaCpp(Engine):
         request = {"model": model, "content": text, "add_special": special, "parse_special": True}
         return list((await self.connection.json("/tokenize", request)).get("tokens") or ())
 
-    async def read_prefix(self, model: str, tokens: list[int], timeout: float) -> int | None:
-        return _tokens_read(await self._read(model, tokens, timeout))
+    async def read_prefix(self, model: str, tokens: list[int], timeout: float, afresh: bool) -> int | None:
+        return _tokens_read(await self._read(model, tokens, timeout, afresh))
 
-    async def _read(self, model: str, prompt: str | list[int], timeout: float) -> dict[str, Any]:
-        """`cache_prompt` is left to the server's setting, as it is in the request that follows."""
-        return await self.connection.json("/completion", {"model": model, "prompt": prompt, "n_predict": 0}, timeout)
+    async def _read(self, model: str, prompt: str | list[int], timeout: float, afresh: bool = False) -> dict[str, Any]:
+        """Unless `afresh`, `cache_prompt` is left to the server's setting, as it is in the request that follows."""
+        body: Body = {"model": model, "prompt": prompt, "n_predict": 0}
+        if afresh:
+            self.skip_cache(body)
+        return await self.connection.json("/completion", body, timeout)
 
     def note_slice(self, model: str, kept: bool) -> None:
         cache = self._cache_of(model)

@@ -40,7 +40,7 @@ class Ollama(TruncatingEngine):
     naming = Naming.LISTED
     default_slots = 1
     wording = OLLAMA
-    counts_by_prefill = True
+    counts_by_prefill = caches = True
     to_raise_context = "OLLAMA_CONTEXT_LENGTH or `num_ctx` in a Modelfile or request"
     serves_pages_while_busy = True
     read_step = 512

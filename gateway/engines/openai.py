@@ -44,6 +44,8 @@ class Engine:
     wording = ANY_SERVER
     truncates = False  # it cuts a long prompt instead of refusing it
     buffers_tools = False  # it is silent while it writes a tool call
+    caches = False  # a slot is known to keep its last prompt
+    skips_cache = False  # a request can turn the cache off, which is all that keeps cache groups apart
     shares_cache = False  # one request's cached prompt serves others at the same time
     keeps_prompts = False  # a prompt stays cached after its slot has gone to another
     read_step = 2048  # prompt tokens that it reads before it notices that a client has left
@@ -119,8 +121,8 @@ class Engine:
         """The prompt's exact tokens, on an engine that `slices`. Empty if they cannot be had."""
         return []
 
-    async def read_prefix(self, model: str, tokens: list[int], timeout: float) -> int | None:
-        """Has these tokens cached, and returns how many of them had to be read, if the engine says."""
+    async def read_prefix(self, model: str, tokens: list[int], timeout: float, afresh: bool) -> int | None:
+        """Has these tokens cached, and returns how many had to be read, if the engine says. `afresh` reads all."""
         raise NotImplementedError
 
     def note_slice(self, model: str, kept: bool) -> None:

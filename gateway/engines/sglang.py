@@ -24,7 +24,7 @@ CONTINUING_FLAGS = ("continue_final_message", "add_generation_prompt")
 
 class Sglang(FixedContextEngine):
     truncates = False  # but for --allow-auto-truncate
-    shares_cache = keeps_prompts = counts = may_continue = True
+    caches = shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
@@ -41,7 +41,7 @@ class Sglang(FixedContextEngine):
         info = self._info or {}
         self.launches = {card["id"]: Launch(str(info["model_path"])) for card in cards if info.get("model_path")}
         self.truncates = bool(info.get("allow_auto_truncate"))
-        self.shares_cache = self.keeps_prompts = not info.get("disable_radix_cache")
+        self.caches = self.shares_cache = self.keeps_prompts = not info.get("disable_radix_cache")
         ranks = info.get("internal_states") or [{}]  # one for each data-parallel rank
         slots = sum(positive(rank.get("effective_max_running_requests_per_dp")) or 0 for rank in ranks)
         slots = slots or positive(info.get("max_running_requests")) or self.default_slots

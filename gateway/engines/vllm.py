@@ -69,7 +69,7 @@ class Vllm(Engine):
     default_slots = 256
     wording = VLLM
     serves_pages_while_busy = True
-    shares_cache = keeps_prompts = counts = may_continue = True
+    caches = shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 

@@ -5,15 +5,16 @@ one device take turns at their rounds. So a prefill freezes the streams of its l
 """
 
 import math
-from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.messages import Grant
-from gateway.core.model.cache import SHARED_PROMPTS
+from gateway.core.model import prefixes
+from gateway.core.model.cache import PromptCache
 from gateway.core.model.prefill import TILE
+from gateway.domain import CacheChange, CachedPrompt
 from gateway.plan.speeds import Speeds
+from gateway.plan.traffic import BYTES_PER_TOKEN
 
 ROUNDING = 1e-6  # tokens or seconds
 RETIME_TOKENS = 128  # after so many, a step is worked out again for the context that has grown
@@ -47,13 +48,8 @@ class Chunk:
     left: float  # of those
 
 
-class _Kept(NamedTuple):
-    names: frozenset[bytes]
-    tokens: int
-
-
 class Engine:
-    def __init__(self, lane: Lane, speeds: Speeds, pause_loss: float) -> None:
+    def __init__(self, lane: Lane, speeds: Speeds, pause_loss: float, cache_tokens: int | None) -> None:
         self.lane, self.speeds = lane, speeds
         self.neighbours: list[Engine] = []
         self.prefilling: list[Job] = []
@@ -62,7 +58,9 @@ class Engine:
         self.decode_rate = 0.0  # tokens a second, for each stream
         self.next_event = math.inf
         self._pause_loss = pause_loss
-        self._cache: deque[_Kept] = deque(maxlen=SHARED_PROMPTS if lane.server.engine.keeps_prompts else lane.slots)
+        self._cache = PromptCache()  # the engine's own, which the scheduler's is a guess at
+        self._cache.engine, self._cache.pool = lane.server.engine, lane.limits.context_pool
+        self._cache.learned.tokens = cache_tokens
         self._step = 0.0  # seconds for a token of every stream, with the device to itself
         self._context = 0.0
         self._prefill_rate = 0.0  # the chunk's share of the device
@@ -74,23 +72,27 @@ class Engine:
 
     def begin(self, job: Job, cached_at_pause: int) -> None:
         """Queues the job's prefill. `cached_at_pause` is how many of its tokens this engine had when it paused it."""
-        cached = max(self._cached_prefix(job), round(cached_at_pause * (1 - self._pause_loss)))
-        job.cached = job.prefilled = min(cached, job.prompt - 1)
+        demand, cache = job.grant.demand, self._cache
+        length = cache.look_up(demand).held.length
+        for lender in self.decoding if cache.engine.shares_cache else ():
+            length = max(
+                length, prefixes.length(prefixes.common(demand.prompt.blocks, lender.grant.demand.prompt.blocks))
+            )
+        kept = round(cached_at_pause * (1 - self._pause_loss)) if cache.has_paused(demand.id) else 0
+        job.cached = job.prefilled = min(max(length // BYTES_PER_TOKEN, kept), job.prompt - 1)
         self.prefilling.append(job)
+        self._change_cache(job, job.prompt, idle_slots=self.lane.slots - len(self.prefilling) - len(self.decoding))
 
     def end(self, job: Job) -> None:
         (self.decoding if job.decoded else self.prefilling).remove(job)
-        names = frozenset(name for end, name in job.grant.demand.prompt.prefixes if end <= job.prefilled)
-        self._cache.append(_Kept(names, job.prefilled + job.whole_tokens))
-        capacity = self.lane.cache_capacity
-        while capacity and len(self._cache) > 1 and sum(kept.tokens for kept in self._cache) > capacity:
-            self._cache.popleft()
+        self._change_cache(job, job.prefilled + job.whole_tokens)
 
-    def _cached_prefix(self, job: Job) -> int:
-        for end, name in reversed(job.grant.demand.prompt.prefixes):
-            if any(name in kept.names for kept in self._cache):
-                return end
-        return 0
+    def _change_cache(self, job: Job, tokens: int, idle_slots: int | None = None) -> None:
+        demand = job.grant.demand
+        blocks = prefixes.within(demand.prompt.blocks, tokens * BYTES_PER_TOKEN)
+        request = demand.id if job.whole_tokens < job.reply else ""
+        prompt = CachedPrompt(blocks, "", tokens, (demand.prompt.length, job.prompt), request=request)
+        self._cache.apply(CacheChange(self.lane.id, job.grant.lease.name, prompt, idle_slots=idle_slots), now=0)
 
     def work(self, seconds: float) -> None:
         if self.chunk:

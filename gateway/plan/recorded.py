@@ -1,18 +1,21 @@
 """Turns the history's records into traffic."""
 
 import math
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 
 from gateway.config.models import Config, Terms
+from gateway.core.model.prefixes import HASH
 from gateway.domain import GENERATING, Api, Priority, Way
 from gateway.plan.errors import CannotPlan
-from gateway.plan.traffic import LAST_PREFIXES, Arrival, Prefix, Traffic
+from gateway.plan.traffic import Arrival, Prefixes, Traffic
 from gateway.relay.demand import floor_of, may_pause, priority_of, start_within_of
 from gateway.telemetry.record import CLIENT_LEFT, OK, Attempt, Record
 
+BLOCK = 64  # tokens
 LEAST_CACHED = 128  # tokens; less is only the chat template
 PROMPTS_REMEMBERED = 64  # for each lane
 SAME_SESSION = 0.9  # of an earlier prompt; a request that shares less has only its system prompt or document
@@ -27,7 +30,7 @@ def from_records(records: Sequence[Record], config: Config) -> Traffic:
     prompts = [conversations.add(record, prompt, reply) for record, (prompt, reply) in known]
     arrivals = []
     for (record, (tokens, reply)), prompt in zip(known, prompts, strict=True):
-        arrival = Arrival(record.time, _route_of(record), tokens, reply, prompt.session, tuple(sorted(prompt.prefixes)))
+        arrival = Arrival(record.time, _route_of(record), tokens, reply, prompt.session, Prefixes(prompt.names, BLOCK))
         arrivals.append(_with_terms(replace(arrival, asides=tuple(_asides(record, config))), record, config))
     if not arrivals:
         raise CannotPlan("The history has no answered request in that time. Widen --since, or give --trace FILE.")
@@ -142,10 +145,9 @@ class _Sizes:
 @dataclass(slots=True)
 class _Prompt:
     session: str
-    family: str  # prompts of one family that are cut at the same length are the same so far
     tokens: int
     left_in_cache: int  # tokens, with its reply
-    prefixes: set[Prefix]
+    names: bytes  # of its blocks
 
 
 class _Conversations:
@@ -159,22 +161,15 @@ class _Conversations:
         self._recent: defaultdict[str, deque[_Prompt]] = defaultdict(lambda: deque(maxlen=PROMPTS_REMEMBERED))
 
     def add(self, record: Record, tokens: int, reply: int) -> _Prompt:
-        """Links a request's prompt to the earlier one that it found cached. Later ones may add to its prefixes."""
-        prompt = _Prompt(record.id, record.id, tokens, tokens + reply, set())
+        """Links a request's prompt to the earlier one that it found cached."""
+        prompt = _Prompt(record.id, tokens, tokens + reply, random.Random(record.id).randbytes(tokens // BLOCK * HASH))
         lane = next((attempt.lane for attempt in record.attempts if not attempt.aside), "")
         cached, recent = min(record.cached_tokens or 0, tokens), self._recent[lane]
         long_enough = [each for each in reversed(recent) if each.left_in_cache >= cached >= LEAST_CACHED]
         if long_enough:
-            _link(min(long_enough, key=lambda each: each.left_in_cache), prompt, cached)
+            earlier = min(long_enough, key=lambda each: each.left_in_cache)
+            shared = earlier.names[: cached // BLOCK * HASH]
+            prompt.names = shared + prompt.names[len(shared) :]
+            prompt.session = earlier.session if cached >= SAME_SESSION * earlier.tokens else prompt.session
         recent.append(prompt)
         return prompt
-
-
-def _link(earlier: _Prompt, later: _Prompt, cached: int) -> None:
-    later.family = earlier.family
-    if cached >= SAME_SESSION * earlier.tokens:
-        later.session = earlier.session
-    name, root = f"{later.family} {cached}".encode(), (1, later.family.encode())
-    inherited = sorted(prefix for prefix in earlier.prefixes if prefix[0] < cached)[-LAST_PREFIXES:]
-    later.prefixes |= {root, *inherited, (cached, name)}
-    earlier.prefixes |= {root, (min(cached, earlier.tokens), name)}

@@ -88,8 +88,9 @@ class Replay:
                     profile.identity = lane.identity
                     self._scheduler.profile_found(lane, profile)
                 loss = model.saved.about.pause_loss if model.saved else None
+                capacity = model.saved.about.cache_tokens if model.saved else None
                 speeds = Speeds(model.saved, lane.settings.speed)
-                self.engines[lane] = Engine(lane, speeds, lane.cache.loss if loss is None else loss)
+                self.engines[lane] = Engine(lane, speeds, lane.cache.loss if loss is None else loss, capacity)
                 self._assumptions[lane] = model.assumptions
         for lane, engine in self.engines.items():
             engine.neighbours = [self.engines[other] for other in lane.neighbours if other in self.engines]

@@ -1,20 +1,38 @@
 """The requests that a plan replays, and the ways in which a plan changes them."""
 
+import itertools
 import math
 import random
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
+from gateway.core.model import prefixes
 from gateway.domain import Priority
 from gateway.plan import traces
 from gateway.plan.errors import CannotPlan
 
-Prefix = tuple[int, bytes]  # tokens covered, and a name that prompts with the same beginning share
-
-LAST_PREFIXES = 12  # as the gateway hashes a prompt at the ends of its last messages,
-LADDER = frozenset(math.ceil(1.3**rung) for rung in range(30))  # and at these numbers of blocks
+BYTES_PER_TOKEN = 4  # of the text that a prompt is taken to have
 LONGEST_SHIFT = 600  # seconds between a request and its copy, which so keeps to the same time of day
 MOST_REQUESTS = 2_000_000
+
+
+class Prefixes(NamedTuple):
+    """Names for a prompt's first blocks, which prompts with the same beginning share. The rest of it is new."""
+
+    names: bytes = b""  # one after another, each as long as a hash
+    block: int = 1  # tokens
+
+    def blocks(self, prompt_tokens: int) -> bytes:
+        """As the gateway would have hashed them."""
+        names = (self.names[at : at + prefixes.HASH] for at in range(0, len(self.names), prefixes.HASH))
+        ends = (min(count * self.block, prompt_tokens) * BYTES_PER_TOKEN for count in itertools.count(1))
+        return prefixes.from_names(zip(names, ends, strict=False))
+
+
+NO_PREFIXES = Prefixes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +44,7 @@ class Arrival:
     prompt: int  # tokens
     reply: int  # tokens
     session: str
-    prefixes: tuple[Prefix, ...] = ()  # shortest first
+    prefixes: Prefixes = NO_PREFIXES
     key: str = ""
     max_tokens: int | None = None
     floor: float | None = None
@@ -66,13 +84,12 @@ def from_trace(requests: Sequence[traces.Request], route: str, source: str) -> T
     return Traffic(arrivals, source)
 
 
-def _prefixes(request: traces.Request) -> tuple[Prefix, ...]:
-    """A request's prefixes. Small blocks are grouped to the size of Mooncake's, except within the first group."""
-    together = max(traces.BLOCK // request.block, 1)
-    groups = len(request.blocks) // together
-    counts = [count for count in range(1, min(together, len(request.blocks) + 1)) if count in LADDER]
-    counts += (group * together for group in range(1, groups + 1) if group in LADDER or group > groups - LAST_PREFIXES)
-    return tuple((min(count * request.block, request.prompt), request.blocks[count - 1].encode()) for count in counts)
+def _prefixes(request: traces.Request) -> Prefixes:
+    return Prefixes(b"".join(map(name_of, request.blocks)), request.block)
+
+
+def name_of(text: str) -> bytes:
+    return zlib.crc32(text.encode()).to_bytes(prefixes.HASH)
 
 
 def scaled(traffic: Traffic, load: float) -> Traffic:
@@ -96,5 +113,10 @@ def _copied(arrival: Arrival, copy: int, draw: float, traffic: Traffic) -> Arriv
     """Copies an arrival as another client's, with no prompt in common. A shift past the end wraps round."""
     span = traffic.seconds
     offset = (arrival.at - traffic.began + draw * min(LONGEST_SHIFT, span)) % span if span else 0
-    prefixes = tuple((end, b"%d/%s" % (copy, name)) for end, name in arrival.prefixes)
-    return replace(arrival, at=traffic.began + offset, prefixes=prefixes)
+    renamed = arrival.prefixes._replace(names=arrival.prefixes.names.translate(_renaming(copy)))
+    return replace(arrival, at=traffic.began + offset, prefixes=renamed)
+
+
+@cache
+def _renaming(copy: int) -> bytes:
+    return bytes(random.Random(copy).sample(range(256), 256))

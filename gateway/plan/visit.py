@@ -9,7 +9,7 @@ from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import Route
 from gateway.domain import FLOOR_TOKENS, Code, Demand, ModelTie, Priority, Prompt, Resume
 from gateway.engines.resuming import RESUMING
-from gateway.plan.traffic import Arrival
+from gateway.plan.traffic import BYTES_PER_TOKEN, Arrival
 from gateway.relay.call import Asker
 from gateway.relay.demand import first_demand
 from gateway.relay.retries import Retries
@@ -112,4 +112,4 @@ class Visit:
 def _prompt(arrival: Arrival, written: int) -> Prompt:
     """Its prompt, followed by so many tokens of its answer."""
     tokens = arrival.prompt + written
-    return Prompt(fixed=tokens, length=tokens, prefixes=arrival.prefixes)
+    return Prompt(fixed=tokens, length=tokens * BYTES_PER_TOKEN, blocks=arrival.prefixes.blocks(arrival.prompt))

@@ -1,5 +1,6 @@
 """The text of a prompt, gathered from whatever parts its API has."""
 
+from bisect import bisect, bisect_left
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ class Text:
 
     pieces: list[str] = field(default_factory=list)
     messages: int = 0
+    starts: list[int] = field(default_factory=list)  # the index of each message's first piece
     media: int = 0
     has_links: bool = False  # some of its media would have to be fetched
     needs: set[Feature] = field(default_factory=set)
@@ -69,6 +71,7 @@ class Text:
         for message in messages:
             if self.thinking_at and message.role == "user" and not has_tool_result(message.content):
                 self.end_turn()
+            self.starts.append(len(self.pieces))
             if message.reasoning:
                 self._add_thinking(message.reasoning)
             elif message.reasoning_content:
@@ -77,9 +80,17 @@ class Text:
             if len(message.tool_calls) > len("null"):
                 self.pieces.append(bytes(message.tool_calls).decode(errors="replace"))
 
+    def add_items(self, items: list[Any]) -> None:
+        """What Responses has in place of messages."""
+        for item in items:
+            self.starts.append(len(self.pieces))
+            self.add(item)
+
     def end_turn(self) -> None:
         """Makes the thinking so far old."""
         self.old_thinking += (self.pieces.pop(index) for index in reversed(self.thinking_at))
+        first = bisect(self.starts, self.thinking_at[0]) if self.thinking_at else len(self.starts)
+        self.starts[first:] = (start - bisect_left(self.thinking_at, start) for start in self.starts[first:])
         self.thinking_at.clear()
 
     def _add_thinking(self, content: Any) -> None:

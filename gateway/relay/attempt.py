@@ -174,11 +174,13 @@ class Attempt:
             await resuming.require_continuing(self._held, asked, continuation)
             self._held.disturbed()
         await resuming.make_repeat_safe(self._held, asked)
-        if self._held.slice_tokens:
+        if self._held.slice_tokens or self._held.may_need_checkpoint:
             await slices.prefill(self._held, asked, self._answer)
             timer.since = time.monotonic()
         if self._held.lease.decodes and not (self._held.lease.state.watched or self._held.demand.pausable):
             self._held.limited(Limitation.NO_STOP_IN_PREFILL)  # from here on it may be past its first token, unseen
+        if self._held.reuse.skips_cache and not self._held.sliced_at:  # after a slice, the best match is its own
+            self._engine.skip_cache(asked.body)
         if not asked.streamed and self._held.lease.decodes and unstreamed.is_hard_to_stop(self._held):
             exchange = asyncio.create_task(self._send(asked, headers, timer, room))
             self._hard_to_stop = unstreamed.HardToStop(self._held, exchange, timer.seconds)

@@ -112,7 +112,7 @@ def _lanes_that_honour(native: NativeForm, route: Route) -> frozenset[str]:
 
 
 def prompt_of(text: Text) -> Prompt:
-    prompt = measure(text.pieces, text.messages, text.media, PROMPT_SECRET.value, text.batch)
+    prompt = measure(text.pieces, text.messages, text.media, PROMPT_SECRET.value, text.batch, text.starts)
     if text.thinking_at or text.old_thinking:
         prompt = with_thinking(prompt, text.thinking, text.old_thinking)
     if not text.tokens:

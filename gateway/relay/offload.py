@@ -6,7 +6,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-LARGE = 2**20  # bytes; less takes a few milliseconds, and a thread would cost more than it saves
+LARGE = 2**18  # bytes; less takes a few milliseconds, and a thread would cost more than it saves
 
 
 async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:

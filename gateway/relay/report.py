@@ -18,7 +18,7 @@ class Report:
         self._part = part
         self._waited = 0.0  # seconds, since the last attempt
         self._last: record.Attempt | None = None
-        self._expected_cached = 0  # tokens, when the current attempt began
+        self._uncounted: tuple[record.Attempt, int] | None = None  # one that was paused first, and what it expected
 
     def waited(self, seconds: float, wait: Wait) -> None:
         self._waited += seconds
@@ -32,7 +32,6 @@ class Report:
         if last := self._last:
             entry.resumes = last.outcome == record.PAUSED
             entry.written_before = last.written_before + last.tokens if continues else 0
-            self._expected_cached = held.lease.prompt_tokens - held.lease.state.prefill.uncached
             call.record.end_pause()
         call.record.attempts.append(entry)
         self._waited, self._last = 0, entry
@@ -48,7 +47,7 @@ class Report:
         usage, stream, lease = held.outcome.usage, held.progress, held.lease
         entry.seconds = time.monotonic() - lease.admitted_at
         entry.prompt_tokens = usage.prompt
-        entry.cached_tokens = None if held.slice_tokens or entry.resumes else usage.cached  # else partly its own work
+        self._note_cache(held, entry)
         entry.tokens = usage.completion or max(round(stream.tokens), stream.events)
         _estimate_uncounted(held, entry)
         unsure = 0 if held.lane.name in held.demand.counted else held.demand.prompt.unsure
@@ -64,13 +63,26 @@ class Report:
             entry.pause_cause, entry.paused_for = held.pause.cause.value, held.pause.for_request
         self._call.trace.end_attempt(entry)
 
+    def _note_cache(self, held: HeldLease, entry: record.Attempt) -> None:
+        """A resume finds its own work too, so its count only bounds that of an attempt that was paused without one."""
+        reuse = held.reuse
+        if entry.resumes:
+            if self._uncounted and reuse.found is not None:
+                paused, expected = self._uncounted
+                paused.cached_tokens, self._uncounted = min(expected, reuse.found), None
+            return
+        entry.cached_tokens = reuse.found
+        self._uncounted = (entry, reuse.expected) if reuse.found is None else None
+        if miss := reuse.miss(reuse.expected if reuse.found is None else reuse.found):
+            seconds = held.lane.profile.prefill_seconds(miss.tokens) or 0
+            entry.cache_miss = record.CacheMiss(miss.cause.value, miss.tokens, miss.message, seconds)
+
     def _read_again(self, held: HeldLease, entry: record.Attempt) -> int:
         """Tokens that were cached at the pause and had to be prefilled again: counted by the engine, or estimated."""
         resume, usage = held.demand.resume, held.outcome.usage
         if resume is None or not (held.progress.events or entry.outcome in (record.OK, record.PAUSED)):
             return 0
-        # After slices, the engine also counts as cached what they have prefilled.
-        cached = self._expected_cached if usage.cached is None or held.slice_tokens else usage.cached
+        cached = held.reuse.expected if held.reuse.found is None else held.reuse.found
         return max(min(resume.read, usage.prompt or held.lease.prompt_tokens) - cached, 0)
 
 

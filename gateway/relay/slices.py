@@ -1,6 +1,7 @@
 """Has a lane prefill a long prompt a slice at a time, so that a pause takes effect within about a second.
 
 Each slice is a longer prefix of the prompt's exact tokens. The request itself then finds nearly all of it cached.
+A model that cannot rewind saves its state where a slice ends, so one is made to end at a fork that prompts share.
 """
 
 import math
@@ -8,6 +9,7 @@ import time
 
 from gateway.core.messages import Limitation
 from gateway.core.model.prefill import TILE
+from gateway.core.model.reuse import LEAST_MISS
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
 from gateway.relay import resuming
@@ -34,8 +36,11 @@ async def prefill(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
 
 
 async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
-    if not await resuming.survives_repeats(held):
-        return []
+    if held.slice_tokens:
+        if not await resuming.survives_repeats(held):
+            return []
+    elif not held.watcher.engine.survives_repeats(held.lane.model) and held.lease.state.prefill.cached >= LEAST_MISS:
+        return []  # such an engine is sent a prefix only with its cache off
     try:
         tokens = await held.watcher.engine.tokens_of(asked.body, asked.request.api)
     except Fault as fault:
@@ -47,18 +52,15 @@ async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
 
 async def _prefill_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bool:
     """Sends the slices. Returns False if one was not kept, since going on would prefill the prompt over and over."""
-    engine, lane, lease = held.watcher.engine, held.lane, held.lease
-    # A prefix shorter than what is cached would make the engine drop the rest.
-    done = lease.prompt_tokens - lease.state.prefill.uncached
-    if not held.demand.resume:  # that is an estimate, whereas a resume has the count of its last slice
-        done = done * len(tokens) // max(lease.prompt_tokens, 1)
+    engine, lane = held.watcher.engine, held.lane
+    # A prefix shorter than what is cached would make the engine drop the rest. A resume knows its last slice.
+    done = held.lease.state.prefill.cached if held.reuse.resumes else held.reuse.at_most
     first = True
-    while size := held.slice_tokens:
-        end = min(math.ceil((done + size) / TILE), len(tokens) // TILE - 1) * TILE  # a tile is left for the request
-        if end < done + TILE:
-            break
+    while end := _next_end(held, len(tokens), done, first):
         before, done, began = done, end, time.monotonic()
-        read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token) or size
+        afresh = first and (held.reuse.skips_cache or not engine.survives_repeats(lane.model))
+        read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token, afresh)
+        read = read or max(done - before, 1)
         held.sliced(done, len(tokens), read, time.monotonic() - began)
         if first:
             answer.found_cached(max(done - read, 0))
@@ -69,3 +71,13 @@ async def _prefill_slices(held: HeldLease, tokens: list[int], answer: Answer) ->
                 return False
         first = False
     return True
+
+
+def _next_end(held: HeldLease, total: int, done: int, first: bool) -> int:
+    """The length of the next slice's prefix, or 0 if the request itself is to read the rest."""
+    end = 0
+    if size := held.slice_tokens:
+        end = min(math.ceil((done + size) / TILE), total // TILE - 1) * TILE  # a tile is left for the request
+        end = end if end >= done + TILE else 0
+    fork = held.checkpoint_at(total)  # which only the first may rewind to
+    return fork if (first or fork > done) and 0 < fork <= (end or total) else end

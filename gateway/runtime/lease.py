@@ -7,7 +7,7 @@ from typing import Protocol
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.messages import Dropped, Grant, Limitation, Outcome, Pause
-from gateway.core.model.prefill import resume_after
+from gateway.core.model.prefill import checkpoint_at, may_need_checkpoint, resume_after
 from gateway.domain import Resume
 from gateway.engines.watcher import Watcher
 
@@ -30,7 +30,7 @@ class HeldLease:
 
     def __init__(self, lessor: Lessor, grant: Grant, watcher: Watcher) -> None:
         self.demand, self.lane, self.lease, self.progress = grant.demand, grant.lane, grant.lease, grant.progress
-        self.predicted_speed = grant.predicted_speed
+        self.predicted_speed, self.reuse = grant.predicted_speed, grant.reuse
         self.watcher = watcher
         self.outcome: Outcome = Dropped()
         self.floor = grant.lease.state.floor  # as admitted
@@ -92,6 +92,14 @@ class HeldLease:
     def slice_tokens(self) -> int:
         """How much of the prompt to prefill at a time, or 0 if it is not to be sliced."""
         return self.lease.state.prefill.slice_tokens
+
+    @property
+    def may_need_checkpoint(self) -> bool:
+        return may_need_checkpoint(self._grant)
+
+    def checkpoint_at(self, tokens: int) -> int:
+        """How many of its prompt's tokens to prefill by themselves, if any. That can change as followers arrive."""
+        return checkpoint_at(self._grant, tokens)
 
     def sliced(self, done: int, total: int, read: int, seconds: float) -> None:
         """`done` of the prompt's `total` tokens are now cached. The last slice had to `read` so many, in `seconds`."""

@@ -46,6 +46,7 @@ class About(Struct):
     may_continue: bool | None = None
     pause_loss: Annotated[float, Meta(ge=0, le=1)] | None = None  # the share of its tokens that a resume reads again
     pods: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    cache_tokens: Annotated[int, Meta(ge=0)] | None = None  # that its prompt cache was found to hold
 
     @classmethod
     def of(cls, lane: Lane, gpus: list[str] | None, pods: int) -> "About":
@@ -65,6 +66,7 @@ class About(Struct):
             may_continue=engine.may_continue,
             pause_loss=lane.cache.loss,
             pods=pods,
+            cache_tokens=lane.cache.learned.tokens,
         )
 
 

@@ -21,6 +21,15 @@ class Why(Struct, gc=False):
     message: str
 
 
+class CacheMiss(Struct, gc=False):
+    """Prompt tokens that the fleet had read before, and read again."""
+
+    cause: str  # a `MissCause`
+    tokens: int
+    message: int | None = None  # for `changed`, the index of the message that the client altered
+    seconds: float = 0  # of prefill
+
+
 class Attempt(Struct, gc=False):
     lane: str
     engine: str
@@ -39,7 +48,8 @@ class Attempt(Struct, gc=False):
     first_token: float | None = None
     seconds: float = 0
     prompt_tokens: int | None = None
-    cached_tokens: int | None = None
+    cached_tokens: int | None = None  # before any of its own slices
+    cache_miss: CacheMiss | None = None
     tokens: int = 0
     estimated_prompt_tokens: int = 0  # where its lane gave no count
     estimated_tokens: int = 0  # written besides `tokens`, unseen and uncounted
@@ -92,6 +102,7 @@ class Record(Struct, dict=True):
     seconds: float = 0
     prompt_tokens: int | None = None
     cached_tokens: int | None = None  # of the prompt, on its first lane
+    cache_miss: CacheMiss | None = None
     completion_tokens: int = 0
     estimated_prompt_tokens: int = 0  # these two were used besides those above, and no lane counted them
     estimated_completion_tokens: int = 0
@@ -203,7 +214,11 @@ class Record(Struct, dict=True):
             first.predicted_speed,
             first.speed,
         )
-        self.cached_tokens = first.cached_tokens
+        # Attempts that were paused before their first token are no part of the answer, but they met the cache first.
+        began = next(index for index, attempt in enumerate(self.attempts) if attempt is first)
+        while began and self.attempts[began].resumes:
+            began -= 1
+        self.cached_tokens, self.cache_miss = self.attempts[began].cached_tokens, self.attempts[began].cache_miss
         self.below_floor = any(attempt.below_floor for attempt in answer)
         self.completion_tokens += tokens
         if prompt := first.prompt_tokens or (last.prompt_tokens and last.prompt_tokens - tokens + last.tokens):

@@ -130,7 +130,7 @@ class Fleet:
         lane.limits = limits_of(lane)
         if not lane.loaded:
             lane.cache.clear()
-        lane.cache.engine_keeps = lane.server.engine.keeps_prompts
+        lane.cache.engine, lane.cache.pool = lane.server.engine, lane.limits.context_pool
         lane.profile.curve.expects_losses = lane.limits.sparsity is not None
         declared = lane.settings.speed
         lane.profile.curve.declared = 1 / declared.decode if declared.decode else None

@@ -10,7 +10,6 @@ from gateway.core.fleet.breaker import Breaker
 from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.server import Server, server_name
 from gateway.core.model.cache import PromptCache
-from gateway.core.model.conversations import Conversations
 from gateway.core.model.sparsity import MAX_TOUCHED, MAX_TOUCHED_OFFLOADED, Sparsity
 from gateway.core.model.speed.profile import Profile
 from gateway.domain import OWN_ROUTE, POOL_OUTPUT, Api, Demand, Facts, Feature, Reservation, State, same_model
@@ -122,7 +121,7 @@ class Lane:
     paused: set[str] = field(default_factory=set)  # the ids of this replica's requests that wait to resume from it
     stopped_prefill: tuple[float, float] = (0, 0)  # when one was last preempted, and by when its step will have ended
     cache: PromptCache = field(default_factory=PromptCache)
-    conversations: Conversations = field(default_factory=Conversations)
+    idle_since: float = 0  # when a lease last ended
     profile: Profile = field(default_factory=Profile)
     # Kept by `health`, `silence` and `probing`:
     silence: Silence = field(default_factory=Silence)
@@ -158,12 +157,6 @@ class Lane:
     @property
     def context(self) -> int | None:
         return self.limits.context
-
-    @property
-    def cache_capacity(self) -> int | None:
-        """Tokens, if known. llama.cpp keeps prompts in host memory, beyond its pool."""
-        in_host_memory = self.cache.shared and not self.server.engine.shares_cache
-        return None if in_host_memory else self.limits.context_pool
 
     @property
     def listed_context(self) -> int | None:

@@ -8,12 +8,13 @@ from cachetools import LRUCache
 
 from gateway.config import models
 from gateway.core.fleet.lane import Lane
+from gateway.core.model.prefixes import landmarks
 from gateway.domain import POOL_OUTPUT, Api, Demand, ModelTie, Prompt
 
 DEFAULT_SETTINGS = models.Route()
 REPLY_MEMORY = 8  # replies
 TYPICAL_REPLY = 256  # tokens, until the route has had one
-HOMES_PER_LANE = 16
+HOMES_PER_LANE = 32
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ class Route:
     group: str = ""  # see `shares`
     usual_reply: float | None = None  # tokens, a moving mean
     cursor: int = 0  # these two serve only a large route: see `tiers.candidates`
-    _homes: LRUCache[bytes, Lane] = field(init=False)  # by the hash of a whole prompt
+    _homes: LRUCache[bytes, Lane] = field(init=False)  # by the deepest landmarks of a prompt
 
     def __post_init__(self) -> None:
         self.members = {lane: place for place, lane in enumerate(self.lanes)}
@@ -55,16 +56,16 @@ class Route:
         return usual if limit is None else min(limit, usual)
 
     def home_of(self, prompt: Prompt) -> Lane | None:
-        """The lane that had this conversation's latest turn."""
-        return next((self._homes[digest] for _, digest in reversed(prompt.prefixes) if digest in self._homes), None)
+        """The lane that had the latest prompt to begin as this one does."""
+        return next((self._homes[mark] for mark in landmarks(prompt.blocks) if mark in self._homes), None)
 
     def note_choice(self, prompt: Prompt, chosen: Lane, last_looked_at: Lane) -> None:
         self.cursor = self.members.get(last_looked_at, self.cursor)
-        self.note_home(prompt, chosen)
+        self.note_home(prompt.blocks, chosen)
 
-    def note_home(self, prompt: Prompt, lane: Lane) -> None:
-        if prompt.prefixes and len(self.lanes) > 1 and lane in self.members:
-            self._homes[prompt.prefixes[-1][1]] = lane
+    def note_home(self, blocks: bytes, lane: Lane) -> None:
+        for mark in landmarks(blocks)[:2] if len(self.lanes) > 1 and lane in self.members else ():
+            self._homes[mark] = lane
 
     def note_reply(self, tokens: int) -> None:
         usual = tokens if self.usual_reply is None else self.usual_reply

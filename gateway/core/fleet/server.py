@@ -26,6 +26,8 @@ class Traits(NamedTuple):
     counts: bool = False  # it has a tokenizer to ask
     counts_by_prefill: bool = False  # it has none, but can be asked under a lease to prefill a prompt and count it
     to_raise_context: str = ""  # what to set, where its default is far under most models' own
+    caches: bool = False  # a slot is known to keep its last prompt
+    skips_cache: bool = False  # a request can turn the cache off, which is all that keeps cache groups apart
     shares_cache: bool = False  # one request's cached prompt serves others at the same time
     keeps_prompts: bool = False  # a prompt stays cached after its slot has gone to another
     read_step: int = 2048  # prompt tokens that it reads before it notices that a client has left

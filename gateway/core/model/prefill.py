@@ -5,6 +5,9 @@ import math
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease, Prefill
 from gateway.core.messages import Grant
+from gateway.core.model import reuse
+from gateway.core.model.cache import NEAR_CHECKPOINT
+from gateway.core.model.prefixes import BLOCK
 from gateway.domain import Api, Demand, Feature, Priority, Resume, Way
 
 SHORT_PROMPT = 64  # tokens; prefilled too quickly to matter, at any speed
@@ -13,13 +16,17 @@ LONG_STEP = 1.5  # seconds; an engine that stops sooner than this needs no slice
 # Slices end on multiples of this. Attention works in tiles, and on a CPU llama.cpp took ten times as long over a part.
 TILE = 64  # tokens
 FIRST_SLICE = 128  # tokens, while the lane's speed is unknown
+REWINDS = 0.97  # a lane that reuses less of a prefix than this at a fork has a model that cannot rewind
 MEDIA = frozenset({Feature.IMAGES, Feature.AUDIO})
 
 
-def plan_prefill(lane: Lane, demand: Demand) -> tuple[Prefill, float | None]:
-    """Also returns the seconds to its first token on idle hardware, or None if the lane's speed is unknown."""
+def plan_prefill(lane: Lane, demand: Demand, cached: int | None = None) -> tuple[Prefill, float | None]:
+    """Also returns the seconds to its first token on idle hardware, or None if the lane's speed is unknown.
+
+    `cached` is in bytes, for a time other than now.
+    """
     profile, tokens = lane.profile, lane.prompt_tokens(demand)
-    uncached = max(tokens - cached_tokens(lane, demand, tokens), 1)
+    uncached = max(tokens - cached_tokens(lane, demand, tokens, cached), 1)
     seconds = profile.prefill_seconds(uncached)
     if seconds is not None and (resume := demand.resume) and resume.lane == lane.id and resume.slice_tokens:
         seconds = max(seconds, uncached * SLICE_SECONDS / resume.slice_tokens)  # as slow as its last slices
@@ -33,9 +40,9 @@ def plan_prefill(lane: Lane, demand: Demand) -> tuple[Prefill, float | None]:
     return Prefill(tokens, uncached, (seconds or 0) * factor, whole * factor, step * factor, slice_tokens), seconds
 
 
-def cached_tokens(lane: Lane, demand: Demand, tokens: int) -> int:
-    known = tokens * lane.cache.share_of(demand.prompt)
-    if demand.resume and demand.resume.lane == lane.id:
+def cached_tokens(lane: Lane, demand: Demand, tokens: int, cached: int | None) -> int:
+    known = tokens * (reuse.cached_bytes(lane, demand) if cached is None else cached) / max(demand.prompt.length, 1)
+    if demand.resume and lane.cache.has_paused(demand.id) and not reuse.must_skip_cache(lane, demand):
         known = max(known, min(demand.resume.read, tokens) * (1 - lane.cache.loss))
     return math.ceil(known)
 
@@ -54,9 +61,37 @@ def _first_slice(lane: Lane, demand: Demand, prompt_tokens: int) -> int:
 
 
 def _can_slice(lane: Lane, demand: Demand) -> bool:
+    return (lane.facts is None or lane.facts.slices) and _takes_prefixes(lane, demand)
+
+
+def _takes_prefixes(lane: Lane, demand: Demand) -> bool:
+    """A prefix is followed by a request that uses the cache, which must find no more of another group's than of it."""
     plain = demand.choices == 1 and MEDIA.isdisjoint(demand.needs) and not demand.synthetic
-    able = lane.server.engine.slices and (lane.facts is None or lane.facts.slices)
-    return able and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain and demand.uses_cache
+    if not (lane.server.engine.slices and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain and demand.uses_cache):
+        return False
+    return reuse.foreign_bytes(lane, demand) < BLOCK or not reuse.must_skip_cache(lane, demand)
+
+
+def can_checkpoint(lane: Lane, demand: Demand) -> bool:
+    """Whether the lane needs a checkpoint at a fork, and can be given one."""
+    return lane.cache.rewind < REWINDS and _takes_prefixes(lane, demand)
+
+
+def may_need_checkpoint(grant: Grant) -> bool:
+    """It has a fork, or is long enough for followers that have not arrived yet."""
+    has_much_to_read = grant.lease.state.prefill.uncached >= 2 * reuse.LEAST_MISS
+    return can_checkpoint(grant.lane, grant.demand) and bool(
+        has_much_to_read or checkpoint_at(grant, grant.lease.prompt_tokens)
+    )
+
+
+def checkpoint_at(grant: Grant, tokens: int) -> int:
+    """How many of a prompt's tokens to prefill by themselves, so that its fork has a checkpoint. Usually none."""
+    fork, checkpoint = grant.reuse.fork, grant.reuse.checkpoint
+    if not fork or (checkpoint and 0 <= fork - checkpoint <= NEAR_CHECKPOINT) or grant.lane.cache.rewind >= REWINDS:
+        return 0
+    before = reuse.tokens_before(fork, (grant.demand.prompt.length, tokens))[0]
+    return before if before >= reuse.LEAST_MISS else 0
 
 
 def _others_may_be_urgent(lane: Lane, demand: Demand) -> bool:

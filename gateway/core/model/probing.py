@@ -88,7 +88,9 @@ class Prober:
             return []
         history = self._history(lane)
         rested = now - history.ended_at
-        if not awaited and rested < history.pause:
+        if not awaited and (
+            rested < history.pause or lane.cache.would_be_spoiled(lane.slots - lane.batch_to_probe, now)
+        ):
             return []
         history.failed = False
         history.in_a_row = history.in_a_row + 1 if awaited and rested < IN_A_ROW_SECONDS else 1

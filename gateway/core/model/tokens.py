@@ -1,17 +1,16 @@
-"""How many tokens a prompt is on a lane, and the hashes by which its prefixes are known."""
+"""How many tokens a prompt is on a lane."""
 
-import hashlib
 import math
 import string
 from collections.abc import Sequence
 from itertools import accumulate
 
+from gateway.core.model import prefixes
 from gateway.domain import Prompt
 
 MEDIA_TOKENS = 768  # the allowance for an image or a clip, whatever its size in base64
 TEMPLATE_TOKENS, MESSAGE_TOKENS = 16, 5
-SHORTEST_PREFIX = 512  # bytes; reading less again costs too little to matter
-PREFIX_GROWTH = 1.3
+LEAST_COUNTED = 512  # bytes; a shorter prompt's count is not worth keeping
 COUNTS_KEPT = 64  # prompts, for each lane
 PLAUSIBLE = 1.5  # a count further from the guess than this factor may be of something else, and is not built on
 MOST_OLD_THINKING = 0.05  # of a prompt whose count teaches the rates, since its template may have kept that thinking
@@ -22,17 +21,23 @@ _KINDS = bytes(
 )
 
 
-def measure(texts: Sequence[str], messages: int, media: int, secret: bytes, batch: bool = False) -> Prompt:
-    """`texts` are in template order. With `batch`, each is a prompt of its own."""
+def measure(
+    texts: Sequence[str], messages: int, media: int, secret: bytes, batch: bool = False, starts: Sequence[int] = ()
+) -> Prompt:
+    """`texts` are in template order, and `starts` has the index of each message's first. With `batch`, each is a prompt
+    of its own."""
     pieces = [text.encode(errors="replace") for text in texts]
     data = b"".join(pieces)
     words, symbols, foreign = _cautious_count(data)
     if batch:
         longest = max(map(len, pieces), default=0) / len(data) if data else 1
-        return Prompt(words, symbols, foreign, 2 * len(pieces), len(data), (), longest)
+        return Prompt(words, symbols, foreign, 2 * len(pieces), len(data), b"", longest)
     allowance = MEDIA_TOKENS * media
     fixed = TEMPLATE_TOKENS + MESSAGE_TOKENS * messages + allowance
-    return Prompt(words, symbols, foreign, fixed, len(data), _prefixes(data, pieces, secret), unsure=allowance)
+    blocks, turns = prefixes.chain(pieces, secret)
+    offsets = list(accumulate(map(len, pieces), initial=0))
+    known_by = turns, prefixes.endings(pieces, secret), tuple(offsets[index] for index in starts)
+    return Prompt(words, symbols, foreign, fixed, len(data), blocks, 1, allowance, 0, *known_by)
 
 
 def with_thinking(prompt: Prompt, recent: Sequence[str], old: Sequence[str]) -> Prompt:
@@ -55,24 +60,6 @@ def _cautious_count(data: bytes) -> tuple[float, int, int]:
     return 0.8 * spaces + 0.16 * letters + 0.5 * unbroken, symbols, foreign
 
 
-def _prefixes(data: bytes, pieces: list[bytes], secret: bytes) -> tuple[tuple[int, bytes], ...]:
-    """Hashed at the ends of the last messages, to find a conversation's earlier turn, and at a ladder of fixed
-    lengths, to find a document that two prompts both start with."""
-    if len(data) < SHORTEST_PREFIX:
-        return ()
-    ends = {end for end in list(accumulate(map(len, pieces)))[-12:] if end >= SHORTEST_PREFIX}
-    rung = SHORTEST_PREFIX
-    while rung < len(data):
-        ends.add(rung)
-        rung = int(rung * PREFIX_GROWTH)
-    hasher, view, start, prefixes = hashlib.blake2b(key=secret, digest_size=8), memoryview(data), 0, []
-    for end in sorted(ends):
-        hasher.update(view[start:end])
-        prefixes.append((end, hasher.digest()))
-        start = end
-    return tuple(prefixes)
-
-
 class Tokenizer:
     """Corrects the cautious count for one lane, by kind of text, from the usage that the lane reports."""
 
@@ -89,7 +76,7 @@ class Tokenizer:
 
     def _estimate(self, prompt: Prompt) -> int:
         """Of a conversation whose earlier turn the lane has counted, only what is new has to be guessed."""
-        for _, digest in reversed(prompt.prefixes):
+        for digest in reversed(prompt.turns):
             if digest in self._counts:
                 earlier, tokens = self._counts[digest]
                 guess = self._guess(prompt)
@@ -110,8 +97,8 @@ class Tokenizer:
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
         guess, self._last = self._guess(prompt), None
-        if prompt.prefixes and guess / PLAUSIBLE <= tokens <= guess * PLAUSIBLE:
-            self._counts[prompt.prefixes[-1][1]] = prompt._replace(prefixes=()), tokens
+        if prompt.turns and prompt.length >= LEAST_COUNTED and guess / PLAUSIBLE <= tokens <= guess * PLAUSIBLE:
+            self._counts[prompt.turns[-1]] = Prompt(*prompt[:4]), tokens
             if len(self._counts) > COUNTS_KEPT:
                 del self._counts[next(iter(self._counts))]
         parts = [prompt[kind] * self.rates[kind] for kind in (0, 1, 2)]  # type: ignore[operator]

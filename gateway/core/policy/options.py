@@ -14,7 +14,7 @@ from gateway.core.model.loading import READY, Loading
 from gateway.core.model.prefill import SHORT_PROMPT, plan_prefill, work_lost
 from gateway.core.model.reserves import first_reserve
 from gateway.core.model.speed.curve import Step
-from gateway.core.model.timeline import UNKNOWN_STEP, Phase, Timeline
+from gateway.core.model.timeline import SHORTEST_PHASE, UNKNOWN_STEP, Phase, Timeline
 from gateway.core.policy import limits, tuning
 from gateway.core.policy.limits import Room
 from gateway.core.policy.order import Waiter
@@ -30,6 +30,7 @@ class Newcomer(NamedTuple):
     prefill: Prefill
     prefill_seconds: float | None  # to its first token on idle hardware; None if the lane's speed is unknown
     waiting: int  # requests in the queue
+    leader: Lease | None = None  # whose prefix it would wait for
 
     @classmethod
     def of(cls, waiter: Waiter, lane: Lane, floor: float, waiting: int = 0) -> "Newcomer":
@@ -83,7 +84,9 @@ def earliest(newcomer: Newcomer, timeline: Timeline, only_now: bool = False) -> 
     whole, at_once = newcomer.prefill.stall, _unbroken_stall(newcomer, now)
     obstacle, start = None, math.inf
     for phase in timeline.phases():
-        room = limits.room_in(phase, demand, newcomer.floor, newcomer.prefill.tokens, newcomer.waiting)
+        room = _leader_in(phase, newcomer) or limits.room_in(
+            phase, demand, newcomer.floor, newcomer.prefill.tokens, newcomer.waiting
+        )
         if isinstance(room, Reason):
             obstacle = obstacle if phase.start else room
             if only_now:
@@ -104,6 +107,13 @@ def earliest(newcomer: Newcomer, timeline: Timeline, only_now: bool = False) -> 
     # A prefill that can begin, and never end, would only be preempted again.
     obstacle = obstacle or Reason(Code.STALL, lane.name, "no reserve would last for its prefill")
     return Option(newcomer, obstacle, math.inf, math.inf)
+
+
+def _leader_in(phase: Phase, newcomer: Newcomer) -> Reason | None:
+    lane = newcomer.lane
+    if newcomer.leader and not lane.server.engine.shares_cache and newcomer.leader in phase.leases(lane):
+        return Reason(Code.CACHE, lane.name, "its prefix is in a busy slot")
+    return None
 
 
 def _unbroken_stall(newcomer: Newcomer, now: float) -> float:
@@ -150,6 +160,8 @@ def _after_other_prefill(newcomer: Newcomer, phase: Phase, room: Room) -> tuple[
     """When it may join the prefills that are under way, which an engine need not finish in order."""
     timeline, lane, demand = phase.timeline, newcomer.lane, newcomer.waiter.demand
     ends = timeline.stall(lane)
+    if not phase.start and newcomer.leader and newcomer.leader.in_prefill(timeline.now):
+        return max(ends, SHORTEST_PHASE), Reason(Code.CACHE, lane.name, "its prefix is being read")
     if phase.start or not (others := ends - timeline.settling(lane)):
         return phase.start, None
     if newcomer.floor and (step := room.steps.get(lane)):
@@ -201,7 +213,8 @@ def cost(option: Option, now: float, most_cached: int, measured: Lane | None) ->
     weight = _hardware_weight(waiter.demand)
     seconds = end + weight * (prefill + loads) + (1 + weight) * option.price
     if waiter.demand.priority is Priority.LOW:
-        seconds += tuning.REREAD_WEIGHT * prefill * (most_cached - newcomer.prefill.cached) / newcomer.prefill.uncached
+        per_token = prefill / newcomer.prefill.uncached or 1 / tuning.ASSUMED_PREFILL
+        seconds += tuning.REREAD_WEIGHT * per_token * (most_cached - newcomer.prefill.cached)
     # At one lane's speed for all, since a faster lane's pool fills no more slowly.
     settling = (measured or option.lane).profile.prefill_seconds(newcomer.prefill.uncached) or 0
     return seconds + tuning.CROWDING_WEIGHT * settling * _crowding(option.lane, now)
@@ -210,7 +223,12 @@ def cost(option: Option, now: float, most_cached: int, measured: Lane | None) ->
 def _crowding(lane: Lane, now: float) -> float:
     """The share of its context pool that the next turns of its conversations will want."""
     pool = lane.limits.context_pool
-    return min(lane.conversations.tokens(now) / pool, 1) if pool else 0
+    return min(sum(entry.prompt.size[1] for entry in lane.cache.conversations(now)) / pool, 1) if pool else 0
+
+
+def reference_lane(options: Sequence[Option]) -> Lane | None:
+    """One whose speed is known."""
+    return next((option.lane for option in options if option.step), None)
 
 
 def _hardware_weight(demand: Demand) -> float:
@@ -226,7 +244,7 @@ def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
     if len(options) == 1:
         return options[0], math.inf
     waiter = options[0].newcomer.waiter
-    measured = next((option.lane for option in options if option.step), None)
+    measured = reference_lane(options)
     most_cached = max(option.newcomer.prefill.cached for option in options)
     has_choice = not all(option.obstacle for option in options)
     impatience = 1 + tuning.HARDWARE_WEIGHT  # so that a second of prefill that is saved buys one of waiting
@@ -234,7 +252,7 @@ def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
     def rank(option: Option) -> tuple[float, float, bool, int]:
         seconds = cost(option, now, most_cached, measured)
         if option.obstacle and (has_choice or option.obstacle.code is Code.HELD):
-            seconds += impatience * (now - waiter.waiting_since)
+            seconds += impatience * (now - max(waiter.waiting_since, waiter.aside_until))
         elif option.obstacle and option.lane is waiter.reserved:
             seconds *= tuning.KEEP_RESERVATION
         return missed_promises(option, now), seconds, option.lane.placement.spans_boards, len(option.lane.leases)

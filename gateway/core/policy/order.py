@@ -39,6 +39,10 @@ class Waiter:
     out_of_time: bool = False  # it has been preempted for all of its `max_wait`
     displaced: int | None = None  # the highest rank of those that it has preempted, whom it goes before
     line: Hashable = None
+    aside: Hashable = None  # what it waits for by choice, in a line of its own: a prefix, or room in a cache
+    aside_until: float = 0  # when it last did
+    moved_at: float = -math.inf  # when it last changed its line
+    follows_since: float | None = None  # when it first waited for a leader
     reserved: Lane | None = None
     reasons: dict[str, Reason] = field(default_factory=dict)  # the latest for each lane, by its name
     key_limit: Reason | None = None  # while its key is at its limit
@@ -63,7 +67,12 @@ class Waiter:
         seconds = demand.start_within or tuning.ASSUMED_START
         if self.late:
             seconds = max(tuning.LATE_FACTOR * seconds, tuning.ASSUMED_START)
+        if self.follows_since is not None and demand.priority is Priority.LOW:  # before its prefix is evicted
+            seconds -= min(tuning.FOLLOWER_LEAD, demand.max_wait / 4)
         return demand.arrived + seconds
+
+    def waited_by_choice(self, now: float) -> float:
+        return 0 if self.follows_since is None else now - self.follows_since
 
     @property
     def turn(self) -> float:
@@ -132,10 +141,15 @@ class Lines:
     def would_be_at_front(self, waiter: Waiter, route: Route) -> bool:
         if not (lines := self._by_route.get(waiter.demand.route)) or waiter.demand.retry:
             return True
-        return bisect(lines.get(_line_of(waiter.demand, route), []), waiter.due, key=_due) < tuning.FRONT
+        return bisect(lines.get((_line_of(waiter.demand, route), None), []), waiter.due, key=_due) < tuning.FRONT
+
+    def others_aside(self, waiter: Waiter, route: Route, aside: Hashable) -> int:
+        """How many others of its kind wait by choice for this."""
+        line = self._by_route.get(waiter.demand.route, {}).get((_line_of(waiter.demand, route), aside), ())
+        return max(len(line) - (waiter.aside == aside), 0)
 
     def add(self, waiter: Waiter, route: Route) -> None:
-        waiter.line = _line_of(waiter.demand, route)
+        waiter.line = _line_of(waiter.demand, route), waiter.aside
         insort(self._by_route.setdefault(waiter.demand.route, {}).setdefault(waiter.line, []), waiter, key=_due)
 
     def remove(self, waiter: Waiter) -> None:

@@ -49,6 +49,18 @@ SWAP_PATIENCE = 30  # for which a request that would evict a model lets that mod
 SWAP_MARGIN = 2  # of its start target, for their answers to end
 RESTART = 12  # for which waiters stay when their lane goes down: 10, and the time to notice its return
 
+# Caches
+
+ASSUMED_PREFILL = 200  # tokens a second, on a lane that has not been timed
+BATCH_IMPATIENCE = 0.25  # the cost to batch work of each second that it has waited for a leader
+FOLLOWER_LEAD = 60  # by which batch work that has waited for a prefix goes before its equals
+SPELL = 330  # for which a conversation of low priority keeps its place in a full cache
+LONGEST_OUTSIDE = 675  # for which one waits for a place: a little over two spells
+SPELL_PATIENCE = 0.75  # of its `max_wait`, for which a request waits for a cache at most
+STORE_ROOM = 1.3  # capacities' worth of conversations that fit, where those that are running take none of it
+MOST_GROWTH = 1.15  # of that room, to which conversations may grow before the oldest has to leave
+LONGEST_IDLE = 3  # for which a lane is kept idle for the conversations in its cache
+
 # Fair shares
 
 KEY_QUANTUM = 1.0  # slot-seconds by which a key must be ahead to go after the others; also each lease's deposit

@@ -39,7 +39,8 @@ class Responses(ContinuedAsChat):
         self.model, self.stream = asked.model, bool(asked.stream)
         self.max_tokens = token_limit(asked.max_output_tokens)
         self.text.add_tools(asked.tools)
-        self.text.add([asked.instructions, asked.input])
+        self.text.add(asked.instructions)
+        self.text.add_items(asked.input if isinstance(asked.input, list) else [asked.input])
         self.text.messages = 1 + (len(asked.input) if isinstance(asked.input, list) else 1)
         self.writer = ResponsesWriter(self.model)
 

@@ -1,0 +1,112 @@
+"""Keeps the lanes' caches in step with the leases that begin and end. It alone changes a cache, or a `Reuse`."""
+
+from collections.abc import Iterable
+
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
+from gateway.core.messages import Dropped, Grant, Outcome, Paused
+from gateway.core.model import prefill, prefixes, reuse
+from gateway.core.model.reuse import Endings, Reuse
+from gateway.core.policy import spells
+from gateway.domain import CacheChange, CachedPrompt, Demand, Lesson
+
+LONG_ENOUGH = 0.5  # seconds of prefill, for the time to a first token to tell a hit from a miss
+
+
+class Caches:
+    def __init__(self) -> None:
+        self._endings = Endings()
+        self._warm_since: dict[Lease, float] = {}  # of the conversations that this replica's leases are turns of
+
+    def expect(self, lane: Lane, demand: Demand, lease: Lease, others: Iterable[Lane]) -> Reuse:
+        """Before its lease begins. `others` are the lanes that it might have had."""
+        known = lane.cache.look_up(demand).known
+        expected = Reuse(lease.state.prefill.cached, skips_cache=reuse.must_skip_cache(lane, demand))
+        expected.resumes = lane.cache.has_paused(demand.id) and not expected.skips_cache
+        if known.entry and not expected.skips_cache:
+            expected.known, expected.depth = known, lane.cache.depth_of(known.entry)
+            expected.fork = known.length if known.is_fork else 0
+        if (held := lane.cache.look_up(demand).held).entry and not expected.skips_cache:
+            left = held.entry.prompt  # a later turn may hold its answer too
+            expected.at_most = reuse.tokens_before(held.length, left.size)[1] if held.is_fork else left.tokens
+            expected.checkpoint = left.checkpoint if left.checkpoint <= held.length else 0
+        if lease.prompt_tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume:
+            length, cause = reuse.longest_known(lane, demand, others)
+            expected.lost = reuse.Miss(cause, round(lease.prompt_tokens * length / demand.prompt.length))
+            expected.changed = self._endings.changed(demand, length, lease.prompt_tokens)
+        return expected
+
+    def begin(self, grant: Grant, now: float) -> CacheChange:
+        lane, lease, demand = grant.lane, grant.lease, grant.demand
+        if (warm_since := spells.warm_since(lane, demand, now)) is not None:
+            self._warm_since[lease] = warm_since
+        prompt = _as_cached(grant, demand.prompt.blocks, lease.prompt_tokens, lease.prompt_tokens, demand.id)
+        change = CacheChange(
+            lane.id,
+            lease.name,
+            prompt,
+            warm_for=None if warm_since is None else now - warm_since,
+            idle_slots=lane.slots - len(lane.leases),
+            endings=tuple(ending.name for ending in demand.prompt.endings),
+        )
+        self.apply(lane, change, now)
+        return change
+
+    def end(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange:
+        lease, usage, blocks = grant.lease, outcome.usage, grant.demand.prompt.blocks
+        size = usage.prompt or lease.prompt_tokens
+        was_cached = isinstance(outcome, Dropped) and not outcome.sent and lease.state.prefill.cached > 0
+        if grant.progress.events or usage.prompt:
+            tokens = size + (usage.completion or round(grant.progress.tokens))
+        else:
+            share = prefill.share_prefilled(grant, now) if isinstance(outcome, Paused) or was_cached else 0
+            blocks, tokens = prefixes.within(blocks, share * grant.demand.prompt.length), round(share * size)
+            tokens = max(tokens, isinstance(outcome, Paused))
+        prompt = _as_cached(grant, blocks, tokens, size, grant.demand.id if isinstance(outcome, Paused) else "")
+        if grant.reuse.found is None:
+            grant.reuse.found = usage.cached
+        warm_since = self._warm_since.pop(lease, None)
+        warm_for = None if warm_since is None else now - warm_since
+        change = CacheChange(lease.lane, lease.name, prompt, warm_for, lesson=_learn(grant))
+        self.apply(grant.lane, change, now)
+        return change
+
+    def apply(self, lane: Lane, change: CacheChange, now: float) -> None:
+        lane.cache.apply(change, now)
+        self._endings.note(change.prompt.group, change.endings)
+
+    def note_slice(self, grant: Grant, done: int, total: int, read: int) -> None:
+        if grant.reuse.found is None:
+            grant.reuse.found = max(done - read, 0)
+        if done == prefill.checkpoint_at(grant, total):
+            grant.reuse.checkpoint = grant.reuse.fork
+
+    def note_follower(self, leader: Grant, length: int) -> None:
+        """A waiter shares so many bytes with it."""
+        if length < leader.demand.prompt.length:
+            leader.reuse.fork = max(leader.reuse.fork, length)
+
+
+def _as_cached(grant: Grant, blocks: bytes, tokens: int, prompt_tokens: int, request: str) -> CachedPrompt:
+    demand = grant.demand
+    size = demand.prompt.length, prompt_tokens
+    return CachedPrompt(blocks, demand.cache_group, tokens, size, grant.reuse.checkpoint, request, demand.priority)
+
+
+def _learn(grant: Grant) -> Lesson | None:
+    """A resume on the same lane shows what a preemption loses, and any other attempt what the cache holds."""
+    lease, planned, resume, cache = grant.lease, grant.lease.state.prefill, grant.demand.resume, grant.lane.cache
+    found = grant.reuse.found
+    if found is None and grant.progress.events and planned.whole_stall > (0 if resume else LONG_ENOUGH):
+        seconds = grant.progress.first_at - (lease.admitted_at if resume else planned.begins_at)
+        found = round(planned.tokens * min(max(1 - seconds / planned.whole_stall, 0), 1))
+        if not resume:  # which is too rough to show a rewind, or any but a large part
+            is_large = grant.reuse.known.length > 0.8 * grant.demand.prompt.length
+            return grant.reuse.lesson(planned.tokens * (found > planned.tokens / 4), cache.rewind) if is_large else None
+    if found is None or not grant.demand.uses_cache:
+        return None
+    if not resume:
+        return grant.reuse.lesson(found, cache.rewind)
+    if grant.reuse.resumes and resume.read >= prefill.FIRST_SLICE and not planned.slice_tokens:
+        cache.note_resume(lost=max(1 - found / min(resume.read, planned.tokens), 0))
+    return None
