@@ -145,6 +145,11 @@ class CachedPrompt(NamedTuple):
     request: str = ""  # the id of its request, while that runs or is paused
     priority: int = Priority.NORMAL
 
+    @property
+    def room(self) -> int:
+        """The tokens that it takes once all of it has been read."""
+        return max(self.tokens, self.size[1])
+
 
 class Lesson(NamedTuple):
     """What an engine's count shows of its cache."""

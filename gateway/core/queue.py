@@ -199,7 +199,7 @@ class Queue:
         if not options:
             return Decision(obstacles=obstacles, deferred=deferred)
         best, seconds = choose(options, now)
-        if wait := following.better_than(best, options, partial(self._lines.others_aside, waiter, route), now):
+        if wait := following.better_than(best, options, partial(self._lines.all_aside, waiter, route), now):
             reason = wait.option.obstacle
             assert reason
             obstacles |= {each.lane: reason._replace(lane=each.lane.name) for each in options}

@@ -6,7 +6,7 @@ import json
 
 from gateway.cluster.secret import Keyring, Secret
 from gateway.core.model.tokens import measure
-from gateway.domain import CacheChange
+from gateway.domain import CacheChange, CachedPrompt
 from tests.harness import until
 
 OPENINGS = [f"{topic} is the subject of this long document. " * 100 for topic in ("Tea", "Slate", "Rowing", "Moss")]
@@ -55,7 +55,9 @@ def test_replicas_take_the_oldest_secret_and_never_show_it():
 def test_a_reader_of_redis_cannot_tell_that_two_prompts_are_the_same():
     """Or a reader who is also a client could send a guess, and compare."""
     one, two, stranger = Keyring("x", secret := Secret()), Keyring("y", Secret()), Keyring("z", Secret())
-    changes = [CacheChange("lane", measure(OPENINGS[:1], 1, 0, secret.value).prefixes, 4000, tokens=900)]
+    changes = [
+        CacheChange("lane", "1", CachedPrompt(measure(OPENINGS[:1], 1, 0, secret.value).blocks, "", 900, (4000, 900)))
+    ]
     exchange_offers(x=one, y=two)
     first, again = one.seal(changes), one.seal(changes)
     assert two.open(first) == two.open(again) == changes

@@ -48,7 +48,7 @@ def test_questions_on_one_document_are_not_a_conversation_each(document_alone_fi
         world.finish(world.ask("a", text(PROSE)))
     for number in range(30):
         world.finish(question := world.ask("a", text(PROSE, f"Question {number:02}?")))
-    crowd = world.lanes["a"].conversations.tokens(world.now)
+    crowd = sum(entry.prompt.tokens for entry in world.lanes["a"].cache.conversations(world.now))
     assert crowd == pytest.approx(counted * question.lease.prompt_tokens, rel=0.05)
 
 
@@ -60,7 +60,7 @@ def test_a_conversation_stays_with_its_cache():
 @pytest.mark.parametrize("max_wait", [0, 2])
 def test_a_cache_is_waited_for_no_longer_than_half_of_max_wait(max_wait):
     world = World(lane("a", flat(100), 200), lane("b", flat(100), 200, 1))
-    world.lanes["b"].cache.engine_keeps = True
+    world.lanes["b"].cache.engine = world.lanes["b"].server.engine._replace(keeps_prompts=True)
     world.finish(world.ask("b", text(PROSE)))
     world.write(world.ask("b", max_tokens=30), 10)
     turn = world.ask(prompt=text(PROSE, "Go on."), max_wait=max_wait, deadline=world.now + max_wait)

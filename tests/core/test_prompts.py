@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.core.model.cache import PromptCache
 from gateway.core.model.tokens import Tokenizer, measure
 from tests.core.world import text
 
@@ -59,33 +58,3 @@ def test_any_text_has_a_size_whatever_a_lane_reports(messages, reported):
     tokenizer.learn(prompt, reported)
     assert tokenizer.estimate(prompt) > 0
     assert tokenizer.at_most(prompt) > 0
-
-
-def test_prefixes_are_keyed_so_that_a_guess_cannot_be_checked():
-    mine, theirs = (measure([PROSE], 1, 0, secret).prefixes for secret in (b"one", b"another"))
-    assert mine and not set(mine) & set(theirs)
-
-
-@pytest.fixture
-def cache():
-    cache = PromptCache()
-    cache.put(text(PROSE, "Why?"), 900, None)
-    return cache
-
-
-def test_the_cached_share_is_never_more_than_the_common_start(cache):
-    assert cache.share_of(text(PROSE, "Why?")) == 1
-    assert 0.3 < cache.share_of(text(PROSE + DIGITS * 2)) <= len(PROSE) / len(PROSE + DIGITS * 2)
-    assert cache.share_of(text("!" + PROSE)) == 0
-
-
-@pytest.mark.parametrize(("shared", "left"), [(False, 0), (True, 1)])
-def test_a_slots_prompt_serves_one_request_and_shared_blocks_serve_all(cache, shared, left):
-    cache.engine_keeps = shared
-    cache.take(text(CHINESE), idle_slots=0)
-    assert cache.share_of(text(PROSE, "Why?")) == left
-
-
-def test_a_full_pool_forgets_its_oldest_prompt(cache):
-    cache.put(text(DIGITS), 2000, pool=2500)
-    assert (cache.share_of(text(PROSE, "Why?")), cache.share_of(text(DIGITS))) == (0, 1)

@@ -73,7 +73,7 @@ def test_a_new_question_about_the_same_document_does_too(cached):
 
 
 def fill_shared_cache(world, max_tokens):
-    world.lanes["b"].cache.engine_keeps = True
+    world.lanes["b"].cache.engine = world.lanes["b"].server.engine._replace(keeps_prompts=True)
     return [world.write(world.ask("b", max_tokens=max_tokens), 1) for _ in range(2)]
 
 

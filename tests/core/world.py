@@ -28,7 +28,7 @@ from gateway.core.scheduler import Scheduler
 from gateway.domain import Demand, Facts, Kind, Prompt, State, Usage
 
 START = 1000.0
-TRAITS = ("truncates", "keeps_prompts", "may_continue", "slices", "read_step")
+TRAITS = ("truncates", "keeps_prompts", "may_continue", "slices", "read_step", "caches", "shares_cache", "skips_cache")
 _gpus = count()
 
 
@@ -67,7 +67,7 @@ def lease(lane_id="a", at=0.0, prompt=0, terms=None, **state):
 
 
 def text(*messages):
-    return measure(messages, len(messages), 0, b"secret")
+    return measure(messages, len(messages), 0, b"secret", starts=range(len(messages)))
 
 
 class Request:
@@ -225,13 +225,14 @@ class World:
     def hide(self, request):
         self._note(self.scheduler.limited(request.grant, Limitation.UNSEEN, "it is unseen", self.now))
 
-    def finish(self, request):
+    def finish(self, request, cached=None):
         self.running.remove(request)
         self.scheduler.stalled(self.now)
-        self.end(request)
+        self.end(request, cached)
 
-    def end(self, request):
-        self._note(self.scheduler.ended(request.grant, Finished(Usage(request.lease.prompt_tokens)), self.now))
+    def end(self, request, cached=None):
+        usage = Usage(request.lease.prompt_tokens, cached=cached)
+        self._note(self.scheduler.ended(request.grant, Finished(usage), self.now))
 
     def fail(self, request):
         self.running.remove(request)

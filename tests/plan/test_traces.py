@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from gateway.core.model import prefixes
 from gateway.plan import traces
-from gateway.plan.traffic import from_trace
+from gateway.plan.traffic import BYTES_PER_TOKEN, from_trace
 
 
 def read(tmp_path, text):
@@ -57,7 +58,8 @@ def test_bailians_trace_counts_seconds_and_small_blocks_and_names_its_sessions(t
     first, stranger, again = from_trace(read_lines(tmp_path, turns), "chat", "a test").arrivals
 
     assert (stranger.at, again.at, first.session == again.session != stranger.session) == (1.5, 60, True)
-    assert [max(set(first.prefixes) & set(other.prefixes))[0] for other in (stranger, again)] == [32, 1024]
+    own, *others = (each.prefixes.blocks(each.prompt) for each in (first, stranger, again))
+    assert [prefixes.length(prefixes.common(own, other)) // BYTES_PER_TOKEN for other in others] == [32, 70 * 16]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 On an engine that shares its cache, it waits for the leader's first token. On others it takes the leader's slot.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from gateway.core.policy import tuning
 from gateway.core.policy.options import Option, cost, earliest, reference_lane
 from gateway.domain import Code, Priority, Reason
 
-Followers = Callable[[bytes], int]  # how many others wait for a topic
+Followers = Callable[[bytes], int]  # how many wait for a topic, where nobody else wants a free slot
 
 
 class Following(NamedTuple):
@@ -84,7 +85,8 @@ def _on_lane_of(option: Option, followers: Followers, now: float) -> Following |
     saved = (newcomer.prefill_seconds or 0) - (seconds or 0)
     wait = Following(warm, leader, match.length)
     # A second copy of the prefix would let half of the followers decode beside the others.
-    is_dearer = saved and saved < _lost_batching(option) * max(followers(wait.topic) / 2, 1)
+    lost = _lost_batching(option) if saved else 0
+    is_dearer = lost and saved < lost * math.ceil(followers(wait.topic) / 2)
     return wait if warm.obstacle and not is_dearer else None
 
 

@@ -143,10 +143,12 @@ class Lines:
             return True
         return bisect(lines.get((_line_of(waiter.demand, route), None), []), waiter.due, key=_due) < tuning.FRONT
 
-    def others_aside(self, waiter: Waiter, route: Route, aside: Hashable) -> int:
-        """How many others of its kind wait by choice for this."""
-        line = self._by_route.get(waiter.demand.route, {}).get((_line_of(waiter.demand, route), aside), ())
-        return max(len(line) - (waiter.aside == aside), 0)
+    def all_aside(self, waiter: Waiter, route: Route, aside: Hashable) -> int:
+        """How many wait by choice for this, with the waiter. 0 if some other waiter could use a free slot instead."""
+        lines = self._by_route.get(waiter.demand.route, {})
+        if any(not each.aside and each is not waiter for line in lines.values() for each in line[:2]):
+            return 0
+        return len(lines.get((_line_of(waiter.demand, route), aside), ())) + (waiter.aside != aside)
 
     def add(self, waiter: Waiter, route: Route) -> None:
         waiter.line = _line_of(waiter.demand, route), waiter.aside

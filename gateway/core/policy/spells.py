@@ -45,12 +45,11 @@ def deferral(option: Option, lanes: tuple[Lane, ...], now: float) -> Reason | No
 
 
 def _share(lane: Lane, tokens: int) -> float:
-    """Of the lane's cache. A store in host memory is relieved of the prompts that are running."""
+    """Of the lane's cache."""
     cache, engine = lane.cache, lane.server.engine
     if not cache.would_keep(tokens):
         return 0
-    room = (cache.capacity or 0) * (tuning.STORE_ROOM if engine.keeps_prompts and not engine.shares_cache else 1)
-    return min(max(tokens / room if room else 0, 0 if engine.keeps_prompts else 1 / lane.slots), 1)
+    return min(max(tokens / cache.capacity if cache.capacity else 0, 0 if engine.keeps_prompts else 1 / lane.slots), 1)
 
 
 def _inside(lane: Lane, now: float) -> list[Entry]:
@@ -61,7 +60,7 @@ def _inside(lane: Lane, now: float) -> list[Entry]:
     inside: list[Entry] = []
     taken = 0.0
     for entry in latest_first:
-        if (taken := taken + _share(lane, entry.prompt.tokens)) > tuning.MOST_GROWTH and inside:
+        if (taken := taken + _share(lane, entry.prompt.room)) > tuning.MOST_GROWTH and inside:
             break
         inside.append(entry)
     return inside
@@ -77,9 +76,9 @@ def _is_inside(lane: Lane, demand: Demand, now: float) -> bool:
 def _room_at(lane: Lane, tokens: int, now: float) -> float:
     """When enough spells are over for a conversation of this size to fit. People's are not waited for."""
     inside = _inside(lane, now)
-    excess, when = _share(lane, tokens) + sum(_share(lane, each.prompt.tokens) for each in inside) - 1, now
+    excess, when = _share(lane, tokens) + sum(_share(lane, each.prompt.room) for each in inside) - 1, now
     for entry in reversed(inside):
         if excess <= 0 or entry.prompt.priority > Priority.LOW:
             break
-        excess, when = excess - _share(lane, entry.prompt.tokens), (entry.warm_since or 0) + tuning.SPELL
+        excess, when = excess - _share(lane, entry.prompt.room), (entry.warm_since or 0) + tuning.SPELL
     return when

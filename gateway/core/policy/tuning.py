@@ -57,8 +57,9 @@ FOLLOWER_LEAD = 60  # by which batch work that has waited for a prefix goes befo
 SPELL = 330  # for which a conversation of low priority keeps its place in a full cache
 LONGEST_OUTSIDE = 675  # for which one waits for a place: a little over two spells
 SPELL_PATIENCE = 0.75  # of its `max_wait`, for which a request waits for a cache at most
-STORE_ROOM = 1.3  # capacities' worth of conversations that fit, where those that are running take none of it
-MOST_GROWTH = 1.15  # of that room, to which conversations may grow before the oldest has to leave
+# Of a cache, to which conversations may grow before the oldest has to leave. They come in only up to its capacity: at
+# 1.3 times that, 24 agents got 14.8 replies a minute, and at 0.85 or 1.05 times, 18.5.
+MOST_GROWTH = 1.15
 LONGEST_IDLE = 3  # for which a lane is kept idle for the conversations in its cache
 
 # Fair shares
