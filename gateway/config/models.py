@@ -321,6 +321,8 @@ class Key(Section):
     """With `never`, its answers are not paused once they have begun."""
     max_streams: Count | None = None
     """Requests that it may have running; more wait."""
+    cache_group: Name | None = None
+    """Keys with the same one share cached prompts. Default: it shares with no other key."""
     admin: bool = False
     """Whether it may use /admin and the dashboard."""
 
@@ -350,6 +352,13 @@ class Key(Section):
     def has_expired(self, now: float) -> bool:
         """`now` is in seconds since the epoch."""
         return self.expires is not None and now >= self.expires.timestamp()
+
+
+def _cache_group(name: str, key: Key | None) -> str:
+    """The prefixes keep a key out of a group that happens to have its name."""
+    if key is None:
+        return "keyless"
+    return f"group:{key.cache_group}" if key.cache_group else f"key:{name}"
 
 
 def _digest_of(secret: Secret) -> bytes:
@@ -396,6 +405,11 @@ class Config(Section):
         if version > FORMAT_VERSION:
             raise ValueError(f"this Pacelane reads format {FORMAT_VERSION}; upgrade it to read format {version}")
         return version
+
+    def cache_group_of(self, name: str, key: Key | None) -> str:
+        """Whose cached prompts a client may use. Empty where all clients are in one group."""
+        group = _cache_group(name, key)
+        return group if any(_cache_group(*each) != group for each in self.keys.items()) else ""
 
     def timeouts_of(self, lane: Lane) -> Timeouts:
         return self.timeouts.model_copy(update=lane.timeouts.model_dump(exclude_unset=True))

@@ -67,6 +67,9 @@ class IkLlama(LlamaCpp, FixedContextEngine):
     def survives_repeats(self, model: str) -> bool:
         return True  # it always reads a prompt's last token again
 
+    def keeps_groups_apart(self, api: Api) -> bool:
+        return False  # it takes `cache_prompt`, but is not known to keep what it reads with that off, as llama.cpp does
+
     def _mender_for(self, path: str, body: bytes) -> Mender | None:
         if path not in ENDINGS:
             return None

@@ -11,14 +11,14 @@ from typing import Any
 from urllib.parse import quote
 
 from gateway.core.fleet.server import Naming
-from gateway.domain import Api, Facts, Feature, Kind
+from gateway.domain import GENERATING, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
 from gateway.engines.openai import Engine, OnClose, is_at_most, positive
 from gateway.engines.wording import LLAMA_CPP
 from gateway.hardware.launches import Launch
-from gateway.protocols.fields import Body, field
+from gateway.protocols.fields import EXTRA_PARAMS, Body, field
 
 AUTOMATIC_SLOTS = 4  # without -np there are four, and each reports the whole context that they share
 PER_SLOT = "--kv-unified-per-slot"  # caps each slot's context, and without --ctx-size sizes the pool for all of them
@@ -145,7 +145,7 @@ class LlamaCpp(Engine):
         """Unless `afresh`, `cache_prompt` is left to the server's setting, as it is in the request that follows."""
         body: Body = {"model": model, "prompt": prompt, "n_predict": 0}
         if afresh:
-            self.skip_cache(body)
+            self.skip_cache(body, Api.COMPLETIONS)
         return await self.connection.json("/completion", body, timeout)
 
     def note_slice(self, model: str, kept: bool) -> None:
@@ -167,10 +167,17 @@ class LlamaCpp(Engine):
         await self._cache_of(model).try_rewinding(reused_of)
 
     def can_skip_cache(self, api: Api) -> bool:
-        return api is not Api.MESSAGES  # which drops the fields that it does not know
+        return api is not Api.MESSAGES  # which drops unknown fields, and only newer builds know `extra_params`
 
-    def skip_cache(self, body: Body) -> None:
-        body["cache_prompt"] = False
+    def skip_cache(self, body: Body, api: Api) -> None:
+        _insist(body, api, {"cache_prompt": False})
+
+    def keep_apart(self, body: Body, api: Api, salt: str) -> None:
+        if api in GENERATING:  # it would find pieces from anywhere in the slot's last prompt, whoever's that was
+            _insist(body, api, {"n_cache_reuse": 0})
+
+    def keeps_groups_apart(self, api: Api) -> bool:
+        return self.can_skip_cache(api)
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         return (await self._render(body, timeout=60)).endswith(prefix)
@@ -180,6 +187,14 @@ class LlamaCpp(Engine):
         if not isinstance(prompt, str):
             raise Fault(Kind.ERROR, "did not render the prompt")
         return prompt
+
+
+def _insist(body: Body, api: Api, settings: Body) -> None:
+    """Sets these so that the client's `extra_params` cannot replace them. On Messages, only that can carry them."""
+    body |= settings
+    if api is Api.MESSAGES or EXTRA_PARAMS in body:
+        extra = field(body, EXTRA_PARAMS)
+        body[EXTRA_PARAMS] = (extra if isinstance(extra, dict) else {}) | settings
 
 
 def respell_for_llama_cpp(body: Body, context: int | None) -> None:

@@ -1,5 +1,6 @@
 """A plain OpenAI-compatible server, and the base that the other engines refine."""
 
+import re
 from collections import deque
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -22,6 +23,12 @@ Card = dict[str, Any]  # a model's entry in /v1/models
 
 def positive(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
+
+
+def release_of(version: object) -> tuple[int, int] | None:
+    """The first two numbers of a version."""
+    found = re.match(r"(\d+)\.(\d+)\.\d", str(version))
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def is_at_most(body: Body, name: str, limit: float) -> bool:
@@ -141,8 +148,15 @@ class Engine:
     def can_skip_cache(self, api: Api) -> bool:
         return False
 
-    def skip_cache(self, body: Body) -> None:
+    def skip_cache(self, body: Body, api: Api) -> None:
         """Changes a request, in place, so that all of its prompt is read."""
+
+    def keep_apart(self, body: Body, api: Api, salt: str) -> None:
+        """Changes a request, in place, to keep it from other cache groups' prompts. `salt` stands for its own group."""
+
+    def keeps_groups_apart(self, api: Api) -> bool:
+        """Whether it is known to heed `keep_apart` and `skip_cache`. If not, clients are not told its cache counts."""
+        return False
 
     async def continues(self, body: Body, prefix: str, reasoning: bool) -> bool:
         """Whether this chat request would carry on from `prefix`, the end of its last message."""

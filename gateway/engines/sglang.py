@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.domain import Api, Facts, Kind
+from gateway.domain import GENERATING, Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.fixed_context import FixedContextEngine
-from gateway.engines.openai import context_of, positive
+from gateway.engines.openai import context_of, positive, release_of
 from gateway.engines.vllm import (
     NEVER_CONTINUES,
     ask_continuous_usage,
@@ -19,6 +19,7 @@ from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
 
 INFO_PATHS = ("/server_info", "/get_server_info")  # the second is the older name
+SALTS_FROM = (1, 0)  # the first version known to heed `cache_salt`; some older ones take it and ignore it
 CONTINUING_FLAGS = ("continue_final_message", "add_generation_prompt")
 
 
@@ -73,6 +74,13 @@ class Sglang(FixedContextEngine):
     def adapt(self, body: Body, api: Api) -> None:
         body["model"] = self._adapters.get(body["model"], body["model"])  # the base model would answer to a bare name
         respell_sampling(body)
+
+    def keep_apart(self, body: Body, api: Api, salt: str) -> None:
+        if api in GENERATING:  # its other APIs have no salt
+            body["cache_salt"] = salt
+
+    def keeps_groups_apart(self, api: Api) -> bool:
+        return api in GENERATING and (release_of((self._info or {}).get("version")) or (0, 0)) >= SALTS_FROM
 
     async def count(self, body: Body, api: Api) -> int | None:
         if api is Api.CHAT and field(body, "continue_final_message"):

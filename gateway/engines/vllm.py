@@ -14,7 +14,7 @@ from gateway.core.fleet.server import Naming
 from gateway.domain import Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
-from gateway.engines.openai import ASLEEP, Card, Engine, OnClose, context_of, is_at_most, positive
+from gateway.engines.openai import ASLEEP, Card, Engine, OnClose, context_of, is_at_most, positive, release_of
 from gateway.engines.wording import VLLM
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
@@ -41,6 +41,9 @@ PROMPT_FIELDS = (
     "add_special_tokens",
 )
 TOKENIZES_TOOLS_FROM = (0, 9)  # the version; before it, /tokenize leaves them out without a word
+# The first versions that are known to heed `cache_salt`. One that does not know the field ignores it.
+SALTS_FROM = dict.fromkeys((Api.CHAT, Api.COMPLETIONS, Api.RESPONSES), (0, 11))
+SALTS_EVERY_API_FROM = (0, 32)
 SLEEP_PAGES = ("is_sleeping", "is_paused")  # each a path and the field of its reply; only development mode has them
 # Its renderer always opens a new turn, which /tokenize does not show on every version.
 NEVER_CONTINUES = re.compile("gpt[-_]?oss", re.IGNORECASE)
@@ -164,6 +167,12 @@ class Vllm(Engine):
             del body["stream_options"]  # a 400 here, and ignored by the other engines
         respell_sampling(body)
 
+    def keep_apart(self, body: Body, api: Api, salt: str) -> None:
+        body["cache_salt"] = salt
+
+    def keeps_groups_apart(self, api: Api) -> bool:
+        return (release_of(self._version) or (0, 0)) >= SALTS_FROM.get(api, SALTS_EVERY_API_FROM)
+
     async def count(self, body: Body, api: Api) -> int | None:
         if api is Api.MESSAGES:
             return positive((await self.connection.json("/v1/messages/count_tokens", body)).get("input_tokens"))
@@ -173,8 +182,8 @@ class Vllm(Engine):
 
     @property
     def _tokenizes_tools(self) -> bool:
-        version = re.match(r"(\d+)\.(\d+)\.\d", self._version or "")
-        return not version or (int(version[1]), int(version[2])) >= TOKENIZES_TOOLS_FROM
+        release = release_of(self._version)
+        return not release or release >= TOKENIZES_TOOLS_FROM
 
     async def count_text(self, model: str, text: str) -> int | None:
         return await count_at_tokenize(self.connection, {"model": model, "prompt": text, "add_special_tokens": False})

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from gateway.domain import NO_USAGE, Usage
 from gateway.engines.resuming import why_not_resumed
+from gateway.protocols.cache_counts import CountFilter
 from gateway.protocols.delta import Delta, Part
 from gateway.protocols.request import Prefix, Request, WholeReply
 from gateway.protocols.text import Text
@@ -50,6 +51,7 @@ class Answer:
         self.request = request
         self.continuation: Continuation | None = None  # set once an attempt has left part of the answer
         self.engine: str | None = None  # the name of the one that the current attempt runs on
+        self.count_filter: CountFilter | None = None  # for what `add` returns and what `add_whole` is given
         self._writer = request.writer
         self._said = _Said()
         self._stretch = _Stretch()
@@ -149,6 +151,10 @@ class Answer:
         if self._cached is None:
             self._cached = tokens
 
+    def withhold_cache_counts(self) -> None:
+        """It holds for the rest of the answer, since the last counts are made from those of every attempt."""
+        self.count_filter = self.count_filter or CountFilter(self.request.api, self.request.stream)
+
     def add_whole(self, reply: WholeReply) -> None:
         self._stretch.whole = reply
 
@@ -172,7 +178,8 @@ class Answer:
         for delta in stretch.ending:
             self._note(delta)
         own_count = self.continuation or stretch.cut or (self._cached is not None and stretch.usage.cached)
-        return opening + self._writer.end(stretch.ending, self._total() if own_count else None)
+        rest = opening + self._writer.end(stretch.ending, self._total() if own_count else None)
+        return self.count_filter.apply(rest) if self.count_filter else rest
 
     def break_off(self, tokens_per_event: float = 1) -> None:
         """The attempt has failed or been paused. The next goes on from what was let through; the rest is dropped."""

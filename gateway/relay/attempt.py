@@ -5,6 +5,7 @@ import logging
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 
 from gateway.core.messages import Limitation
 from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Resume, Usage
@@ -117,6 +118,8 @@ class Attempt:
     def _begin(self, asked: Outgoing) -> None:
         self.sent = True
         self._answer.begin(asked.streamed)
+        if asked.withholds_counts:
+            self._answer.withhold_cache_counts()
         has_tools = Feature.TOOLS in asked.request.text.needs
         if has_tools:  # any engine's parser may hold an argument back until it is complete
             self._idle = max(self._idle, self._lane.timeouts.first_token)
@@ -180,7 +183,7 @@ class Attempt:
         if self._held.lease.decodes and not (self._held.lease.state.watched or self._held.demand.pausable):
             self._held.limited(Limitation.NO_STOP_IN_PREFILL)  # from here on it may be past its first token, unseen
         if self._held.reuse.skips_cache and not self._held.sliced_at:  # after a slice, the best match is its own
-            self._engine.skip_cache(asked.body)
+            self._engine.skip_cache(asked.body, asked.request.api)
         if not asked.streamed and self._held.lease.decodes and unstreamed.is_hard_to_stop(self._held):
             exchange = asyncio.create_task(self._send(asked, headers, timer, room))
             self._hard_to_stop = unstreamed.HardToStop(self._held, exchange, timer.seconds)
@@ -212,6 +215,8 @@ class Attempt:
         data = await reply.read_all()
         self._has_whole_reply = True
         whole = await off_loop_if_large(len(data), lambda: request.read_whole(data, source))
+        if counts := self._answer.count_filter:
+            whole = whole._replace(data=await off_loop_if_large(len(data), partial(counts.apply, whole.data)))
         self.usage = whole.usage
         self._answer.add_whole(whole)
 
@@ -250,4 +255,5 @@ class Attempt:
                     timer.change(self._idle)
                 self._held.progressed(events, count)
             if out:
-                await self._sink.write(out)
+                counts = self._answer.count_filter
+                await self._sink.write(counts.apply(out) if counts else out)

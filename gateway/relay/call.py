@@ -41,6 +41,7 @@ class Asker:
 
     key_name: str = ""
     key: models.Key | None = None
+    cache_group: str = ""  # as `Demand.cache_group`
     floor: float | None = None
     priority: Priority | None = None
     start_within: float | None = None  # seconds; 0 for no target

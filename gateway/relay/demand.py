@@ -71,6 +71,7 @@ def first_demand(
         own_floor=floor is not None,
         priority=priority_of(terms, key) if asker.priority is None else asker.priority,
         key=asker.key_name,
+        cache_group=asker.cache_group,
         max_streams=key.max_streams if key and asker.limited else None,
         **content,
     )

@@ -1,9 +1,12 @@
 """A request as one lane is to get it."""
 
+import hmac
 from typing import NamedTuple
 
+from gateway.cluster.secret import PROMPT_SECRET
 from gateway.engines.resuming import RESUMING
-from gateway.protocols.fields import Body
+from gateway.protocols.cache_counts import ask_for_no_counts
+from gateway.protocols.fields import Body, encode, field
 from gateway.protocols.request import Request
 from gateway.runtime.lease import HeldLease
 
@@ -19,6 +22,7 @@ class Outgoing(NamedTuple):
     streamed: bool
     max_tokens: int | None  # in `body`
     original: Request  # the client's, where `request` asks only for the rest of its answer
+    withholds_counts: bool = False  # the lane's cache counts could tell the client of another cache group's prompts
 
 
 def outgoing(request: Request, held: HeldLease) -> Outgoing:
@@ -39,7 +43,17 @@ def outgoing(request: Request, held: HeldLease) -> Outgoing:
         body |= {name: max_tokens for name in request.limit_fields if name in body}
     if not request.is_native:
         engine.adapt(body, request.api)
-    return Outgoing(request, body, streamed, max_tokens, original)
+    withholds_counts = False
+    if group := held.demand.cache_group:
+        engine.keep_apart(body, request.api, _salt(group, field(body, "cache_salt")))
+        if withholds_counts := not engine.keeps_groups_apart(request.api):
+            ask_for_no_counts(body)
+    return Outgoing(request, body, streamed, max_tokens, original, withholds_counts)
+
+
+def _salt(group: str, clients_own: object) -> str:
+    """It names nobody, and is the same on every replica. A client's own salt can only divide its group's cache."""
+    return hmac.digest(PROMPT_SECRET.value, encode(["cache salt", group, clients_own or None]), "sha256").hex()
 
 
 def _limit_that_fits(max_tokens: int | None, held: HeldLease) -> int | None:

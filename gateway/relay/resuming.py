@@ -72,7 +72,7 @@ async def make_repeat_safe(held: HeldLease, asked: Outgoing) -> None:
     if engine.can_skip_cache(api):
         is_repeat = held.demand.resume or held.demand.prompt in engine.paused_prompts
         if is_repeat and not await survives_repeats(held):
-            engine.skip_cache(asked.body)
+            engine.skip_cache(asked.body, api)
     elif held.lease.state.prefill.uncached <= SHORT_PROMPT or not await survives_repeats(held):
         held.limited(Limitation.NO_STOP_IN_PREFILL)  # a short prefill is not worth a trial
 

@@ -80,6 +80,7 @@ class Requests:
         self._running[request_id] = Unfinished(record, caller.reply_id, task.cancel)
         try:
             call.key_name, call.key = caller.authenticate()
+            call.cache_group = self._fleet.config.cache_group_of(call.key_name, call.key)
             request = await caller.read(call)
             record.api, record.stream = request.api, request.stream
             route, suffix = await self.relay.resolve(call, request.model)

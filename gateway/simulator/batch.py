@@ -25,6 +25,9 @@ class Job:
     prompt_tokens: int
     length: int
     choices: int = 1
+    salt: str = ""
+    """It finds only what was cached with the same salt."""
+    uses_cache: bool = True
     cached: int = 0
     unread: int = 0
     started_at: float | None = None
@@ -64,7 +67,7 @@ class Batch:
         self._settings = settings
         self._device = settings.device or Device()
         self._random = random.Random(settings.seed)
-        self._cache: list[str] = []
+        self._cache: list[tuple[str, str]] = []  # each a salt and a text
         self._loop: asyncio.Task[None] | None = None
 
     @contextmanager
@@ -88,7 +91,8 @@ class Batch:
         read = len(job.prompt) * (job.prompt_tokens - job.unread) // max(job.prompt_tokens, 1)
         if text := job.prompt[:read] if job.unread else job.prompt + answer:
             room = self._settings.cached_prompts or self._settings.slots
-            self._cache = [*(old for old in self._cache if not text.startswith(old)), text][-room:]
+            others = ((salt, old) for salt, old in self._cache if salt != job.salt or not text.startswith(old))
+            self._cache = [*others, (job.salt, text)][-room:]
 
     async def stop(self) -> None:
         self._cache.clear()
@@ -101,7 +105,7 @@ class Batch:
             job = self.waiting.pop(0)
             job.started_at = time.monotonic()
             # The last prompt token is always read again, since it yields the first token of the answer.
-            job.cached = max(0, min(self._cached_tokens(job.prompt), job.prompt_tokens - 1))
+            job.cached = max(0, min(self._cached_tokens(job), job.prompt_tokens - 1))
             job.unread = max(1, job.prompt_tokens - job.cached)
             self.running.append(job)
         if self.running and (self._loop is None or self._loop.done()):
@@ -110,10 +114,11 @@ class Batch:
     def _has_room(self, job: Job) -> bool:
         return not self.running or sum(each.choices for each in self.running) + job.choices <= self._settings.slots
 
-    def _cached_tokens(self, prompt: str) -> int:
-        if not self._settings.prompt_cache:
+    def _cached_tokens(self, job: Job) -> int:
+        if not (self._settings.prompt_cache and job.uses_cache):
             return 0
-        usable = (old for old in self._cache if not self._settings.hybrid or prompt.startswith(old))
+        prompt, texts = job.prompt, (text for salt, text in self._cache if salt == job.salt)
+        usable = (old for old in texts if not self._settings.hybrid or prompt.startswith(old))
         return count_tokens(prompt[: max((_shared_prefix(prompt, old) for old in usable), default=0)])
 
     async def _run(self) -> None:

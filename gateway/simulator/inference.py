@@ -64,6 +64,7 @@ class Inference:
         if fault := self._draw_fault(prompt):
             tokens = tokens[: fault.after]
         job = Job(prompt, prompt_tokens, len(tokens), dialect.choices(ask), token_times=self._received.token_times)
+        job.salt, job.uses_cache = dialect.cache_salt(ask), dialect.uses_cache(ask)
         name = dialect.reply_name(ask.body)
         return Answer(ask, dialect.reply_id(serial), name, tokens, None if fault else finish, job, dialect.echo(ask))
 

@@ -85,7 +85,11 @@ async def test_a_route_sets_them_and_an_engines_default_does_not_undo_that(engin
     neutral = {"priority": 0, "id_slot": -1, "extra_params": {"lora": [], "min_p": 0.1}}
     assert (await gateway.post("/v1/messages", {"model": "chat"} | ASKED["/v1/messages"] | neutral, KEY)).status == 200
     sent = engine.requests[-1].body
-    assert (sent["priority"], sent["lora"], sent["extra_params"]) == (10, [{"id": 1, "scale": 1}], {"min_p": 0.1})
+    assert (sent["priority"], sent["lora"], sent["extra_params"]) == (
+        10,
+        [{"id": 1, "scale": 1}],
+        {"min_p": 0.1, "n_cache_reuse": 0, "cache_prompt": False},
+    )
     assert "id_slot" not in sent
 
 

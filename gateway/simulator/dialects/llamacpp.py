@@ -106,7 +106,7 @@ class LlamaCpp(Dialect):
         await self.state.load(self.resolve(request.body))
         prompt = request.body.get("prompt") or ""
         text = prompt if isinstance(prompt, str) else detokenize(prompt)
-        job = Job(text, count_tokens(text), length=0)
+        job = Job(text, count_tokens(text), length=0, uses_cache=request.body.get("cache_prompt") is not False)
         with self.state.batch.hold(job, ""):
             await job.reach(0)
         timings = {"cache_n": job.cached, "prompt_n": job.prompt_tokens - job.cached}
@@ -172,6 +172,13 @@ class LlamaCpp(Dialect):
 
     def opening_delta(self) -> Json:
         return {"role": "assistant", "content": None}
+
+    def uses_cache(self, ask: Ask) -> bool:
+        """Messages drops the fields that it does not know. New builds lay `extra_params` over the request."""
+        fields = {} if ask.api == "messages" else ask.body
+        if self._new and ask.api in ("messages", "responses"):
+            fields = fields | (ask.body.get("extra_params") or {})
+        return fields.get("cache_prompt") is not False
 
     def usage(self, answer: Answer, tokens: int) -> Json:
         prompt = answer.job.prompt_tokens

@@ -88,6 +88,12 @@ class Dialect:
     def choices(self, ask: Ask) -> int:
         return int(ask.body.get("n") or 1)
 
+    def cache_salt(self, ask: Ask) -> str:
+        return ""
+
+    def uses_cache(self, ask: Ask) -> bool:
+        return True
+
     def continues(self, ask: Ask) -> bool:
         """Whether the model carries on with the last turn."""
         return False

@@ -103,6 +103,9 @@ class Vllm(Dialect):
             message = f"max_tokens={limit} cannot be greater than max_model_len={state.context}."
             raise Refusal(400, f"{message} Please request fewer output tokens.", param="max_tokens")
 
+    def cache_salt(self, ask: Ask) -> str:
+        return "" if self._old else str(ask.body.get("cache_salt") or "")
+
     def continues(self, ask: Ask) -> bool:
         return self.state.continues and ask.ends_with_assistant and bool(ask.body.get("continue_final_message"))
 
