@@ -63,11 +63,9 @@ class Caches:
             blocks, tokens = prefixes.within(blocks, share * grant.demand.prompt.length), round(share * size)
             tokens = max(tokens, isinstance(outcome, Paused))
         prompt = _as_cached(grant, blocks, tokens, size, grant.demand.id if isinstance(outcome, Paused) else "")
-        if grant.reuse.found is None:
-            grant.reuse.found = usage.cached
         warm_since = self._warm_since.pop(lease, None)
         warm_for = None if warm_since is None else now - warm_since
-        change = CacheChange(lease.lane, lease.name, prompt, warm_for, lesson=_learn(grant))
+        change = CacheChange(lease.lane, lease.name, prompt, warm_for, lesson=_learn(grant, grant.reuse.found(usage)))
         self.apply(grant.lane, change, now)
         return change
 
@@ -76,8 +74,8 @@ class Caches:
         self._endings.note(change.prompt.group, change.endings)
 
     def note_slice(self, grant: Grant, done: int, total: int, read: int) -> None:
-        if grant.reuse.found is None:
-            grant.reuse.found = max(done - read, 0)
+        if grant.reuse.found_by_slice is None:
+            grant.reuse.found_by_slice = max(done - read, 0)
         if done == prefill.checkpoint_at(grant, total):
             grant.reuse.checkpoint = grant.reuse.fork
 
@@ -93,10 +91,9 @@ def _as_cached(grant: Grant, blocks: bytes, tokens: int, prompt_tokens: int, req
     return CachedPrompt(blocks, demand.cache_group, tokens, size, grant.reuse.checkpoint, request, demand.priority)
 
 
-def _learn(grant: Grant) -> Lesson | None:
+def _learn(grant: Grant, found: int | None) -> Lesson | None:
     """A resume on the same lane shows what a preemption loses, and any other attempt what the cache holds."""
     lease, planned, resume, cache = grant.lease, grant.lease.state.prefill, grant.demand.resume, grant.lane.cache
-    found = grant.reuse.found
     if found is None and grant.progress.events and planned.whole_stall > (0 if resume else LONG_ENOUGH):
         seconds = grant.progress.first_at - (lease.admitted_at if resume else planned.begins_at)
         found = round(planned.tokens * min(max(1 - seconds / planned.whole_stall, 0), 1))

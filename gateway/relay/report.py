@@ -65,15 +65,15 @@ class Report:
 
     def _note_cache(self, held: HeldLease, entry: record.Attempt) -> None:
         """A resume finds its own work too, so its count only bounds that of an attempt that was paused without one."""
-        reuse = held.reuse
+        reuse, found = held.reuse, _found(held)
         if entry.resumes:
-            if self._uncounted and reuse.found is not None:
+            if self._uncounted and found is not None:
                 paused, expected = self._uncounted
-                paused.cached_tokens, self._uncounted = min(expected, reuse.found), None
+                paused.cached_tokens, self._uncounted = min(expected, found), None
             return
-        entry.cached_tokens = reuse.found
-        self._uncounted = (entry, reuse.expected) if reuse.found is None else None
-        if miss := reuse.miss(reuse.expected if reuse.found is None else reuse.found):
+        entry.cached_tokens = found
+        self._uncounted = (entry, reuse.expected) if found is None else None
+        if miss := reuse.miss(reuse.expected if found is None else found):
             seconds = held.lane.profile.prefill_seconds(miss.tokens) or 0
             entry.cache_miss = record.CacheMiss(miss.cause.value, miss.tokens, miss.message, seconds)
 
@@ -82,8 +82,12 @@ class Report:
         resume, usage = held.demand.resume, held.outcome.usage
         if resume is None or not (held.progress.events or entry.outcome in (record.OK, record.PAUSED)):
             return 0
-        cached = held.reuse.expected if held.reuse.found is None else held.reuse.found
+        cached = held.reuse.expected if (found := _found(held)) is None else found
         return max(min(resume.read, usage.prompt or held.lease.prompt_tokens) - cached, 0)
+
+
+def _found(held: HeldLease) -> int | None:
+    return held.reuse.found(held.outcome.usage)
 
 
 def _estimate_uncounted(held: HeldLease, entry: record.Attempt) -> None:

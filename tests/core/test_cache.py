@@ -37,7 +37,9 @@ def cached_share(request):
 @given(st.binary(max_size=600), st.binary(max_size=300), st.binary(max_size=300))
 def test_a_fork_is_found_within_a_block_and_never_beyond(start, one, other):
     chains = [prefixes.chain([start + rest], b"secret")[0] for rest in (one, other)]
-    shared = len(start) + next((at for at, pair in enumerate(zip(one, other, strict=False)) if len(set(pair)) > 1), min(len(one), len(other)))
+    shared = len(start) + next(
+        (at for at, pair in enumerate(zip(one, other, strict=False)) if len(set(pair)) > 1), min(len(one), len(other))
+    )
     assert shared - prefixes.BLOCK <= prefixes.length(prefixes.common(*chains)) <= shared
 
 

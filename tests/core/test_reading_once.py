@@ -108,7 +108,7 @@ class Sessions:
         turns = [self.turn(0)]
         while not until():
             turns.append(self.turn(len(turns) % 2))
-            for request in list(self.world.running):
+            for request in [each for each in self.world.running if not each.grant.progress.events]:
                 self.world.write(request, 1)
             self.world.wait(5)
             if turns[-2] in self.world.running:

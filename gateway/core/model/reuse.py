@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from gateway.core.fleet.lane import Lane
 from gateway.core.model import prefixes
 from gateway.core.model.cache import NO_MATCH, Match
-from gateway.domain import Demand, Lesson, MissCause
+from gateway.domain import Demand, Lesson, MissCause, Usage
 
 LEAST_MISS = 256  # tokens; fewer may be rounding, a template's suffix or a block
 UNEVEN = 0.25  # by which tokens a byte may differ between the parts of a prompt
@@ -34,11 +34,15 @@ class Reuse:
     resumes: bool = False  # on the lane that paused it, where nobody has taken what it left
     fork: int = 0  # the bytes that it is known to share with another request
     checkpoint: int = 0  # the bytes after which the engine has one
-    found: int | None = None  # by the engine's first count, before any of the attempt's own work
+    found_by_slice: int | None = None  # by its first
     known: Match = NO_MATCH  # on its lane, as is the next
     depth: int = 0
     lost: Miss | None = None  # what it would have had to read again, had it found nothing
     changed: Miss | None = None
+
+    def found(self, usage: Usage) -> int | None:
+        """What was cached before any of the attempt's own work, if the engine says."""
+        return usage.cached if self.found_by_slice is None else self.found_by_slice
 
     def miss(self, found: int) -> Miss | None:
         misses = [self.changed, self.lost and self.lost._replace(tokens=self.lost.tokens - found)]
@@ -104,14 +108,14 @@ def foreign_bytes(lane: Lane, demand: Demand) -> int:
 def must_skip_cache(lane: Lane, demand: Demand) -> bool:
     """The engine takes the longest match, whoever's it is. So it may look only where that is surely the request's own.
 
-    A tie is not enough: the other prompt could go on to match for part of a block.
+    Short of the prompt's end, a tie is not enough: the other could go on to match for part of a block.
     """
     if not (demand.cache_group and lane.server.engine.skips_cache):
         return False
     foreign = foreign_bytes(lane, demand)
     if demand.resume and not foreign and lane.cache.has_paused(demand.id):
         return False
-    return lane.cache.look_up(demand).held.length <= foreign
+    return lane.cache.look_up(demand).held.length <= min(foreign, max(demand.prompt.length - 1, 0))
 
 
 def _is_own(match: Match, demand: Demand) -> bool:
