@@ -31,9 +31,9 @@ class Caches:
             expected.at_most = reuse.tokens_before(held.length, left.size)[1] if held.is_fork else left.tokens
             expected.checkpoint = left.checkpoint if left.checkpoint <= held.length else 0
         if lease.prompt_tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume:
-            length, cause = reuse.longest_known(lane, demand, others)
-            expected.lost = reuse.Miss(cause, round(lease.prompt_tokens * length / demand.prompt.length))
-            expected.changed = self._endings.changed(demand, length, lease.prompt_tokens)
+            match, cause = reuse.longest_known(lane, demand, others)
+            expected.lost = reuse.Miss(cause, round(lease.prompt_tokens * match.length / demand.prompt.length))
+            expected.changed = self._endings.changed(demand, match, lease.prompt_tokens)
         return expected
 
     def begin(self, grant: Grant, now: float) -> CacheChange:

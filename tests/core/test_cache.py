@@ -151,3 +151,10 @@ def test_a_new_prompt_and_a_hit_are_no_misses():
     world = fleet()
     new, hit = serve(world, text(document(1))), serve(world, text(document(1), "And?"))
     assert (new.grant.reuse.miss(0), hit.grant.reuse.miss(new.lease.prompt_tokens)) == (None, None)
+
+
+def test_a_message_that_is_added_again_changes_nothing():
+    world = fleet()
+    first = serve(world, text(document(1), document(2)))
+    again = serve(world, text(document(1), document(2), document(2)))
+    assert again.grant.reuse.miss(first.lease.prompt_tokens) is None

@@ -119,7 +119,7 @@ class Sessions:
 @pytest.mark.parametrize(("max_wait", "waited"), [(900, tuning.SPELL), (60, 45)])
 def test_a_conversation_waits_for_a_place_in_the_cache_and_never_starves(max_wait, waited):
     sessions = Sessions(max_wait=max_wait)
-    world, outside = sessions.world, sessions.turn(2)
+    outside = sessions.turn(2)
     turns = sessions.keep_busy(until=lambda: outside.lane)
     assert outside.lease.admitted_at - outside.demand.arrived == pytest.approx(waited, abs=6)
     assert all(cached_share(each) > 0.98 for each in turns[:-1])

@@ -122,17 +122,17 @@ def _is_own(match: Match, demand: Demand) -> bool:
     return match.entry is not None and match.entry.prompt.group == demand.cache_group
 
 
-def longest_known(lane: Lane, demand: Demand, others: Iterable[Lane]) -> tuple[int, MissCause]:
-    """The most bytes of its prompt that the lanes have read, and why its own lane would not have them."""
-    found = [(lane.cache.look_up(demand).known.length, MissCause.EVICTED)]
-    for each in (lane, *others):
-        running = each.cache.running_with(demand.prompt.blocks, found[0][0])
-        busy = max((match.length for _, match in running if _is_own(match, demand)), default=0)
-        found.append((busy, MissCause.BUSY if each is lane else MissCause.MOVED))
+def longest_known(lane: Lane, demand: Demand, others: Iterable[Lane]) -> tuple[Match, MissCause]:
+    """The most of its prompt that the lanes have read, and why its own lane would not have that."""
+    found = [(lane.cache.look_up(demand).known, MissCause.EVICTED)]
+    for each in dict.fromkeys((lane, *others)):
+        running = each.cache.running_with(demand.prompt.blocks, found[0][0].length)
+        cause = MissCause.BUSY if each is lane else MissCause.MOVED
+        found += ((match, cause) for _, match in running if _is_own(match, demand))
         if each is not lane:
             lookup = each.cache.look_up(demand)
-            found += [(lookup.held.length, MissCause.MOVED), (lookup.known.length, MissCause.EVICTED)]
-    return max(found, key=lambda each: each[0])
+            found += [(lookup.held, MissCause.MOVED), (lookup.known, MissCause.EVICTED)]
+    return max(found, key=lambda each: each[0].length)
 
 
 class Endings:
@@ -145,9 +145,11 @@ class Endings:
         for name in names:
             self._seen[group, name] = None
 
-    def changed(self, demand: Demand, known: int, tokens: int) -> Miss | None:
-        """`known` is the longest beginning of it that has been read, in bytes. `tokens` are its prompt's."""
-        prompt = demand.prompt
+    def changed(self, demand: Demand, match: Match, tokens: int) -> Miss | None:
+        """`match` is the longest beginning of it that has been read. `tokens` are its prompt's."""
+        prompt, known = demand.prompt, match.length
+        if match.entry and not match.is_fork:  # it has only added to that
+            return None
         later = (each for each in prompt.endings if each.end > known and (demand.cache_group, each.name) in self._seen)
         if not (length := sum(each.end - max(each.start, known) for each in later)):
             return None
