@@ -84,6 +84,8 @@ def _print_list(records: list[Record], more: bool) -> None:
 def _row(record: Record) -> list[str]:
     promises = {"floor": record.floor_kept, "start": record.start_kept}
     missed = [f"missed {promise}" for promise, kept in promises.items() if kept is False]
+    miss = record.cache_miss
+    read_again = [f"{miss.tokens} read again ({miss.cause})"] if miss else []
     return [
         _clock(record.time),
         record.id,
@@ -94,7 +96,7 @@ def _row(record: Record) -> list[str]:
         _seconds(record.first_token),
         str(record.completion_tokens),
         _speed(record.speed),
-        ", ".join([_status(record), *missed]),
+        ", ".join([_status(record), *missed, *read_again]),
     ]
 
 
@@ -131,6 +133,8 @@ def _facts(record: Record) -> Iterator[tuple[str, object]]:
     yield "First token", record.first_token and _seconds(record.first_token)
     yield "Took", _seconds(record.seconds)
     yield "Prompt tokens", record.prompt_tokens and f"{record.prompt_tokens}{_aside(_prompt_remarks(record))}"
+    for miss in filter(None, (attempt.paid_miss for attempt in record.attempts)):
+        yield "Cache miss", miss.describe()
     yield "Completion tokens", f"{record.completion_tokens}{_aside(record.max_tokens and f'limit {record.max_tokens}')}"
     predicted = record.predicted_speed and f"predicted {_speed(record.predicted_speed)}"
     yield "Speed", record.speed and f"{_speed(record.speed)} tok/s{_aside(predicted)}"

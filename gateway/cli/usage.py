@@ -13,7 +13,11 @@ from gateway.telemetry.history.query import Grouping
 from gateway.telemetry.history.usage import TOTALS
 
 NAMES, TIMES = ("key", "route", "lane"), ("day", "hour")
-HEADINGS = ("Requests", "Errors", "Prompt", "Completion", "Floors kept", "Starts kept", "Good", "Mean wait")
+HEADINGS = (
+    "Requests", "Errors", "Prompt", "Completion", "Floors kept", "Starts kept", "Good", "Mean wait",
+    "Read again", "Time lost",
+)  # fmt: skip
+INCOMPLETE_AT = TOTALS.index("wait") + 1  # in CSV, where scripts have always found it
 
 
 @click.command()
@@ -56,9 +60,11 @@ def _csv(by: str, rows: list[Json], incomplete: bool) -> bytes:
     def label(row: Json) -> str:
         return spreadsheet.as_text(row[by] or "") if by in NAMES else str(row[by])
 
-    mark = {"incomplete": "yes"} if incomplete else {}
-    lines = ([label(row), *(round(row[name], 3) for name in TOTALS), *mark.values()] for row in rows)
-    return spreadsheet.encode((by, *TOTALS, *mark), lines)
+    columns = list(TOTALS)
+    if incomplete:
+        columns.insert(INCOMPLETE_AT, "incomplete")
+    lines = ([label(row), *(round(row[name], 3) if name in TOTALS else "yes" for name in columns)] for row in rows)
+    return spreadsheet.encode((by, *columns), lines)
 
 
 def _print_table(by: str, rows: list[Json]) -> None:
@@ -75,6 +81,8 @@ def _figures(row: Json) -> list[str]:
         _share(row["starts_kept"], row["starts"]),
         _share(row["good"], row["judged"]),
         f"{row['wait'] / row['requests']:.1f} s" if row["requests"] else "-",
+        f"{row['cache_miss_tokens']:,}",
+        f"{row['cache_miss_seconds']:,.1f} s",
     ]
 
 

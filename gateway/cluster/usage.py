@@ -19,6 +19,8 @@ log = logging.getLogger("pacelane")
 
 Entry = list[UsageRow]  # all rows of one origin, hour and key
 
+# Format 1 has no `version` and no cache misses, which are read as 0. Its release reads past the fields that it lacks.
+FORMAT_VERSION = 2
 BATCH = 100  # entries each way in one turn, so that no replica's claim waits long behind it
 MOST_ENTRIES = 50_000
 LIFE = 62 * 86400  # seconds after its hour for which an entry is kept
@@ -65,7 +67,8 @@ def entries_of(rows: Iterable[UsageRow]) -> list[Entry]:
 
 def _written(entry: Entry) -> tuple[str, int, int, str]:
     first, requests = entry[0], sum(row.requests for row in entry)
-    return f"{first.origin} {first.hour} {first.key}", first.hour, requests, msgspec.json.encode(entry).decode()
+    value = msgspec.json.encode([msgspec.structs.asdict(row) | {"version": FORMAT_VERSION} for row in entry])
+    return f"{first.origin} {first.hour} {first.key}", first.hour, requests, value.decode()
 
 
 def _read(value: str) -> Entry:

@@ -32,7 +32,7 @@ class Seen(NamedTuple):
 
 class Finding(NamedTuple):
     code: str
-    lane: str
+    lane: str  # or whatever else it is about
     message: str
     warning: bool
 

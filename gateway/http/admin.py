@@ -35,7 +35,7 @@ def json(value: object) -> Response[bytes]:
 @get("/status")
 async def status(request: AnyRequest) -> Response[bytes]:
     gateway = gateway_of(request)
-    findings = [finding._asdict() for finding in gateway.findings()]
+    findings = [finding._asdict() for finding in (*gateway.journal.findings(), *gateway.findings())]
     return json(gateway.status() | {"findings": findings, "requests": gateway.journal.latest(SHOWN_RECORDS)})
 
 

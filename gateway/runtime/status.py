@@ -100,6 +100,7 @@ def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:
         "curve": _curve(lane),
         "joules_per_token": profile.joules_per_token,
         "pause_price": lane.cache.loss,
+        "cache": {"capacity": lane.cache.capacity},
         "streams": [_stream(lease, heard_at[lease], now) for lease in lane.leases],
         "paused": lane.paused_answers,
     }

@@ -1,4 +1,4 @@
-"""Where records go: to standard output, to the metrics, and to a list of recent ones."""
+"""Where records go: to standard output, to the metrics, to the findings about clients, and to a list of recent ones."""
 
 import asyncio
 import logging
@@ -8,6 +8,8 @@ from typing import NamedTuple
 import msgspec
 from cachetools import FIFOCache
 
+from gateway.hardware.findings import Finding
+from gateway.telemetry.changing_prompts import ChangingPrompts
 from gateway.telemetry.output import Output
 from gateway.telemetry.record import Record
 
@@ -47,6 +49,7 @@ class Journal:
         self._readable = bool(output and output.is_terminal)
         self._recent: FIFOCache[str, bytes] = FIFOCache(RECENT)
         self._pending: list[Record] = []
+        self._changing_prompts = ChangingPrompts()
         self._warned = False
 
     @property
@@ -67,11 +70,16 @@ class Journal:
         self.flush()
         return [msgspec.Raw(self._recent[each]) for each in list(self._recent)[::-1][:count]]
 
+    def findings(self) -> list[Finding]:
+        self.flush()
+        return self._changing_prompts.findings()
+
     def flush(self) -> None:
         records, self._pending, lines = self._pending, [], []
         for record in records:
             self._recent[record.id] = line = msgspec.json.encode(record)
             self._on_record(record, line)
+            self._changing_prompts.add(record)
             lines.append((record.describe().encode() if self._readable else line) + b"\n")
         if lines and self._output:
             self._output.write(lines)

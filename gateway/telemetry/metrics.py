@@ -43,6 +43,8 @@ COUNTERS = {
     "restarts": (("route", "lane"), "Pauses that dropped the answer so far"),
     "paused_seconds": (("route",), "Time from pauses to their resumes"),
     "tokens_read_again": (("route", "lane"), "The price of pauses, by the lane that resumed"),
+    "cache_miss_tokens": (("route", "lane", "cause"), "Prompt tokens that the fleet had read before, and read again"),
+    "cache_miss_seconds": (("route", "lane", "cause"), "The estimated time of reading those tokens again"),
 }
 
 Status = Callable[[], Mapping[str, Any]]
@@ -142,6 +144,9 @@ class Metrics:
             self._count_floor(route, lane, attempt.below_floor, attempt.floor_kept)
         if attempt.resumes:
             counts["tokens_read_again"][route, lane] += attempt.read_again
+        if miss := attempt.paid_miss:
+            counts["cache_miss_tokens"][route, lane, miss.cause] += miss.tokens
+            counts["cache_miss_seconds"][route, lane, miss.cause] += miss.seconds
         retried = following and not following.continues and (following.route, following.step) == (route, attempt.step)
         if retried and attempt.failed:
             counts["failovers"][route, lane] += 1

@@ -6,13 +6,18 @@ from itertools import islice
 
 from msgspec import Struct, field
 
-from gateway.domain import FLOOR_TOKENS, Code, Reason
+from gateway.domain import FLOOR_TOKENS, Code, MissCause, Reason
 
 OK, CANCELLED, PAUSED = "ok", "cancelled", "paused"
 CLIENT_LEFT = 499  # nginx's status for it
 NO_ROOM = 429  # the one status under 500 that is not the client's doing
 MOST_REASONS = 32
 MOST_TOKENS = 2**31
+MISS_CAUSES: dict[str, str] = {
+    MissCause.EVICTED: "the lane's cache no longer had them",
+    MissCause.BUSY: "another request was using the slot that had them",
+    MissCause.MOVED: "another lane had them",
+}
 
 
 class Why(Struct, gc=False):
@@ -28,6 +33,16 @@ class CacheMiss(Struct, gc=False):
     tokens: int
     message: int | None = None  # for `changed`, the index of the message that the client altered
     seconds: float = 0  # of prefill
+
+    def describe(self) -> str:
+        changed = self.cause == MissCause.CHANGED
+        why = f"the client changed {changed_part(self.message)}" if changed else MISS_CAUSES.get(self.cause, self.cause)
+        cost = f" in about {self.seconds:.1f} s" if self.seconds else ""
+        return f"{self.tokens} tokens read again{cost}, as {why}"
+
+
+def changed_part(message: int | None) -> str:
+    return "the beginning of its prompt" if message is None else f"the message at index {message}"
 
 
 class Attempt(Struct, gc=False):
@@ -65,6 +80,11 @@ class Attempt(Struct, gc=False):
     @property
     def failed(self) -> bool:
         return self.outcome not in (OK, CANCELLED, PAUSED)
+
+    @property
+    def paid_miss(self) -> CacheMiss | None:
+        """Its cache miss, unless its lane failed before it is known to have read the prompt."""
+        return None if self.failed and not self.tokens else self.cache_miss
 
     @property
     def own_prompt_tokens(self) -> int:
@@ -161,7 +181,7 @@ class Record(Struct, dict=True):
     def used_tokens(self) -> tuple[int, int]:
         """Prompt and completion tokens, as usage and quotas count them, once it is closed."""
         prompt = (self.prompt_tokens or 0) + self.estimated_prompt_tokens
-        return _believable(prompt), _believable(self.completion_tokens + self.estimated_completion_tokens)
+        return believable(prompt), believable(self.completion_tokens + self.estimated_completion_tokens)
 
     def tokens_so_far(self) -> int:
         """What it would have used, were it closed now."""
@@ -237,6 +257,7 @@ class Record(Struct, dict=True):
         parts += [f"key {self.key}"] if self.key else []
         parts += [f"waited {self.wait:.1f} s ({self.wait_cause})"] if self.wait_cause else []
         parts += [self._describe_pauses()] if self.pauses else []
+        parts += [self.cache_miss.describe()] if self.cache_miss else []
         parts += [f"trimmed {self.trimmed} messages"] if self.trimmed else []
         parts += [f"{self.completion_tokens} tokens"] if self.completion_tokens else []
         parts += [f"{self.speed:.1f} tok/s"] if self.speed else []
@@ -260,6 +281,6 @@ class Record(Struct, dict=True):
         return f"{paused}, restarted {self.restarts}x" if self.restarts else paused
 
 
-def _believable(tokens: int) -> int:
+def believable(tokens: int) -> int:
     """It is a lane's word, and a total must neither fall nor outgrow SQLite's integers."""
     return min(max(tokens, 0), MOST_TOKENS)

@@ -50,4 +50,4 @@ async def test_usage(config, redis, join):
     await redis.send("ZADD", START + "usage:hours", row["hour"], name)
 
     news = await (await join(config)).ledger.usage.exchange([])
-    assert news.rows == [UsageRow(**row)]
+    assert news.rows == [UsageRow(**row, cache_miss_tokens=0, cache_miss_seconds=0)]

@@ -1,6 +1,7 @@
 """Usage, quotas and records across replicas."""
 
 import asyncio
+import json
 import time
 from contextlib import AsyncExitStack
 
@@ -18,6 +19,7 @@ from gateway.telemetry.history.keeper import History
 from gateway.telemetry.history.usage import HOUR, UsageRow, hour_of
 from gateway.telemetry.record import Record
 from tests.harness import chat_config, until
+from tests.harness.misses import ask_with_the_time
 
 TAX = {"authorization": "Bearer tax"}
 KEYS = {"tax": {"key": "tax", "quota": {"tokens": 5, "per": "month"}}, "ops": {"key": "ops", "admin": True}}
@@ -57,6 +59,16 @@ async def test_gateways_share_a_quota_their_usage_and_their_records(engines, ser
     assert (await two.chat("chat", headers=TAX)).code == "quota_exceeded"
     page = (await one.get("/admin/requests")).json
     assert ([record["id"] for record in page["requests"]], page["incomplete"]) == (ids[1:2], True)
+
+
+async def test_every_replica_counts_the_cache_misses_of_all(engines, serve, redis):
+    config = chat_config({"url": await engines(), "speed": {"decode": 200, "prefill": 5000}})
+    one, two = await asyncio.gather(*(serve(config, "--redis", redis.url) for _ in range(2)))
+    _, record = [await ask_with_the_time(one, hour) for hour in range(2)]
+    (row,), miss = (await two.get("/admin/usage")).json["usage"], record["cache_miss"]
+    assert (row["cache_miss_tokens"], row["cache_miss_seconds"]) == (miss["tokens"], pytest.approx(miss["seconds"]))
+    entries = await redis.send("HVALS", DEFAULT_NAMES.usage_keys[1])
+    assert {row["version"] for entry in entries for row in json.loads(entry.split(maxsplit=1)[1])} == {2}
 
 
 class Sharer:

@@ -13,6 +13,7 @@ from gateway.simulator.agent import Agent, Card
 from scripts.testing import require
 from tests.deploy.processes import CHART, run
 from tests.harness import Client, free_port, until
+from tests.harness.misses import ask_with_the_time
 
 ALERTS = CHART / "files" / "alerts.yaml"
 RULES = [rule for group in YAML(typ="safe").load(ALERTS)["groups"] for rule in group["rules"]]
@@ -108,6 +109,8 @@ async def test_every_query_finds_series_from_a_gateway_at_work(rig, processes):
             return not missing
 
         await failures(gateway, flaky)
+        for hour in range(2):
+            await ask_with_the_time(gateway, hour)
         await until(all_found, timeout=60, every=0.5, describe=lambda: "\n".join(["these find series:", *missing]))
         groups = (await client.get("/api/v1/rules")).json["data"]["groups"]
 

@@ -173,11 +173,11 @@ def test_a_request_counts_in_the_hour_in_which_its_key_was_charged():
 
 async def test_a_later_releases_file_is_left_alone(tmp_path):
     with closing(sqlite3.connect(path := tmp_path / FILE_NAME)) as connection:
-        connection.execute("PRAGMA user_version = 2")
+        connection.execute("PRAGMA user_version = 3")
     before = path.read_bytes()
     async with kept(tmp_path) as history:
         add(history)
-        assert (await counts(history), "format 2" in history.status()["problem"]) == ((1, 1), True)
+        assert (await counts(history), "format 3" in history.status()["problem"]) == ((1, 1), True)
         assert await wholeness(history) == (False, False)
     assert path.read_bytes() == before
 

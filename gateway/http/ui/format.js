@@ -34,6 +34,12 @@ const PAUSE_CAUSES = {
   floor: "to keep a floor",
 };
 
+const MISS_CAUSES = {
+  evicted: "the lane's cache no longer had them",
+  busy: "another request was using the slot that had them",
+  moved: "another lane had them",
+};
+
 const known = (format) => (value) => (value === null || value === undefined ? UNKNOWN : format(value));
 
 export const cause = (code) => CAUSES[code] ?? code ?? "Waiting for a lane";
@@ -45,6 +51,11 @@ export const floor = (value) => (value ? String(Number(value.toFixed(2))) : UNKN
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const endOf = (record) => record.time + record.seconds;
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
+
+export function missCause({ cause, message }) {
+  if (cause !== "changed") return MISS_CAUSES[cause] ?? cause;
+  return `the client changed ${message === null ? "the beginning of its prompt" : `the message at index ${message}`}`;
+}
 
 /** Rounded down, so that a speed just under its floor never reads as the floor. */
 export const speed = known((value) => (value < 100 ? (Math.floor(value * 10 + 1e-6) / 10).toFixed(1) : whole(value)));

@@ -2,7 +2,7 @@
 // A row opens to show each attempt, and each lane's reason for not taking it.
 
 import { h } from "./dom.js";
-import { cause, clock, count, duration, endOf, floor, joined, pauseCause, speed, whole } from "./format.js";
+import { cause, clock, count, duration, endOf, floor, joined, missCause, pauseCause, speed, whole } from "./format.js";
 import { empty, heading, numberCell, reasonList, shortened, table, tag } from "./parts.js";
 
 const REQUESTS_SHOWN = 12;
@@ -166,6 +166,7 @@ function result(record) {
     record.pauses > 0 && tag("info", record.pauses > 1 ? `paused ${record.pauses}×` : "paused"),
     record.restarts > 0 && tag("info", record.restarts > 1 ? `restarted ${record.restarts}×` : "restarted"),
     record.attempts.some(takesOver) && tag("info", "continued"),
+    record.cache_miss && tag("info", "read again"),
     record.prompt_cut && tag("warn", "prompt cut"),
   ];
 }
@@ -177,6 +178,7 @@ function details(record) {
     `HTTP ${record.status}`,
     `${duration(record.seconds)} in all`,
     record.start_within && `start target ${duration(record.start_within)}`,
+    record.cached_tokens && `${count(record.cached_tokens, "token")} cached`,
     record.pauses && `paused for ${duration(record.paused)}, ${count(record.read_again, "token")} read again`,
     record.reply_id && `reply's id ${record.reply_id}`,
     record.client_id && `client's id ${record.client_id}`,
@@ -190,10 +192,20 @@ function details(record) {
       { colspan: COLUMNS.length },
       h("p", h("code", record.id), " ", h("span.quiet", about)),
       record.attempts.length > 0 && table(ATTEMPT_COLUMNS, record.attempts.map(attemptRow)),
+      record.attempts.filter(paidForMiss).map((attempt) => h("p.quiet", readAgain(attempt.cache_miss))),
       [...new Set(record.attempts.flatMap(givingWay))].map((sentence) => h("p.quiet", sentence)),
       record.reasons.length > 0 && [h("h3.quiet", "Why lanes did not take it"), reasonList(record.reasons)],
     ),
   );
+}
+
+/** A lane that failed before its first token is not known to have read the prompt. */
+const paidForMiss = ({ cache_miss: miss, tokens, outcome }) =>
+  miss && (tokens > 0 || ["ok", "cancelled", "paused"].includes(outcome));
+
+function readAgain(miss) {
+  const cost = miss.seconds ? ` in about ${duration(miss.seconds)}` : "";
+  return `${count(miss.tokens, "token")} read again${cost}, as ${missCause(miss)}.`;
 }
 
 /** Sentences on whom an attempt gave way to, and on what kept it from resuming. */

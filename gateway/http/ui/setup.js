@@ -1,4 +1,4 @@
-// What changes seldom: the routes, findings about the placement, and the process itself.
+// What changes seldom: the routes, findings about the placement and the clients, and the process itself.
 
 import { h } from "./dom.js";
 import { clock, count, duration, floor, joined, whole } from "./format.js";
@@ -34,7 +34,7 @@ export function routes(status, ui) {
 }
 
 export function findings(status, ui) {
-  const matching = status.findings.filter((finding) => ui.matches(finding.lane, finding.code));
+  const matching = status.findings.filter((finding) => ui.matches(finding.lane, finding.code, finding.message));
   const [shown, more] = shortened(ui, "findings", matching, SHOWN, (finding) => finding.warning);
   const item = ({ lane, message, warning }) =>
     h(

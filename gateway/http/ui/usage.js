@@ -9,7 +9,17 @@ const SHOWN = 8;
 const BAR = 0.8; // of a step's width
 const NEARLY_SPENT = 0.9;
 const COMPACT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
-const HEADINGS = ["Name", "Share", "#Tokens", "#Requests", "#Errors", "#Floors kept", "#Starts kept", "#Good"];
+const HEADINGS = [
+  "Name",
+  "Share",
+  "#Tokens",
+  "#Requests",
+  "#Errors",
+  "#Read again",
+  "#Floors kept",
+  "#Starts kept",
+  "#Good",
+];
 const PROMISES = [
   { title: "Floors kept", kept: "floors_kept", of: "floors" },
   { title: "Starts kept", kept: "starts_kept", of: "starts" },
@@ -46,7 +56,13 @@ function overPeriod(past, ui) {
   return h(
     "div",
     { "aria-busy": String(reading.period !== past.period) },
-    h("div.charts", tokenChart(reading), requestChart(reading), PROMISES.map((each) => promiseChart(reading, each))),
+    h(
+      "div.charts",
+      tokenChart(reading),
+      requestChart(reading),
+      missChart(reading),
+      PROMISES.map((each) => promiseChart(reading, each)),
+    ),
     breakdown(past, ui),
   );
 }
@@ -69,6 +85,14 @@ function requestChart(reading) {
   ];
   return chart(reading, "Requests", whole(total(reading, "requests")), parts);
 }
+
+function missChart(reading) {
+  const parts = [{ name: "prompt tokens that missed a cache", tone: "warn", value: (row) => row.cache_miss_tokens }];
+  const lost = tokensAndTime(total(reading, "cache_miss_tokens"), total(reading, "cache_miss_seconds"));
+  return chart(reading, "Read again", lost, parts);
+}
+
+const tokensAndTime = (tokens, seconds) => COMPACT.format(tokens) + (seconds ? ` in ${duration(seconds)}` : "");
 
 function promiseChart(reading, { title, kept, of }) {
   const parts = [
@@ -139,6 +163,7 @@ function breakdown(past, ui) {
       h("td.number", { title: count(tokensOf(row), "token") }, COMPACT.format(tokensOf(row))),
       h("td.number", whole(row.requests)),
       h("td.number", whole(row.errors)),
+      h("td.number", tokensAndTime(row.cache_miss_tokens, row.cache_miss_seconds)),
       PROMISES.map(({ kept, of }) => h("td.number", share(row[kept], row[of]))),
     );
   return h(

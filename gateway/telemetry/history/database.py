@@ -16,7 +16,8 @@ from gateway.telemetry.history.query import Filter, Grouping
 from gateway.telemetry.history.usage import IDENTITY, TOTALS, UsageRow, hour_of
 from gateway.telemetry.record import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ADDED_IN_FORMAT_2 = {"cache_miss_tokens": "INTEGER", "cache_miss_seconds": "REAL"}  # the last columns of `usage`
 Row = tuple[object, ...]
 
 FILE_NAME = "history.sqlite3"
@@ -75,6 +76,8 @@ class Database:
             # What has been committed outlives the process. Only a power cut can lose the last of it.
             for setting in ("journal_mode = WAL", "synchronous = NORMAL", f"journal_size_limit = {2**23}"):
                 connection.execute(f"PRAGMA {setting}")
+            if _version_of(connection) == 1:
+                _migrate(connection)
         except sqlite3.Error:
             connection.close()
             raise
@@ -97,7 +100,8 @@ class Database:
     def _reading(cls, uri: str) -> Self:
         connection = sqlite3.connect(uri, LOCK_PATIENCE, uri=True)
         try:
-            _version_of(connection)
+            if _version_of(connection) == 1:
+                _show_as_migrated(connection)
         except sqlite3.Error:
             connection.close()
             raise
@@ -205,6 +209,23 @@ def _version_of(connection: sqlite3.Connection) -> int:
     if version > FORMAT_VERSION:
         raise NewerFormat(f"it has format {version}, and this Pacelane reads format {FORMAT_VERSION}")
     return version
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    """From format 1, all or nothing. No row is rewritten, so it is as quick for any size of file."""
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        if _version_of(connection) == 1:  # another process may have been first
+            for name, kind in ADDED_IN_FORMAT_2.items():
+                connection.execute(f"ALTER TABLE usage ADD COLUMN {name} {kind} NOT NULL DEFAULT 0")
+            connection.execute("PRAGMA user_version = 2")
+
+
+def _show_as_migrated(connection: sqlite3.Connection) -> None:
+    """A reader must not change a file of format 1, whose gateway may still run. The view hides the table."""
+    added = ", ".join(f"0 AS {name}" for name in ADDED_IN_FORMAT_2)
+    connection.execute("PRAGMA temp_store = MEMORY")
+    connection.execute(f"CREATE TEMP VIEW usage AS SELECT *, {added} FROM main.usage")
 
 
 def _batches(rows: list[Row]) -> Iterator[list[Row]]:

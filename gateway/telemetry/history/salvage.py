@@ -40,6 +40,7 @@ def _read(connection: sqlite3.Connection, table: str, order: str, kind: type[Row
     for direction in ("ASC", "DESC"):
         with suppress(sqlite3.Error, msgspec.ValidationError):
             for row in connection.execute(f"SELECT * FROM {table} ORDER BY {order} {direction}"):
-                rows.append(msgspec.convert(dict(zip(kind.__struct_fields__, row, strict=True)), kind, strict=False))
+                fields = dict(zip(kind.__struct_fields__, row, strict=False))  # an older format lacks the last ones
+                rows.append(msgspec.convert(fields, kind, strict=False))
             return rows, True
     return rows, False

@@ -1,4 +1,4 @@
--- Format 1. Times are seconds since the epoch.
+-- Format 2. Times are seconds since the epoch.
 
 CREATE TABLE IF NOT EXISTS requests (
     time REAL NOT NULL,
@@ -38,6 +38,8 @@ CREATE TABLE IF NOT EXISTS usage (
     judged INTEGER NOT NULL,
     good INTEGER NOT NULL,
     wait REAL NOT NULL,
+    cache_miss_tokens INTEGER NOT NULL DEFAULT 0,
+    cache_miss_seconds REAL NOT NULL DEFAULT 0,
     PRIMARY KEY (hour, key, route, lane, origin)
 ) WITHOUT ROWID;
 
@@ -52,4 +54,4 @@ CREATE TABLE IF NOT EXISTS outages (
     PRIMARY KEY (began, lane, origin)
 ) WITHOUT ROWID;
 
-PRAGMA user_version = 1;
+PRAGMA user_version = 2;

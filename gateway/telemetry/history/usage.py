@@ -4,7 +4,7 @@ import secrets
 
 from msgspec import Struct
 
-from gateway.telemetry.record import CLIENT_LEFT, Record
+from gateway.telemetry.record import CLIENT_LEFT, Record, believable
 
 HOUR = 3600
 
@@ -28,6 +28,8 @@ class UsageRow(Struct, gc=False):
     judged: int = 0  # requests that were either good or not
     good: int = 0
     wait: float = 0  # seconds
+    cache_miss_tokens: int = 0  # of prompts that the fleet had read before; not what pauses lost
+    cache_miss_seconds: float = 0
 
     def add(self, record: Record) -> None:
         self.requests += 1
@@ -42,6 +44,10 @@ class UsageRow(Struct, gc=False):
         self.judged += record.good is not None
         self.good += record.good is True
         self.wait += record.wait
+        for attempt in record.attempts:
+            if miss := attempt.paid_miss:
+                self.cache_miss_tokens += believable(miss.tokens)
+                self.cache_miss_seconds += miss.seconds
 
 
 IDENTITY, TOTALS = UsageRow.__struct_fields__[:5], UsageRow.__struct_fields__[5:]

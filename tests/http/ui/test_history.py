@@ -17,6 +17,7 @@ HOUR = 3600
 COUNTS = {
     "requests": 2000, "errors": 5, "prompt_tokens": 900_000, "completion_tokens": 100_000, "wait": 3.0,
     "floors": 2000, "floors_kept": 1999, "starts": 0, "starts_kept": 0, "judged": 2000, "good": 1000,
+    "cache_miss_tokens": 45_000, "cache_miss_seconds": 90.0,
 }  # fmt: skip
 SMALL = COUNTS | {"prompt_tokens": 10, "completion_tokens": 10}
 USAGE = {
@@ -89,7 +90,7 @@ async def test_each_hour_has_its_place_and_a_miss_is_never_rounded_away(page, ga
     bars = chart(page, "Floors kept").locator("g")
     await expect(bars).to_have_text(["24 Dec 17:00: 1,999 kept, 1 missed", "25 Dec 16:00: 1,999 kept, 1 missed"])
     assert [await bar.locator("rect").first.get_attribute("x") for bar in await bars.all()] == ["0", "23"]
-    await expect(page.locator(".chart strong")).to_have_text(["2M", "4,000", "99.9%", "–", "50%"])
+    await expect(page.locator(".chart strong")).to_have_text(["2M", "4,000", "90K in 3 min", "99.9%", "–", "50%"])
 
 
 async def test_the_period_and_the_grouping_can_be_chosen_and_status_does_not_ask_again(page, gateway):
