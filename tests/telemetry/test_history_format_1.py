@@ -41,7 +41,6 @@ def layout(path):
         return [connection.execute(f"PRAGMA {each}").fetchall() for each in ("user_version", "table_info(usage)")]
 
 
-@pytest.mark.virtual_clock
 async def test_a_gateway_migrates_it_and_adds_to_it(engines, serve, tmp_path):
     keys = {"tax": {"key": "tax", "admin": True, "quota": {"tokens": 10**6, "per": "month"}}}
     gateway = await serve(chat_config(await engines(), keys=keys), headers={"authorization": "Bearer tax"})
