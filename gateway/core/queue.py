@@ -119,6 +119,7 @@ class Queue:
         """Returns whether a waiter has left the queue."""
         depths: Counter[RouteId | None] = Counter()  # waiters that have been looked at behind reservations
         moved_up, settled = False, set[Hashable]()
+        offers = len(scope or ()) - len(self.reservations.holders(scope or ()))  # of a lane that nobody has reserved
         for waiter in self._lines.fronts(self._routes_wanting(scope), self.reservations.holders(scope)):
             if waiter.line in settled:  # the first that waits for the same thing still does
                 continue
@@ -130,6 +131,9 @@ class Queue:
                     break
                 if is_too_deep and not waiter.reserved:
                     continue
+            if scope and (waiter.reserved or offers <= 0) and self._gains_nothing(waiter, scope, now):
+                continue
+            offers -= not waiter.reserved
             line, decision = waiter.line, self._decide_and_reserve(waiter, now, scope)
             act(waiter, decision, now)
             if waiter.aside and waiter.line == line and not decision.refusal:
@@ -138,6 +142,16 @@ class Queue:
                 return True  # its key's standing has changed, and with it the order
             moved_up = moved_up or decision.refusal is not None
         return moved_up
+
+    def _gains_nothing(self, waiter: Waiter, changed: Collection[Lane], now: float) -> bool:
+        """Whether the lanes that have changed are all full for it.
+
+        That spares most waiters a look at all their lanes, each time that one of those is freed and filled again.
+        """
+        if waiter.reserved in changed or waiter.aside or waiter.key_limit or not waiter.is_blocked:
+            return False
+        newcomers = (Newcomer.of(waiter, lane, waiter.demand.floor, len(self.waiters)) for lane in changed)
+        return all(repair.is_full_for(newcomer, now) for newcomer in newcomers)
 
     # One decision
 
@@ -245,6 +259,7 @@ class Queue:
     def _reserve(self, waiter: Waiter, decision: Decision, now: float) -> None:
         """Gives a waiter what it waits for: its key's next stream, its best option, or nothing."""
         self._claim(waiter, decision)
+        waiter.is_blocked = all(option.obstacle for option in decision.options)
         if waiter.key_limit:
             waiter.behind, waiter.cause = waiter.key_limit, Code.KEY_LIMIT
             self._cancel_reservation(waiter)

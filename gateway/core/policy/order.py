@@ -41,6 +41,7 @@ class Waiter:
     line: Hashable = None
     aside: Hashable = None  # what it waits for by choice, in a line of its own: a prefix, or room in a cache
     aside_until: float = 0  # when it last did
+    is_blocked: bool = True  # it has passed over no lane that could take it
     moved_at: float = -math.inf  # when it last changed its line
     follows_since: float | None = None  # when it first waited for a leader
     reserved: Lane | None = None

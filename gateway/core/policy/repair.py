@@ -14,8 +14,9 @@ from gateway.core.model.prefill import SHORT_PROMPT
 from gateway.core.model.reserves import reserve
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy import tuning
+from gateway.core.policy.limits import room_in, unable
 from gateway.core.policy.options import Newcomer, Option, earliest, kept_for_urgent_work, missed_promises, price
-from gateway.domain import Code, Demand, PauseCause, Way
+from gateway.domain import Code, Demand, PauseCause, Reason, Way
 
 
 def can_preempt(lease: Lease, now: float) -> bool:
@@ -82,6 +83,21 @@ def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Op
     if prefills and not (wider := repaired(lesser + floorless + prefills)).obstacle:
         best = min(best, wider, key=lambda option: missed_promises(option, now))
     return best
+
+
+def is_full_for(newcomer: Newcomer, now: float) -> bool:
+    """Whether its lane is able, has no room for it until a stream ends, and has nobody who might give way."""
+    lane, demand = newcomer.lane, newcomer.waiter.demand
+    nearby = (lease for each in lane.around for lease in each.leases)
+    if any(_might_give_way(lease, newcomer, now) for lease in nearby) or unable(lane, demand, newcomer.floor, now):
+        return False
+    room = room_in(Timeline(lane, now).first_phase(), demand, newcomer.floor, newcomer.prefill.tokens, newcomer.waiting)
+    return isinstance(room, Reason) and room.code in (Code.SLOTS, Code.POOL, Code.SPEED)
+
+
+def _might_give_way(lease: Lease, newcomer: Newcomer, now: float) -> bool:
+    for_floor, for_start = newcomer.floor and not lease.state.floor, newcomer.waiter.start_by < math.inf
+    return bool(for_floor or (for_start and lease.in_prefill(now)) or is_less_important(lease, newcomer, now))
 
 
 def lesser_work(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> list[Lease]:
