@@ -21,16 +21,21 @@ class Caches:
     def expect(self, lane: Lane, demand: Demand, lease: Lease, others: Iterable[Lane]) -> Reuse:
         """Before its lease begins. `others` are the lanes that it might have had."""
         known = lane.cache.look_up(demand).known
-        expected = Reuse(lease.state.prefill.cached, skips_cache=reuse.must_skip_cache(lane, demand))
+        expected = Reuse(
+            lease.prompt_tokens, lease.state.prefill.cached, skips_cache=reuse.must_skip_cache(lane, demand)
+        )
+        expected.among_others = lane.server.engine.skips_cache and lane.cache.has_other_groups(demand.cache_group)
+        is_seen = demand.uses_cache and not expected.skips_cache and prefill.MEDIA.isdisjoint(demand.needs)
         expected.resumes = lane.cache.has_paused(demand.id) and not expected.skips_cache
-        if known.entry and not expected.skips_cache:
+        if known.entry and is_seen:
             expected.known, expected.depth = known, lane.cache.depth_of(known.entry)
             expected.fork = known.length if known.is_fork else 0
         if (held := lane.cache.look_up(demand).held).entry and not expected.skips_cache:
             left = held.entry.prompt  # a later turn may hold its answer too
             expected.at_most = reuse.tokens_before(held.length, left.size)[1] if held.is_fork else left.tokens
             expected.checkpoint = left.checkpoint if left.checkpoint <= held.length else 0
-        if lease.prompt_tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume:
+        is_judged = is_seen or (expected.skips_cache and not known.entry and not reuse.foreign_bytes(lane, demand))
+        if lease.prompt_tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume and is_judged:
             match, cause = reuse.longest_known(lane, demand, others)
             expected.lost = reuse.Miss(cause, round(lease.prompt_tokens * match.length / demand.prompt.length))
             expected.changed = self._endings.changed(demand, match, lease.prompt_tokens)
@@ -55,11 +60,11 @@ class Caches:
     def end(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange:
         lease, usage, blocks = grant.lease, outcome.usage, grant.demand.prompt.blocks
         size = usage.prompt or lease.prompt_tokens
-        was_cached = isinstance(outcome, Dropped) and not outcome.sent and lease.state.prefill.cached > 0
         if grant.progress.events or usage.prompt:
             tokens = size + (usage.completion or round(grant.progress.tokens))
         else:
-            share = prefill.share_prefilled(grant, now) if isinstance(outcome, Paused) or was_cached else 0
+            has_run = isinstance(outcome, Paused) or (isinstance(outcome, Dropped) and outcome.sent)
+            share = prefill.share_prefilled(grant, now) if has_run else lease.state.prefill.cached / max(size, 1)
             blocks, tokens = prefixes.within(blocks, share * grant.demand.prompt.length), round(share * size)
             tokens = max(tokens, isinstance(outcome, Paused))
         prompt = _as_cached(grant, blocks, tokens, size, grant.demand.id if isinstance(outcome, Paused) else "")
@@ -75,13 +80,13 @@ class Caches:
 
     def note_slice(self, grant: Grant, done: int, total: int, read: int) -> None:
         if grant.reuse.found_by_slice is None:
-            grant.reuse.found_by_slice = max(done - read, 0)
+            grant.reuse.found_by_slice, grant.reuse.first_slice = max(done - read, 0), done
         if done == prefill.checkpoint_at(grant, total):
             grant.reuse.checkpoint = grant.reuse.fork
 
     def note_follower(self, leader: Grant, length: int) -> None:
-        """A waiter shares so many bytes with it."""
-        if length < leader.demand.prompt.length:
+        """A waiter shares so many bytes with it. A checkpoint before what it has cached would cut that."""
+        if leader.reuse.known.length <= length < leader.demand.prompt.length:
             leader.reuse.fork = max(leader.reuse.fork, length)
 
 
@@ -100,10 +105,15 @@ def _learn(grant: Grant, found: int | None) -> Lesson | None:
         if not resume:  # which is too rough to show a rewind, or any but a large part
             is_large = grant.reuse.known.length > 0.8 * grant.demand.prompt.length
             return grant.reuse.lesson(planned.tokens * (found > planned.tokens / 4), cache.rewind) if is_large else None
-    if found is None or not grant.demand.uses_cache:
+    if found is None:
         return None
     if not resume:
         return grant.reuse.lesson(found, cache.rewind)
-    if grant.reuse.resumes and resume.read >= prefill.FIRST_SLICE and not planned.slice_tokens:
+    if (
+        grant.reuse.resumes
+        and grant.demand.uses_cache
+        and resume.read >= prefill.FIRST_SLICE
+        and not planned.slice_tokens
+    ):
         cache.note_resume(lost=max(1 - found / min(resume.read, planned.tokens), 0))
     return None

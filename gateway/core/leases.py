@@ -124,6 +124,7 @@ class LeaseBook:
             group = self._group_of.pop(lease)
             group.count(now)
             group.end_running(grant.demand.priority, lease.key, lane.id, lease.slots)
+            change = self.caches.end(grant, outcome, now)
         if isinstance(outcome, Paused) and lease.in_prefill(now):
             lane.stopped_prefill = now, now + lease.unstoppable_stall(now)
             _refund_stall(lane, lease, now)
@@ -131,7 +132,7 @@ class LeaseBook:
             _note_answer(grant, now)
         elif isinstance(outcome, Finished):
             lane.server.residency.note_answer(lane.model, now)
-        return self.caches.end(grant, outcome, now)
+        return change
 
     def note_tokens(self, grant: Grant, events: int, count: int | None, now: float) -> bool:
         """Token events have come, with the engine's running count if any. True if admission has news."""

@@ -284,13 +284,22 @@ class Queue:
         """Moves it if it now waits for something else, or could no longer meet its target even on idle hardware."""
         alone = (option.loading.seconds + (option.newcomer.prefill_seconds or 0) for option in decision.options)
         late, aside = waiter.late or now + min(alone, default=0) > waiter.start_by, decision.aside
-        if (late, aside) == (waiter.late, waiter.aside):
-            return
+        if (late, aside) != (waiter.late, waiter.aside):
+            self._move(waiter, late, aside, now, follows=decision.following is not None)
+
+    def rejoin(self, waiter: Waiter, now: float) -> None:
+        """Puts one that stands aside back in its line, where it is decided anew."""
+        if waiter.aside:
+            waiter.aside_until = now
+            self._move(waiter, waiter.late, None, now)
+            waiter.moved_at = 0  # so that those behind it are looked at, should it step aside again
+
+    def _move(self, waiter: Waiter, late: bool, aside: Hashable, now: float, follows: bool = False) -> None:
         route = self._route_of(waiter.demand) if waiter.demand in self.waiters else None
         if route:
             self._lines.remove(waiter)
         waiter.late, waiter.aside = late, aside
-        if decision.following and waiter.follows_since is None:
+        if follows and waiter.follows_since is None:
             waiter.follows_since = now
         if route:
             self._lines.add(waiter, route)

@@ -4,6 +4,7 @@ Each public method takes one fact, with the time at which it happened, and retur
 facts nothing changes, except that `time_passed` is due at `next_wake`. The same facts always give the same commands.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from gateway.config.models import Config
@@ -43,7 +44,7 @@ from gateway.core.policy.options import Newcomer, Option, earliest
 from gateway.core.policy.order import Waiter
 from gateway.core.queue import Decision, Queue
 from gateway.core.supervisor import Supervisor
-from gateway.core.tasks import REBUILD, Chore, Defend, Gone, Look, Refresh, Task
+from gateway.core.tasks import REBUILD, Chore, Defend, Gone, Look, Refresh, Rejoin, Task
 from gateway.domain import (
     Code,
     Demand,
@@ -275,6 +276,8 @@ class Scheduler:
                     self._supervisor.refresh([lane], now)
                 case Waiter():
                     self._expire(task, now)
+                case Rejoin(waiter):
+                    self.queue.rejoin(waiter, now)
                 case Gone():
                     self._forget_pause(task, now)
                 case Defend(lane):
@@ -320,6 +323,8 @@ class Scheduler:
         if (resume := waiter.demand.resume) and (home := self.fleet.by_id.get(resume.lane)):
             self._forget_pause(Gone(home, waiter.demand.id), now)
         self._agenda.cancel(waiter)
+        if waiter.moved_at > -math.inf:
+            self._agenda.cancel(Rejoin(waiter))
 
     def _act(self, waiter: Waiter, decision: Decision, now: float) -> None:
         demand, best = waiter.demand, decision.best
@@ -332,6 +337,9 @@ class Scheduler:
             self._commands.append(Probe((grant,)) if is_canary else Start(grant, waiter.account()))
         if (following := decision.following) and (leader := self.book.own.get(following.leader)):
             self.book.caches.note_follower(leader, following.length)
+        if decision.aside and demand in self.queue.waiters:  # where only the first of its line is looked at
+            seconds = min(decision.obstacles[each.lane].retry_in or LOOK_AGAIN for each in decision.deferred)
+            self._agenda.add(Rejoin(waiter), now + max(seconds, SOONEST_RETRY))
         for victim in best.to_preempt if best and not decision.refusal else ():
             self._preempt(victim, repair.cause_of(victim, demand, now), demand.id, now)
         self._follow_up(waiter, decision, now)

@@ -35,10 +35,17 @@ class Gone(NamedTuple):
     request: str
 
 
+@dataclass(frozen=True, slots=True)
+class Rejoin:
+    """A waiter has stood aside for as long as it meant to."""
+
+    waiter: Waiter
+
+
 class Chore(Enum):
     REBUILD = auto()  # the fleet
     LISTEN = auto()  # for lanes that have hung
 
 
 REBUILD, LISTEN = Chore
-Task = Look | Defend | Refresh | Gone | Chore | Waiter  # a waiter is due at its deadline
+Task = Look | Defend | Refresh | Gone | Rejoin | Chore | Waiter  # a waiter is due at its deadline

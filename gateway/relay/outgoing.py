@@ -46,7 +46,7 @@ def outgoing(request: Request, held: HeldLease) -> Outgoing:
     withholds_counts = False
     if group := held.demand.cache_group:
         engine.keep_apart(body, request.api, _salt(group, field(body, "cache_salt")))
-        if withholds_counts := not engine.keeps_groups_apart(request.api):
+        if withholds_counts := held.reuse.among_others or not engine.keeps_groups_apart(request.api):
             ask_for_no_counts(body)
     return Outgoing(request, body, streamed, max_tokens, original, withholds_counts)
 

@@ -69,6 +69,8 @@ async def _prefill_slices(held: HeldLease, tokens: list[int], answer: Answer) ->
             engine.note_slice(lane.model, kept)
             if not kept:
                 return False
+        if not engine.survives_repeats(lane.model):  # a second prefix would need the cache, and so could abort it
+            break
         first = False
     return True
 

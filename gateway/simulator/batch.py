@@ -117,7 +117,9 @@ class Batch:
     def _cached_tokens(self, job: Job) -> int:
         if not (self._settings.prompt_cache and job.uses_cache):
             return 0
-        prompt, texts = job.prompt, (text for salt, text in self._cache if salt == job.salt)
+        prompt, texts = job.prompt, [text for salt, text in self._cache if salt == job.salt]
+        if self._settings.dialect == "vllm":  # its blocks serve others as soon as they are read
+            texts += (each.prompt for each in self.running if not each.unread and each.salt == job.salt)
         usable = (old for old in texts if not self._settings.hybrid or prompt.startswith(old))
         return count_tokens(prompt[: max((_shared_prefix(prompt, old) for old in usable), default=0)])
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway.core.model import cache, prefixes
 from gateway.core.model.capacity import Capacity
 from gateway.core.model.tokens import measure
-from gateway.domain import MissCause
+from gateway.domain import Feature, MissCause
 from tests.core.world import World, flat, lane, text
 
 LLAMA = {"caches": True, "keeps_prompts": True, "skips_cache": True, "slices": True, "may_continue": True}
@@ -158,3 +158,56 @@ def test_a_message_that_is_added_again_changes_nothing():
     first = serve(world, text(document(1), document(2)))
     again = serve(world, text(document(1), document(2), document(2)))
     assert again.grant.reuse.miss(first.lease.prompt_tokens) is None
+
+
+def test_a_prompt_with_an_image_teaches_nothing_and_misses_nothing():
+    world = fleet()
+    requests = [serve(world, text(document(1)), cached=20, needs=frozenset({Feature.IMAGES})) for _ in range(4)]
+    assert (world.lanes["a"].cache.capacity, requests[-1].grant.reuse.miss(20)) == (None, None)
+
+
+def test_a_slice_that_was_all_cached_corrects_a_capacity_that_is_too_low():
+    world = fleet()
+    for turn in range(3):
+        serve(world, text(document(1), *["Go on."] * turn), cached=0)
+    assert world.lanes["a"].cache.capacity < 4000
+    for turn in range(3, 8):
+        request = world.ask(prompt=text(document(1), *["Go on."] * turn))
+        world.scheduler.sliced(request.grant, 1024, request.lease.prompt_tokens, 1, 0.01, world.now)
+        world.finish(request)
+    assert world.ask(prompt=text(document(1), *["Go on."] * 8)).grant.reuse.at_most > 4000
+
+
+def test_a_client_that_leaves_before_its_first_token_leaves_what_was_cached():
+    world = fleet()
+    serve(world, text(document(1)))
+    world.cancel(world.ask(prompt=text(document(1), "And?")))
+    assert cached_share(world.ask(prompt=text(document(1), "Or?"))) > 0.98
+
+
+def test_and_no_other_group_may_find_what_it_had_sent():
+    world = fleet()
+    world.cancel(world.ask(prompt=text(document(1)), cache_group="buyer"))
+    serve(world, text(document(1)[:300]), cache_group="seller")
+    assert serve(world, text(document(1)), cache_group="seller").grant.reuse.skips_cache
+
+
+def test_counts_are_withheld_wherever_another_group_has_been_however_it_split_its_text():
+    world = fleet()
+    alone = serve(world, text(document(1)), cache_group="buyer")
+    assert [each.grant.reuse.among_others for each in (alone, serve(world, text("Hi"), cache_group="seller"))] == [0, 1]
+
+
+def test_short_prompts_push_no_long_one_out_of_memory():
+    world = fleet()
+    serve(world, text(document(1)))
+    for number in range(2 * cache.MOST_PROMPTS):
+        serve(world, text(f"Short {number}."))
+    assert cached_share(world.ask(prompt=text(document(1), "And?"))) > 0.98
+
+
+def test_no_miss_is_larger_than_what_the_engine_read():
+    world = fleet()
+    serve(world, text("09:00", document(1)))
+    again = serve(world, text("09:01", document(1)))
+    assert again.grant.reuse.miss(again.lease.prompt_tokens - 10) is None

@@ -143,3 +143,28 @@ def test_a_lane_that_rereads_before_a_fork_is_taken_not_to_rewind():
     first = serve(world, text(document(1) + " Why?"))
     serve(world, text(document(1) + " Who?"), cached=first.lease.prompt_tokens - 516)
     assert world.lanes["a"].cache.rewind < 0.97
+
+
+def test_each_follower_gives_up_in_its_own_time():
+    world = fleet()
+    world.write(question(world, 1, 0), 1)
+    question(world, 1, 1, max_wait=900, deadline=world.now + 900)
+    hasty = question(world, 1, 2, max_wait=8, deadline=world.now + 8)
+    while not (hasty.lane or hasty.refusal):
+        world.wake()
+    assert hasty.lane == "a"
+
+
+def test_a_person_with_a_target_follows_no_leader_that_may_run_long():
+    world, person = fleet(), {"priority": Priority.NORMAL, "start_within": 15, "max_tokens": None}
+    world.write(question(world, 1, 0, **person), 1)
+    assert question(world, 1, 1, **person).lane == "a"
+
+
+def test_a_follower_asks_for_no_checkpoint_that_would_cut_its_leaders_cache():
+    world = fleet()
+    world.lanes["a"].cache.rewind = 0.8
+    serve(world, text(document(1), document(2)))
+    leader = world.ask(prompt=text(document(1), document(2), "And?"), **BATCH)
+    assert world.ask(prompt=text(document(1), document(3)), **BATCH).cause is Code.CACHE
+    assert leader.grant.reuse.fork == 0

@@ -234,6 +234,11 @@ class World:
         usage = Usage(request.lease.prompt_tokens, cached=cached)
         self._note(self.scheduler.ended(request.grant, Finished(usage), self.now))
 
+    def cancel(self, request):
+        self.running.remove(request)
+        self._note(self.scheduler.ended(request.grant, Dropped(), self.now))
+        self.wait(0)
+
     def fail(self, request):
         self.running.remove(request)
         self._note(self.scheduler.ended(request.grant, Failed(Kind.BROKEN, "closed the connection"), self.now))

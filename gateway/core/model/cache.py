@@ -5,10 +5,10 @@ store, which drops the oldest first. Unless the engine `shares_cache`, a prompt 
 request takes it out, and puts back its own.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect, bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from gateway.core.model.capacity import Capacity
 from gateway.domain import CacheChange, CachedPrompt, Demand, Lesson
 
 MOST_PROMPTS, MOST_BYTES = 256, 4 << 20  # that are remembered, held or not
+SHORT = 256  # tokens; such prompts are forgotten first
 LEAST_KEPT = 0.25  # of a prompt; llama.cpp does not load one from its store for less
 LOSS_MEMORY = 8  # resumes over which the loss is averaged
 LEAST_STORE = 8192  # tokens; a cache that holds fewer is taken to be its slots alone
@@ -35,6 +36,7 @@ class Entry:
     at: float  # when its request began, or once it has, ended
     warm_since: float | None  # when its conversation last came in from outside the cache; None if it is in none
     depth: int = 0  # the most that is known; see `capacity`
+    only_sent: bool = False  # any part of it may have been read, so it counts only against other groups
 
 
 class Match(NamedTuple):
@@ -80,6 +82,7 @@ class PromptCache:
         self._dropped: dict[Entry, None] = {}
         self._sorted: list[Entry] = []  # both of those, by their blocks
         self._paused: dict[str, Entry] = {}  # by request id, until another request takes it
+        self._groups: Counter[str] = Counter()  # of the sorted
         self._tokens = self._bytes = 0  # of the held, and of all blocks
         self._last: tuple[Demand, Lookup] | None = None
 
@@ -127,7 +130,7 @@ class PromptCache:
                 assert match.entry
                 if match.entry.prompt.group != group:
                     foreign = max(foreign, match.length)
-                elif match.length > held.length:
+                elif match.length > held.length and not match.entry.only_sent:
                     held = match if match.entry in self._held and self.would_lend(match) else held
                     known = match if match.length > known.length else known
                 if match.length <= held.length and (match.length <= foreign or not group):
@@ -149,6 +152,9 @@ class PromptCache:
         for name, entry in self._running.items() if prefixes.length(start) > longer_than else ():
             if entry.blocks.startswith(start):
                 yield name, Match(prefixes.length(prefixes.common(blocks, entry.blocks)), entry)
+
+    def has_other_groups(self, group: str) -> bool:
+        return len(self._groups) > (group in self._groups)
 
     def has_paused(self, request: str) -> bool:
         """False if another request has taken what it left, or that has been forgotten."""
@@ -197,6 +203,8 @@ class PromptCache:
         # An engine that shares lends a prompt without giving it up, so there it is replaced when its successor is put.
         if taken := earlier or (match.entry if match.is_most and not self.engine.shares_cache else None):
             self._forget(taken)
+        if entry.prompt.group and entry.blocks:
+            self._remember(replace(entry, only_sent=True), self._dropped)
         while not self.engine.keeps_prompts and len(self._held) > max(idle_slots, 0):
             self._drop_oldest()
 
@@ -205,27 +213,33 @@ class PromptCache:
         is_copy = not match.is_fork or self.engine.shares_cache or match.entry not in self._held
         if match.entry and match.is_most and is_copy:
             self._forget(match.entry)
-        self._held[entry] = None
-        insort(self._sorted, entry, key=_blocks)
-        self._tokens, self._bytes = self._tokens + entry.prompt.tokens, self._bytes + len(entry.blocks)
+        self._tokens += entry.prompt.tokens
         if entry.prompt.request:
             self._paused[entry.prompt.request] = entry
+        self._remember(entry, self._held)
         capacity = self.capacity
         while (
             capacity is not None and self._tokens > capacity and len(self._held) > self.would_keep(entry.prompt.tokens)
         ):
             self._drop_oldest()
+
+    def _remember(self, entry: Entry, among: dict[Entry, None]) -> None:
+        group, first = entry.prompt.group, bisect_left(self._sorted, entry.blocks, key=_blocks)
+        for twin in self._sorted[first : bisect(self._sorted, entry.blocks, first, key=_blocks)] if group else ():
+            if twin.only_sent and twin.prompt.group == group:
+                self._forget(twin)
+        among[entry] = None
+        insort(self._sorted, entry, key=_blocks)
+        self._groups[group] += 1
+        self._bytes += len(entry.blocks)
         while len(self._sorted) > MOST_PROMPTS or self._bytes > MOST_BYTES:
             self._forget(self._least_useful(), note_depths=False)
 
     def _least_useful(self) -> Entry:
         """Of the group that has the most, so that no key can make the gateway forget another's prompts."""
-        group = Counter(entry.prompt.group for entry in self._sorted).most_common(1)[0][0] if self._has_groups else ""
-        return next(entry for each in (self._dropped, self._held) for entry in each if entry.prompt.group == group)
-
-    @property
-    def _has_groups(self) -> bool:
-        return any(entry.prompt.group for entry in self._sorted)
+        [(group, _)] = self._groups.most_common(1)
+        oldest_first = [entry for each in (self._dropped, self._held) for entry in each if entry.prompt.group == group]
+        return next((entry for entry in oldest_first[:-1] if entry.prompt.room < SHORT), oldest_first[0])
 
     def _drop_oldest(self) -> None:
         entry, self._last = next(iter(self._held)), None
@@ -243,6 +257,9 @@ class PromptCache:
         self._dropped.pop(entry, None)
         del self._sorted[self._sorted.index(entry, bisect_left(self._sorted, entry.blocks, key=_blocks))]
         self._bytes -= len(entry.blocks)
+        self._groups[entry.prompt.group] -= 1
+        if not self._groups[entry.prompt.group]:
+            del self._groups[entry.prompt.group]
         if self._paused.get(entry.prompt.request) is entry:
             del self._paused[entry.prompt.request]
 

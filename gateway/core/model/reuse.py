@@ -28,13 +28,16 @@ class Miss(NamedTuple):
 class Reuse:
     """Only `Caches` changes it. Counts are tokens."""
 
+    prompt_tokens: int = 0
     expected: int = 0
     at_most: int = 0  # by the engine's own count, that its slices must not cut short
     skips_cache: bool = False  # the engine must not use what it has, since that may be another cache group's
+    among_others: bool = False  # other groups' prompts are there, which no hash can rule out: text splits many ways
     resumes: bool = False  # on the lane that paused it, where nobody has taken what it left
     fork: int = 0  # the bytes that it is known to share with another request
     checkpoint: int = 0  # the bytes after which the engine has one
     found_by_slice: int | None = None  # by its first
+    first_slice: int | None = None  # the length of that, beyond which it could find nothing
     known: Match = NO_MATCH  # on its lane, as is the next
     depth: int = 0
     lost: Miss | None = None  # what it would have had to read again, had it found nothing
@@ -45,7 +48,9 @@ class Reuse:
         return usage.cached if self.found_by_slice is None else self.found_by_slice
 
     def miss(self, found: int) -> Miss | None:
-        misses = [self.changed, self.lost and self.lost._replace(tokens=self.lost.tokens - found)]
+        read = self.prompt_tokens - found
+        changed = self.changed and self.changed._replace(tokens=min(self.changed.tokens, read))
+        misses = [changed, self.lost and self.lost._replace(tokens=self.lost.tokens - found)]
         return max((miss for miss in misses if miss and miss.tokens >= LEAST_MISS), key=_tokens, default=None)
 
     def lesson(self, found: int, rewind: float) -> Lesson | None:
@@ -57,7 +62,7 @@ class Reuse:
             or (least := tokens_before(self.known.length, entry.prompt.size)[0]) < LEAST_MISS
         ):
             return None
-        share = min(found / least, 1)
+        share = min((found + SUFFIX * bool(found)) / min(least, self.first_slice or least), 1)
         if not self.known.needs_rewinding:
             return Lesson(share, self.depth, rewound=False)
         # A prompt that was gone and one that could not be rewound look alike. A recent one was not gone.
@@ -100,9 +105,7 @@ def foreign_bytes(lane: Lane, demand: Demand) -> int:
     """How much of its prompt it could find cached from another group's, on an engine that does not keep them apart."""
     if not (demand.cache_group and lane.server.engine.skips_cache):
         return 0
-    known = lane.cache.look_up(demand).foreign
-    running = (match for _, match in lane.cache.running_with(demand.prompt.blocks, known))
-    return max((match.length for match in running if not _is_own(match, demand)), default=known)
+    return lane.cache.look_up(demand).foreign
 
 
 def must_skip_cache(lane: Lane, demand: Demand) -> bool:

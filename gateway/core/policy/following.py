@@ -13,7 +13,7 @@ from gateway.core.model.cache import Match
 from gateway.core.model.prefill import MEDIA, can_checkpoint, plan_prefill
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy import tuning
-from gateway.core.policy.options import Option, cost, earliest, reference_lane
+from gateway.core.policy.options import Option, cost, earliest, missed_promises, reference_lane
 from gateway.domain import Code, Priority, Reason
 
 Followers = Callable[[bytes], int]  # how many wait for a topic, where nobody else wants a free slot
@@ -45,7 +45,7 @@ def better_than(best: Option, options: Sequence[Option], followers: Followers, n
     lead = cost(best, now, most_cached, measured) - cost(wait.option, now, most_cached, measured)
     impatience = tuning.BATCH_IMPATIENCE if demand.priority is Priority.LOW else 1 + tuning.HARDWARE_WEIGHT
     seconds = min(lead / impatience - waiter.waited_by_choice(now), slack := _slack(best, wait.option, now))
-    if seconds <= 0 or slack < wait.option.start:
+    if seconds <= 0 or slack < wait.option.start or _risks_promise(wait, best, now):
         return None
     message = (
         f"{wait.option.lane.name} has its prefix in a running request, which is waited for, {seconds:.1f} s at most"
@@ -53,6 +53,18 @@ def better_than(best: Option, options: Sequence[Option], followers: Followers, n
     return wait._replace(
         option=wait.option._replace(obstacle=Reason(Code.CACHE, wait.option.lane.name, message, seconds))
     )
+
+
+def _risks_promise(wait: Following, otherwise: Option, now: float) -> bool:
+    """A follower reserves nothing, so it may lose its other option. Then its leader's longest answer must do."""
+    newcomer = wait.option.newcomer
+    if (
+        missed_promises(otherwise, now) >= 1
+        or min(newcomer.waiter.start_by, newcomer.waiter.resume_by or math.inf) == math.inf
+    ):
+        return False
+    at_worst = earliest(newcomer, Timeline(newcomer.lane, now, ending=lambda lease, expected, latest: latest))
+    return missed_promises(at_worst, now) >= 1
 
 
 def _slack(otherwise: Option, wait: Option, now: float) -> float:
