@@ -57,8 +57,12 @@ def salts(engine):
 
 async def test_llama_cpp_lends_a_prompt_only_within_a_group(engines, front):
     gateway = await front(await engines(version="new"), keys=KEYS)
-    found = [cached(await ask(gateway, name)) for name in CLIENTS]
+    replies = [await ask(gateway, name) for name in CLIENTS]
+    paths = [f"/admin/requests/{reply.headers['x-request-id']}" for reply in replies]
+    found = [(await gateway.get(path, bearer("ops"))).json["cached_tokens"] for path in paths]
     assert [count > 500 for count in found] == [False, True, False, False]
+    assert cached(replies[1]) == found[1]
+    assert not any("prompt_tokens_details" in reply.json["usage"] for reply in replies[2:])
 
 
 @pytest.mark.parametrize("path", WRITING)
