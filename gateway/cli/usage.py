@@ -14,10 +14,17 @@ from gateway.telemetry.history.usage import TOTALS
 
 NAMES, TIMES = ("key", "route", "lane"), ("day", "hour")
 HEADINGS = (
-    "Requests", "Errors", "Prompt", "Completion", "Floors kept", "Starts kept", "Good", "Mean wait",
-    "Read again", "Time lost",
-)  # fmt: skip
-INCOMPLETE_AT = TOTALS.index("wait") + 1  # in CSV, where scripts have always found it
+    "Requests",
+    "Errors",
+    "Prompt",
+    "Completion",
+    "Floors kept",
+    "Starts kept",
+    "Good",
+    "Mean wait",
+    "Read again",
+    "Time lost",
+)
 
 
 @click.command()
@@ -60,9 +67,7 @@ def _csv(by: str, rows: list[Json], incomplete: bool) -> bytes:
     def label(row: Json) -> str:
         return spreadsheet.as_text(row[by] or "") if by in NAMES else str(row[by])
 
-    columns = list(TOTALS)
-    if incomplete:
-        columns.insert(INCOMPLETE_AT, "incomplete")
+    columns = [*TOTALS, "incomplete"] if incomplete else list(TOTALS)
     lines = ([label(row), *(round(row[name], 3) if name in TOTALS else "yes" for name in columns)] for row in rows)
     return spreadsheet.encode((by, *columns), lines)
 

@@ -20,25 +20,25 @@ class Caches:
 
     def expect(self, lane: Lane, demand: Demand, lease: Lease, others: Iterable[Lane]) -> Reuse:
         """Before its lease begins. `others` are the lanes that it might have had."""
-        known = lane.cache.look_up(demand).known
-        expected = Reuse(
-            lease.prompt_tokens, lease.state.prefill.cached, skips_cache=reuse.must_skip_cache(lane, demand)
-        )
-        expected.among_others = lane.server.engine.skips_cache and lane.cache.has_other_groups(demand.cache_group)
-        is_seen = demand.uses_cache and not expected.skips_cache and prefill.MEDIA.isdisjoint(demand.needs)
-        expected.resumes = lane.cache.has_paused(demand.id) and not expected.skips_cache
-        if known.entry and is_seen:
-            expected.known, expected.depth = known, lane.cache.depth_of(known.entry)
-            expected.fork = known.length if known.is_fork else 0
-        if (held := lane.cache.look_up(demand).held).entry and not expected.skips_cache:
+        cache, tokens, skips = lane.cache, lease.prompt_tokens, reuse.must_skip_cache(lane, demand)
+        expected = Reuse(tokens, lease.state.prefill.cached, skips_cache=skips)
+        expected.among_others = lane.server.engine.skips_cache and cache.has_other_groups(demand.cache_group)
+        expected.resumes = cache.has_paused(demand.id) and not skips
+        held, known, foreign = cache.look_up(demand)
+        if held.entry and not skips:
             left = held.entry.prompt  # a later turn may hold its answer too
             expected.at_most = reuse.tokens_before(held.length, left.size)[1] if held.is_fork else left.tokens
             expected.checkpoint = left.checkpoint if left.checkpoint <= held.length else 0
-        is_judged = is_seen or (expected.skips_cache and not known.entry and not reuse.foreign_bytes(lane, demand))
-        if lease.prompt_tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume and is_judged:
+        if not (demand.uses_cache and prefill.MEDIA.isdisjoint(demand.needs)):  # no hash covers media
+            return expected
+        if known.entry and not skips:
+            expected.known, expected.depth = known, cache.depth_of(known.entry)
+            expected.fork = known.length if known.is_fork else 0
+        if tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume:
             match, cause = reuse.longest_known(lane, demand, others)
-            expected.lost = reuse.Miss(cause, round(lease.prompt_tokens * match.length / demand.prompt.length))
-            expected.changed = self._endings.changed(demand, match, lease.prompt_tokens)
+            expected.changed = self._endings.changed(demand, match, tokens)
+            if not (skips and foreign >= match.length):  # or it is read again to keep groups apart
+                expected.lost = reuse.Miss(cause, round(tokens * match.length / demand.prompt.length))
         return expected
 
     def begin(self, grant: Grant, now: float) -> CacheChange:

@@ -15,7 +15,7 @@ from gateway.plan.traffic import Arrival, Prefixes, Traffic
 from gateway.relay.demand import floor_of, may_pause, priority_of, start_within_of
 from gateway.telemetry.record import CLIENT_LEFT, OK, Attempt, Record
 
-BLOCK = 32  # tokens
+BLOCK = 16  # tokens
 LEAST_CACHED = 128  # tokens; less is only the chat template
 PROMPTS_REMEMBERED = 64  # for each lane
 SAME_SESSION = 0.9  # of an earlier prompt; a request that shares less has only its system prompt or document

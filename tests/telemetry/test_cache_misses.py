@@ -131,5 +131,5 @@ def test_the_line_for_a_terminal_has_the_cause():
 @pytest.mark.parametrize("mark", ["", ",incomplete"])
 def test_csv_columns_stay_where_they_were_released(mark):
     heading, line = usage._csv("key", [dict.fromkeys(TOTALS, 1) | {"key": "tax"}], bool(mark)).decode().split()
-    assert heading == f"{RELEASED_COLUMNS}{mark},cache_miss_tokens,cache_miss_seconds"
-    assert line.split(",")[12] == ('"yes"' if mark else "1")
+    assert heading == f"{RELEASED_COLUMNS},cache_miss_tokens,cache_miss_seconds{mark}"
+    assert line.split(",")[-1] == ('"yes"' if mark else "1")

@@ -211,7 +211,8 @@ def cost(option: Option, now: float, most_cached: int, measured: Lane | None) ->
         end += prefill + tuning.UNMEASURED_BONUS * alone.likely * waiter.expected_tokens
     loads = option.loading.seconds * option.loading.begins + (option.loading.eviction or 0)
     weight = _hardware_weight(waiter.demand)
-    seconds = end + weight * (prefill + loads) + (tuning.PRICE_WEIGHT + weight) * option.price
+    lost = max(option.price - tuning.BASE_PRICE * len(option.victims), 0)
+    seconds = end + weight * (prefill + loads) + (1 + weight) * option.price + tuning.LOSS_WEIGHT * lost
     if waiter.demand.priority is Priority.LOW:
         per_token = prefill / newcomer.prefill.uncached or 1 / tuning.ASSUMED_PREFILL
         seconds += tuning.REREAD_WEIGHT * per_token * (most_cached - newcomer.prefill.cached)

@@ -27,7 +27,7 @@ REREAD_WEIGHT = 8
 # Of a second of prefill, on a lane whose conversations fill its context pool. Agents: 96.6% good, against 95.3%.
 CROWDING_WEIGHT = 3
 # More, of a second of work that its preemptions lose. Where one lane loses its prompts, it adds 6% to the work done.
-PRICE_WEIGHT = 6
+LOSS_WEIGHT = 5
 BASE_PRICE = 0.1  # of a preemption that loses nothing: a request and a step
 UNMEASURED_BONUS = 0.9  # a lane is taken to be this much quicker than a measured rival, so that it gets measured
 KEEP_RESERVATION = 0.8  # of its cost; moving lets others in on both lanes, and could starve it
