@@ -9,6 +9,7 @@ from bisect import bisect, bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -82,6 +83,7 @@ class PromptCache:
         self._dropped: dict[Entry, None] = {}
         self._sorted: list[Entry] = []  # both of those, by their blocks
         self._paused: dict[str, Entry] = {}  # by request id, until another request takes it
+        self._short: dict[Entry, None] = {}  # of both, oldest first
         self._groups: Counter[str] = Counter()  # of the sorted
         self._tokens = self._bytes = 0  # of the held, and of all blocks
         self._last: tuple[Demand, Lookup] | None = None
@@ -229,6 +231,8 @@ class PromptCache:
             if twin.only_sent and twin.prompt.group == group:
                 self._forget(twin)
         among[entry] = None
+        if entry.prompt.room < SHORT:
+            self._short[entry] = None
         insort(self._sorted, entry, key=_blocks)
         self._groups[group] += 1
         self._bytes += len(entry.blocks)
@@ -238,8 +242,8 @@ class PromptCache:
     def _least_useful(self) -> Entry:
         """Of the group that has the most, so that no key can make the gateway forget another's prompts."""
         [(group, _)] = self._groups.most_common(1)
-        oldest_first = [entry for each in (self._dropped, self._held) for entry in each if entry.prompt.group == group]
-        return next((entry for entry in oldest_first[:-1] if entry.prompt.room < SHORT), oldest_first[0])
+        ranked = chain(self._short if len(self._short) > 1 else (), self._dropped, self._held)
+        return next(entry for entry in ranked if entry.prompt.group == group)
 
     def _drop_oldest(self) -> None:
         entry, self._last = next(iter(self._held)), None
@@ -255,6 +259,7 @@ class PromptCache:
             del self._held[entry]
             self._tokens -= entry.prompt.tokens
         self._dropped.pop(entry, None)
+        self._short.pop(entry, None)
         del self._sorted[self._sorted.index(entry, bisect_left(self._sorted, entry.blocks, key=_blocks))]
         self._bytes -= len(entry.blocks)
         self._groups[entry.prompt.group] -= 1
