@@ -13,6 +13,7 @@ from gateway.core.model import prefill
 from gateway.core.model.speed.sampler import SpeedSampler
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy.options import Option, lease_for
+from gateway.core.policy.repair import can_preempt
 from gateway.core.policy.shares import Group
 from gateway.domain import CacheChange, KeyReservation, PauseRequest, Reservation, Way
 
@@ -47,7 +48,7 @@ class Leaving:
             self._own.discard(lease.name)
 
     def keep_unanswered(self, others: Iterable[Lease], now: float) -> None:
-        """`others` are all the leases of the other replicas."""
+        """`others` are the other replicas' leases that can still be preempted."""
         if self._elsewhere:
             standing = {lease.name for lease in others}
             asked = self._elsewhere.items()
@@ -206,7 +207,7 @@ class LeaseBook:
         for lease in news.admitted:
             if lane := self._fleet.by_id.get(lease.lane):
                 _charge_stall(lane, lease, now)
-        self.leaving.keep_unanswered(news.leases.values(), now)
+        self.leaving.keep_unanswered((lease for lease in news.leases.values() if can_preempt(lease, now)), now)
         for change in news.cache_changes:
             self._replay(change, now)
         changed |= dict.fromkeys(self._take_reservations(news.wants.lanes))

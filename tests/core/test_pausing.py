@@ -360,6 +360,16 @@ def test_another_replica_is_asked_to_pause_its_stream_and_does():
     assert (person.lane, here.scheduler.wants.pauses) == ("a", [])
 
 
+def test_a_lease_that_another_replica_declines_to_pause_is_no_longer_counted_on():
+    here, there = World(engine()), World(engine())
+    batch = there.write(there.ask(**BATCH), 5)
+    here.hear(leases={"theirs": deepcopy(batch.lease)})
+    person = here.ask()
+    there.decline(batch)
+    here.hear(leases={"theirs": deepcopy(batch.lease)})
+    assert (person.cause, here.scheduler.wants.pauses) == (Code.SLOTS, [])
+
+
 def test_another_replicas_lease_that_cannot_be_paused_is_waited_for():
     world = World(only := engine())
     world.hear(leases={"theirs": lease(only.id, world.now)}, wants=Wants([Reservation("b", False, Place(0, True, 0))]))

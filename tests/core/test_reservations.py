@@ -125,3 +125,12 @@ def test_a_lane_that_comes_free_on_another_replica_goes_by_priority(priority, la
     assert here.ask().waiter.reserved.name == "a"
     there.hear(wants=Wants(here.scheduler.wants.lanes))
     assert there.ask("b", priority=priority).lane == lane
+
+
+def test_batch_work_does_not_join_what_a_waiter_has_put_off_preempting():
+    world = World(engine("a"), engine("b", slots=3, keeps_prompts=False, read_step=64))
+    world.write(world.ask("a", max_tokens=100), 1)
+    world.ask("b", prompt=9000, **BATCH)
+    world.wait(3)
+    assert world.ask().waiter.reserved.name == "a"
+    assert world.ask("b", **BATCH).cause is Code.HELD

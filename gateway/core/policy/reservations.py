@@ -111,6 +111,8 @@ def claims_of(best: Option, options: Sequence[Option], obstacles: Mapping[Lane, 
     def may_take(option: Option) -> bool:
         if option.obstacle:
             return option.start < math.inf
+        if option.victims:  # their price can vanish at any moment, and more of their kind would only raise it
+            return True
         patience = obstacles[option.lane].retry_in or 0
         return patience < (tuning.KEPT_IDLE if option.lane.idle else best.start + tuning.WAIT_ERROR)
 
