@@ -168,3 +168,15 @@ def test_a_follower_asks_for_no_checkpoint_that_would_cut_its_leaders_cache():
     leader = world.ask(prompt=text(document(1), document(2), "And?"), **BATCH)
     assert world.ask(prompt=text(document(1), document(3)), **BATCH).cause is Code.CACHE
     assert leader.grant.reuse.fork == 0
+
+
+def test_a_waiter_that_has_had_a_place_cleared_takes_it_though_a_leader_appears():
+    world = fleet(lanes="ab", slots=1)
+    batch = world.write(world.ask("a", **BATCH), 5)
+    other = world.write(world.ask("b"), 5000)
+    person = question(world, 1, 1, priority=Priority.NORMAL)
+    world.ask("b", text(document(1)), priority=Priority.HIGH, max_tokens=1, own_floor=True)
+    world.finish(other)
+    world.write(world.running[-1], 1)
+    world.pause(batch)
+    assert person.lane

@@ -36,6 +36,8 @@ def better_than(best: Option, options: Sequence[Option], followers: Followers, n
     demand = waiter.demand
     if demand.synthetic or not demand.uses_cache or not MEDIA.isdisjoint(demand.needs):  # no hash covers media
         return None
+    if waiter.displaced is not None:  # its victims would come back, to be preempted again when it gave up
+        return None
     waits = [wait for option in options if (wait := _on_lane_of(option, followers, now))]
     if not waits:
         return None
