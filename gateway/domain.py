@@ -222,6 +222,7 @@ class Resume(NamedTuple):
     had_floor: bool = False  # False also if it was served below its floor, or had lost it for good
     was_decoding: bool = False  # when it was last paused
     slice_tokens: int = 0  # the size that its slices had come to
+    sliced_prompt: int = 0  # tokens by that lane's own count, if it was paused between those
     written: int = 0  # tokens, over all attempts
     checked: str = ""  # the id of the lane that wrote the last of them, which is known to go on from there
     waited: float = 0  # seconds in the queue between them

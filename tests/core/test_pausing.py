@@ -455,3 +455,13 @@ def test_a_prefill_that_is_on_time_keeps_its_slot_from_an_equal_with_a_target():
     first = world.ask(prompt=500, start_within=8)
     world.ask(prompt=100, start_within=8)
     assert first.asked_to_pause is None
+
+
+def test_a_sliced_prefill_resumes_by_the_engines_count_and_not_by_a_low_estimate():
+    world = World(engine(prefill=300, slices=True, read_step=2048))
+    batch = world.ask(prompt=14_000, **BATCH)
+    world.scheduler.sliced(batch.grant, 14_000, 16_000, 320, 1, world.now)
+    person = world.ask()
+    world.pause(batch)
+    world.finish(person)
+    assert batch.lease.state.prefill.uncached == 2000 and batch.lease.state.prefill.slice_tokens

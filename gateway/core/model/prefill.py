@@ -25,10 +25,11 @@ def plan_prefill(lane: Lane, demand: Demand, cached: int | None = None) -> tuple
 
     `cached` is in bytes, for a time other than now.
     """
-    profile, tokens = lane.profile, lane.prompt_tokens(demand)
+    profile, resume = lane.profile, demand.resume
+    tokens = (resume.sliced_prompt if resume and resume.lane == lane.id else 0) or lane.prompt_tokens(demand)
     uncached = max(tokens - cached_tokens(lane, demand, tokens, cached), 1)
     seconds = profile.prefill_seconds(uncached)
-    if seconds is not None and (resume := demand.resume) and resume.lane == lane.id and resume.slice_tokens:
+    if seconds is not None and resume and resume.lane == lane.id and resume.slice_tokens:
         seconds = max(seconds, uncached * SLICE_SECONDS / resume.slice_tokens)  # as slow as its last slices
     whole = max((seconds if uncached == tokens else profile.prefill_seconds(tokens)) or 0, seconds or 0)
     step = whole * min(lane.server.engine.read_step / max(tokens, 1), 1)
@@ -130,11 +131,13 @@ def resume_after(grant: Grant, now: float, restarts: bool = False) -> Resume:
     written = 0 if restarts else round(progress.tokens)
     share = 1 if progress.events else share_prefilled(grant, now)
     read = round(lease.prompt_tokens * share) + written
+    was_counted = grant.reuse.first_slice or (before.sliced_prompt and before.lane == lease.lane)
     kept = Resume(
         lane=lease.lane,
         paused_at=now,
         read=read,
         slice_tokens=lease.state.prefill.slice_tokens,
+        sliced_prompt=0 if progress.events or not was_counted else lease.prompt_tokens,
         waited=earlier.waited + lease.admitted_at - earlier.paused_at if earlier else 0,
         wasted=before.wasted + lease.loss * read / max(lease.prompt_tokens, 1),
         restarts=before.restarts + restarts,
