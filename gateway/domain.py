@@ -289,6 +289,11 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     def writes(self) -> bool:
         return self.max_tokens != 0
 
+    @property
+    def reuses_prefixes(self) -> bool:
+        """It uses the cache, and its prompt's hashes tell what it would find there. No hash covers media."""
+        return self.uses_cache and Feature.IMAGES not in self.needs and Feature.AUDIO not in self.needs
+
     def again(self) -> "Demand":
         return replace(self, retry=True)
 

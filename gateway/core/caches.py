@@ -6,6 +6,7 @@ from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease
 from gateway.core.messages import Dropped, Grant, Outcome, Paused
 from gateway.core.model import prefill, prefixes, reuse
+from gateway.core.model.cache import LEAST_MISS
 from gateway.core.model.reuse import Endings, Reuse
 from gateway.core.policy import spells
 from gateway.domain import CacheChange, CachedPrompt, Demand, Lesson
@@ -29,12 +30,12 @@ class Caches:
             left = held.entry.prompt  # a later turn may hold its answer too
             expected.at_most = reuse.tokens_before(held.length, left.size)[1] if held.is_fork else left.tokens
             expected.checkpoint = left.checkpoint if left.checkpoint <= held.length else 0
-        if not (demand.uses_cache and prefill.MEDIA.isdisjoint(demand.needs)):  # no hash covers media
+        if not demand.reuses_prefixes:
             return expected
         if known.entry and not skips:
             expected.known, expected.depth = known, cache.depth_of(known.entry)
             expected.fork = known.length if known.is_fork else 0
-        if tokens >= reuse.LEAST_MISS and demand.prompt.blocks and not demand.resume:
+        if tokens >= LEAST_MISS and demand.prompt.blocks and not demand.resume:
             match, cause = reuse.longest_known(lane, demand, others)
             expected.changed = self._endings.changed(demand, match, tokens)
             if not (skips and foreign >= match.length):  # or it is read again to keep groups apart

@@ -10,7 +10,7 @@ from litestar.exceptions import MethodNotAllowedException
 from litestar.handlers import ASGIRouteHandler
 
 from gateway.config.models import Key
-from gateway.domain import Api, Priority, Refusal
+from gateway.domain import Api, Priority, Refusal, shutting_down
 from gateway.http.asgi import Receive, Send
 from gateway.http.client import Client, id_headers
 from gateway.http.connection import connection_of
@@ -21,7 +21,7 @@ from gateway.protocols import PROTOCOLS
 from gateway.protocols.ollama.requests import TRANSLATORS
 from gateway.protocols.request import Request
 from gateway.relay.call import PRIORITIES, Call, Sink
-from gateway.relay.serve import new_request_id, shutting_down
+from gateway.relay.serve import new_request_id
 
 
 def routes(gateway: Gateway) -> list[ASGIRouteHandler]:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from gateway.config.models import Key
 from gateway.core.fleet.route import Route
-from gateway.domain import Api, Priority, Refusal, without_frames
+from gateway.domain import Api, Priority, Refusal, shutting_down, without_frames
 from gateway.protocols.reply_id import LONGEST_ID
 from gateway.protocols.request import Request
 from gateway.relay.call import PRIORITIES, Call, Sink
@@ -124,10 +124,6 @@ class Requests:
 
 def new_request_id() -> str:
     return f"req_{secrets.token_hex(10)}"
-
-
-def shutting_down() -> Refusal:
-    return Refusal(503, "shutting_down", "This gateway is shutting down.", retry_after=1)
 
 
 def _client_id(headers: Mapping[str, str]) -> str | None:

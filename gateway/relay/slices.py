@@ -8,8 +8,8 @@ import math
 import time
 
 from gateway.core.messages import Limitation
+from gateway.core.model.cache import LEAST_MISS
 from gateway.core.model.prefill import TILE
-from gateway.core.model.reuse import LEAST_MISS
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
 from gateway.relay import resuming

@@ -19,7 +19,7 @@ from gateway.core.model.capacity import Capacity
 from gateway.domain import CacheChange, CachedPrompt, Demand, Lesson
 
 MOST_PROMPTS, MOST_BYTES = 256, 4 << 20  # that are remembered, held or not
-SHORT = 256  # tokens; such prompts are forgotten first
+LEAST_MISS = 256  # tokens; fewer may be rounding, a template's suffix or a block. Shorter prompts are forgotten first
 LEAST_KEPT = 0.25  # of a prompt; llama.cpp does not load one from its store for less
 LOSS_MEMORY = 8  # resumes over which the loss is averaged
 LEAST_STORE = 8192  # tokens; a cache that holds fewer is taken to be its slots alone
@@ -231,7 +231,7 @@ class PromptCache:
             if twin.only_sent and twin.prompt.group == group:
                 self._forget(twin)
         among[entry] = None
-        if entry.prompt.room < SHORT:
+        if entry.prompt.room < LEAST_MISS:
             self._short[entry] = None
         insort(self._sorted, entry, key=_blocks)
         self._groups[group] += 1

@@ -6,9 +6,9 @@ from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease, Prefill
 from gateway.core.messages import Grant
 from gateway.core.model import reuse
-from gateway.core.model.cache import NEAR_CHECKPOINT
+from gateway.core.model.cache import LEAST_MISS, NEAR_CHECKPOINT
 from gateway.core.model.prefixes import BLOCK
-from gateway.domain import Api, Demand, Feature, Priority, Resume, Way
+from gateway.domain import Api, Demand, Priority, Resume, Way
 
 SHORT_PROMPT = 64  # tokens; prefilled too quickly to matter, at any speed
 SLICE_SECONDS = 1.0
@@ -17,7 +17,6 @@ LONG_STEP = 1.5  # seconds; an engine that stops sooner than this needs no slice
 TILE = 64  # tokens
 FIRST_SLICE = 128  # tokens, while the lane's speed is unknown
 REWINDS = 0.97  # a lane that reuses less of a prefix than this at a fork has a model that cannot rewind
-MEDIA = frozenset({Feature.IMAGES, Feature.AUDIO})
 
 
 def plan_prefill(lane: Lane, demand: Demand, cached: int | None = None) -> tuple[Prefill, float | None]:
@@ -67,8 +66,8 @@ def _can_slice(lane: Lane, demand: Demand) -> bool:
 
 def _takes_prefixes(lane: Lane, demand: Demand) -> bool:
     """A prefix is followed by a request that uses the cache, which must find no more of another group's than of it."""
-    plain = demand.choices == 1 and MEDIA.isdisjoint(demand.needs) and not demand.synthetic
-    if not (lane.server.engine.slices and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain and demand.uses_cache):
+    plain = demand.choices == 1 and demand.reuses_prefixes and not demand.synthetic
+    if not (lane.server.engine.slices and demand.api in (Api.CHAT, Api.COMPLETIONS) and plain):
         return False
     return reuse.foreign_bytes(lane, demand) < BLOCK or not reuse.must_skip_cache(lane, demand)
 
@@ -80,7 +79,7 @@ def can_checkpoint(lane: Lane, demand: Demand) -> bool:
 
 def may_need_checkpoint(grant: Grant) -> bool:
     """It has a fork, or is long enough for followers that have not arrived yet."""
-    has_much_to_read = grant.lease.state.prefill.uncached >= 2 * reuse.LEAST_MISS
+    has_much_to_read = grant.lease.state.prefill.uncached >= 2 * LEAST_MISS
     return can_checkpoint(grant.lane, grant.demand) and bool(
         has_much_to_read or checkpoint_at(grant, grant.lease.prompt_tokens)
     )
@@ -92,7 +91,7 @@ def checkpoint_at(grant: Grant, tokens: int) -> int:
     if not fork or (checkpoint and 0 <= fork - checkpoint <= NEAR_CHECKPOINT) or grant.lane.cache.rewind >= REWINDS:
         return 0
     before = reuse.tokens_before(fork, (grant.demand.prompt.length, tokens))[0]
-    return before if before >= reuse.LEAST_MISS else 0
+    return before if before >= LEAST_MISS else 0
 
 
 def _others_may_be_urgent(lane: Lane, demand: Demand) -> bool:

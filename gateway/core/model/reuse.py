@@ -9,10 +9,9 @@ from cachetools import LRUCache
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.model import prefixes
-from gateway.core.model.cache import NO_MATCH, Match
+from gateway.core.model.cache import LEAST_MISS, NO_MATCH, Match
 from gateway.domain import Demand, Lesson, MissCause, Usage
 
-LEAST_MISS = 256  # tokens; fewer may be rounding, a template's suffix or a block
 UNEVEN = 0.25  # by which tokens a byte may differ between the parts of a prompt
 SUFFIX = 32  # tokens that a template may add after the last message
 ENDINGS_KEPT = 16384  # for the fleet

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from gateway.core.fleet.lease import Lease
 from gateway.core.model import prefixes, reuse
-from gateway.core.model.cache import Match
-from gateway.core.model.prefill import MEDIA, can_checkpoint, plan_prefill
+from gateway.core.model.cache import LEAST_MISS, Match
+from gateway.core.model.prefill import can_checkpoint, plan_prefill
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy import tuning
 from gateway.core.policy.options import Option, cost, earliest, missed_promises, reference_lane
@@ -34,7 +34,7 @@ def better_than(best: Option, options: Sequence[Option], followers: Followers, n
     """The wait that costs less than its best other option, and no promise."""
     waiter = best.newcomer.waiter
     demand = waiter.demand
-    if demand.synthetic or not demand.uses_cache or not MEDIA.isdisjoint(demand.needs):  # no hash covers media
+    if demand.synthetic or not demand.reuses_prefixes:
         return None
     if waiter.displaced is not None:  # its victims would come back, to be preempted again when it gave up
         return None
@@ -60,10 +60,7 @@ def better_than(best: Option, options: Sequence[Option], followers: Followers, n
 def _risks_promise(wait: Following, otherwise: Option, now: float) -> bool:
     """A follower reserves nothing, so it may lose its other option. Then its leader's longest answer must do."""
     newcomer = wait.option.newcomer
-    if (
-        missed_promises(otherwise, now) >= 1
-        or min(newcomer.waiter.start_by, newcomer.waiter.resume_by or math.inf) == math.inf
-    ):
+    if missed_promises(otherwise, now) >= 1 or newcomer.waiter.promised_by == math.inf:
         return False
     at_worst = earliest(newcomer, Timeline(newcomer.lane, now, ending=lambda lease, expected, latest: latest))
     return missed_promises(at_worst, now) >= 1
@@ -73,7 +70,7 @@ def _slack(otherwise: Option, wait: Option, now: float) -> float:
     """Seconds for which it can wait and still fall back on its other option, should the leader run long."""
     waiter = otherwise.newcomer.waiter
     demand = waiter.demand
-    due_in = (waiter.start_by if waiter.resume_by is None else waiter.resume_by) - now
+    due_in = waiter.promised_by - now
     slack = due_in - (1 + tuning.PREDICTION_ERROR) * otherwise.first_token - tuning.WAIT_ERROR
     if due_in < otherwise.first_token and wait.first_token < otherwise.first_token:  # it is the only hope
         slack = otherwise.first_token
@@ -83,9 +80,9 @@ def _slack(otherwise: Option, wait: Option, now: float) -> float:
 def _on_lane_of(option: Option, followers: Followers, now: float) -> Following | None:
     newcomer, lane = option.newcomer, option.lane
     demand, prefill = newcomer.waiter.demand, newcomer.prefill
-    if prefill.uncached < reuse.LEAST_MISS or not lane.leases or not lane.cache.would_keep(prefill.tokens):
+    if prefill.uncached < LEAST_MISS or not lane.leases or not lane.cache.would_keep(prefill.tokens):
         return None
-    longer_than = max(demand.prompt.length * (prefill.cached + reuse.LEAST_MISS) // prefill.tokens, 1)
+    longer_than = max(demand.prompt.length * (prefill.cached + LEAST_MISS) // prefill.tokens, 1)
     longer_than = max(longer_than, reuse.foreign_bytes(lane, demand))
     leader, match = None, Match()
     for name, each in lane.cache.running_with(demand.prompt.blocks, longer_than):

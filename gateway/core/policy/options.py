@@ -184,7 +184,7 @@ def missed_promises(option: Option, now: float, later_by: float = 0) -> float:
     """Its own and its victims'. A promise that is only at risk counts for less."""
     waiter, delay = option.newcomer.waiter, option.first_token + later_by
     error = tuning.PREDICTION_ERROR * delay + (tuning.WAIT_ERROR if option.start else 0)
-    due_in = (waiter.start_by if waiter.resume_by is None else waiter.resume_by) - now
+    due_in = waiter.promised_by - now
     missed = 1 if delay > due_in else tuning.AT_RISK if delay + error > due_in else 0
     demand = waiter.demand
     if option.start and not demand.resume and demand.deadline - now - option.start < demand.max_wait / 2 < math.inf:

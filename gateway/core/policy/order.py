@@ -62,6 +62,11 @@ class Waiter:
         return math.inf if demand.start_within is None or has_begun else demand.arrived + demand.start_within
 
     @property
+    def promised_by(self) -> float:
+        """When it must have its next token, to meet its start target or to keep its floor. Infinite with neither."""
+        return self.start_by if self.resume_by is None else self.resume_by
+
+    @property
     def due(self) -> float:
         """What orders it among its key's waiters. One that is late anyway lets others be on time, within bounds."""
         demand = self.demand
