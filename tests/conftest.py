@@ -20,6 +20,7 @@ from gateway.simulator.clock import VirtualLoop
 from tests.harness import Rig, Shared, chat_config
 from tests.harness.dns import Dns
 from tests.harness.inprocess import InProcessRig
+from tests.harness.postgres import Postgres
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -85,6 +86,19 @@ async def configure(request, rig, shared):
 def front(configure):
     """`await front(*lanes, **settings)` is `configure` with a `chat_config`."""
     return lambda *lanes, **settings: configure(chat_config(*lanes, **settings))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres.open() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """A running PostgreSQL, with an empty database at `postgres.url`. A test may `stop()` and `start()` it."""
+    with postgres_server.fresh_database() as server:
+        yield server
 
 
 @pytest.fixture
