@@ -246,6 +246,14 @@ class ModelTie(NamedTuple):
     or_any_member: bool = False  # the route's `lanes` may have another, though no fallback may
 
 
+class Run(NamedTuple):
+    """What a job knows of a line's run: the lines that share a prefix with it, and are sent one after another."""
+
+    began: float  # when the first was sent. The others wait as if they had come then, so no later run takes their slot.
+    fork: int  # the bytes that they all share
+    followers: int  # for the first, how many will come after it; 0 for the others
+
+
 class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide takes 2% of a request's CPU to build
     """What a request asks of a lane for one attempt."""
 
@@ -264,6 +272,7 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     restartable: bool = False  # it is `pausable`, and its client gets nothing before the end
     uses_cache: bool = True  # False if it tells the engine to read all of its prompt
     cache_group: str = ""  # it may use only what this group has cached; empty where all clients share
+    run: Run | None = None  # for a line of a job
     purpose: Purpose = Purpose.CLIENT
     api: Api = Api.CHAT
     prompt: Prompt = field(default_factory=Prompt)

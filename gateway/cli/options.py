@@ -18,7 +18,7 @@ lane_option = click.option(
 )  # fmt: skip
 state_dir_option = click.option(
     "--state-dir", type=click.Path(path_type=Path), envvar="PACELANE_STATE_DIR", show_envvar=True,
-    help="Where profiles and the history are kept.  [default: ~/.local/state/pacelane]",
+    help="Where profiles, the history and jobs are kept.  [default: ~/.local/state/pacelane]",
 )  # fmt: skip
 
 

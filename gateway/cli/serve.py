@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -21,6 +22,9 @@ from gateway.http.server import Options, serve
 from gateway.runtime import event_loop
 from gateway.runtime.profiles import default_state_dir
 from gateway.telemetry.output import LogHandler
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
 
 option = partial(click.option, show_default=True, show_envvar=True)
 LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
@@ -46,11 +50,13 @@ LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fals
         help="How many replicas share each lane while Redis is gone.  [default: those last seen]")  # fmt: skip
 @option("--redis-outage", type=click.Choice(["share", "refuse"]), default="share", envvar="PACELANE_REDIS_OUTAGE",
         help="What to do while Redis is gone.")  # fmt: skip
+@option("--database", metavar="URL", envvar="PACELANE_DATABASE",
+        help="A PostgreSQL for jobs, which replicas share.  [default: SQLite in the state folder]")  # fmt: skip
 @option("--allow-anonymous", is_flag=True, envvar="PACELANE_ALLOW_ANONYMOUS", help="Need no keys beyond loopback.")
 def command(
     path: Path, urls: tuple[str, ...], host: str, port: int, state_dir: Path | None, log_level: str,
     redis: str | None, redis_names: Names, expected_replicas: int | None, redis_outage: str, allow_anonymous: bool,
-    tls_cert: Path | None, tls_key: Path | None,
+    tls_cert: Path | None, tls_key: Path | None, database: str | None,
 ) -> None:  # fmt: skip
     """Run the gateway."""
     # The level is Pacelane's alone: at theirs, libraries could log what a request holds.
@@ -61,7 +67,8 @@ def command(
     certificate = _certificate(tls_cert, tls_key)
     ledger = _redis_ledger(redis, redis_names, expected_replicas, redis_outage == "refuse") if redis else Ledger
     records = log_level in ("debug", "info")
-    options = Options(host, port, state_dir or default_state_dir(), ledger, records=records, certificate=certificate)
+    state_dir, store = state_dir or default_state_dir(), _database_url(database) if database else None
+    options = Options(host, port, state_dir, ledger, store, records=records, certificate=certificate)
     try:
         event_loop.run(serve(source, options))
     except CannotListen as error:
@@ -94,3 +101,12 @@ def _redis_ledger(url: str, names: Names, replicas: int | None, refuse: bool) ->
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--redis") from None
     return partial(RedisLedger, client, replicas, refuse, names)
+
+
+def _database_url(text: str) -> "URL":
+    from gateway.jobs.store.database import postgresql_url
+
+    try:
+        return postgresql_url(text, os.environ.get("PACELANE_DATABASE_PASSWORD"))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--database") from None

@@ -291,6 +291,17 @@ class Limits(Section):
     """The size of the history, beyond which the oldest records go."""
 
 
+class Jobs(Section):
+    enabled: bool = True
+    """Whether clients may store files and run them as jobs."""
+    keep: Seconds = 30 * 86400
+    """How long a file is kept after its upload, and a job and its results after its end."""
+    expire_after: Seconds = 7 * 86400
+    """How long a job may take, unless its `completion_window` is longer."""
+    max_stored_bytes: Bytes = 10 * 2**30
+    """The size of a key's files, beyond which it can add neither a file nor a job."""
+
+
 class Quota(Section):
     tokens: QuotaTokens
     """Prompt and completion tokens together."""
@@ -394,6 +405,8 @@ class Config(Section):
     """In seconds, or with a unit, such as 2m."""
     limits: Limits = Limits()
     """Bounds on memory."""
+    jobs: Jobs = Jobs()
+    """The Files and Batch APIs."""
     keys: dict[Name, Key] = {}
     """API keys by name. Absent: no authentication."""
     access: Access = Access()

@@ -35,6 +35,8 @@ class Caches:
         if known.entry and not skips:
             expected.known, expected.depth = known, cache.depth_of(known.entry)
             expected.fork = known.length if known.is_fork else 0
+        if demand.run and demand.run.followers and known.length <= demand.run.fork < demand.prompt.length:
+            expected.fork = demand.run.fork
         if tokens >= LEAST_MISS and demand.prompt.blocks and not demand.resume:
             match, cause = reuse.longest_known(lane, demand, others)
             expected.changed = self._endings.changed(demand, match, tokens)

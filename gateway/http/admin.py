@@ -1,7 +1,7 @@
 """/admin: status, dry runs, draining and calibration."""
 
-from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any, TypeVar
 
 from litestar import Response, Router, get, post
 from litestar.params import QueryParameter
@@ -20,9 +20,12 @@ from gateway.protocols.fields import encode
 from gateway.protocols.stream import openai_error
 from gateway.relay.call import Call
 from gateway.relay.demand import demand_of
+from gateway.relay.serve import new_request_id
 from gateway.runtime.calibration import calibrate
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
+
+T = TypeVar("T")
 
 SHOWN_RECORDS = 50
 PromptTokens = Annotated[int | None, QueryParameter(ge=0, lt=10**9)]
@@ -30,6 +33,16 @@ PromptTokens = Annotated[int | None, QueryParameter(ge=0, lt=10**9)]
 
 def json(value: object) -> Response[bytes]:
     return Response(encode(value), media_type="application/json", headers={"cache-control": "no-store"})
+
+
+async def read_json(request: AnyRequest, parser: Callable[[bytes], T]) -> T:
+    """The body of a request that needs no lane."""
+    gateway, claim = gateway_of(request), Claim(new_request_id())
+    try:
+        body = await gateway.bodies.read(claim, request.receive, request.headers, gateway.config)
+        return await gateway.bodies.parse(claim, body, parser)
+    finally:
+        gateway.capacity.release(claim)
 
 
 @get("/status")
@@ -42,12 +55,7 @@ async def status(request: AnyRequest) -> Response[bytes]:
 @post("/explain", status_code=200)
 async def dry_run(request: AnyRequest, prompt_tokens: PromptTokens = None) -> Response[bytes]:
     gateway = gateway_of(request)
-    claim = Claim("explain")
-    try:
-        body = await gateway.bodies.read(claim, request.receive, request.headers, gateway.config)
-        chat = await gateway.bodies.parse(claim, body, Chat)
-    finally:
-        gateway.capacity.release(claim)
+    chat = await read_json(request, Chat)
     unwritten = Record("explain", Chat.api)
     call = Call(unwritten, Trace(unwritten, {}))
     route, suffix = await gateway.requests.relay.resolve(call, chat.model, wait=False)

@@ -10,7 +10,7 @@ from litestar.datastructures import State
 from litestar.exceptions import HTTPException, ValidationException
 
 from gateway.domain import Refusal, invalid, without_frames
-from gateway.http import admin, dashboard, history, inference, ollama_pages, pages
+from gateway.http import admin, batches, dashboard, files, history, inference, ollama_pages, pages
 from gateway.http.asgi import App, Receive, Send, path_as_sent
 from gateway.http.client import JSON, id_headers, retry_headers
 from gateway.http.gateway import Gateway
@@ -19,11 +19,12 @@ from gateway.protocols import PROTOCOLS
 from gateway.protocols.fields import encode
 from gateway.protocols.ollama.replies import error_of
 from gateway.protocols.stream import openai_error
-from gateway.relay.serve import new_request_id
+from gateway.relay.serve import internal_error, new_request_id
 
 EXPOSED_HEADERS = [
     "x-request-id", "request-id", "retry-after", "x-should-retry", "x-pacelane-lane", "x-pacelane-route",
     "x-pacelane-wait-ms", "x-pacelane-predicted-speed", "x-pacelane-below-floor", "x-pacelane-trimmed",
+    "x-incomplete", "x-last-line",
 ]  # fmt: skip
 
 
@@ -52,7 +53,7 @@ def _litestar(gateway: Gateway, origins: frozenset[str]) -> Litestar:
     cors = CORSConfig(
         allow_origins=[],
         allow_origin_regex=".*" if "*" in origins else f"(?i:{'|'.join(map(re.escape, origins))})",
-        allow_methods=["GET", "HEAD", "POST"],
+        allow_methods=["GET", "HEAD", "POST", "DELETE"],
         expose_headers=EXPOSED_HEADERS,
     )
     return Litestar(
@@ -60,13 +61,21 @@ def _litestar(gateway: Gateway, origins: frozenset[str]) -> Litestar:
             *inference.routes(gateway),
             *pages.ROUTES,
             *dashboard.ROUTES,
+            files.router,
+            batches.router,
+            batches.admin_router,
             admin.router,
             history.router,
             ollama_pages.router,
         ],
         state=State({"gateway": gateway}),
         cors_config=cors,
-        exception_handlers={Refusal: _refused, ValidationException: _bad_parameter, HTTPException: _not_served},
+        exception_handlers={
+            Refusal: _refused,
+            ValidationException: _bad_parameter,
+            HTTPException: _not_served,
+            Exception: _failed,
+        },
         openapi_config=None,
         logging_config=None,
     )
@@ -92,6 +101,10 @@ def _refused(request: AnyRequest, refusal: Refusal) -> Response[dict[str, Any]]:
         status_code=refusal.status,
         headers=headers,
     )
+
+
+def _failed(request: AnyRequest, error: Exception) -> Response[dict[str, Any]]:
+    return _refused(request, internal_error("a request", error))
 
 
 def _bad_parameter(request: AnyRequest, error: ValidationException) -> Response[dict[str, Any]]:

@@ -12,8 +12,8 @@ from typing import TypeVar
 from gateway.config.models import Config
 from gateway.domain import Refusal, invalid
 from gateway.http.asgi import Receive
-from gateway.http.json_limits import check_shape
 from gateway.http.overload import Capacity, Claim
+from gateway.protocols.json_limits import check_shape
 
 T = TypeVar("T")
 

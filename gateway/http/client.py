@@ -8,15 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import msgspec
-
 from gateway.domain import Refusal
 from gateway.engines.faults import LaneRefusal
 from gateway.http.asgi import Headers, Send
 from gateway.http.connection import connection_of, send_part_of
-from gateway.protocols.fields import encode
 from gateway.protocols.reply_id import id_of_reply, id_of_stream
 from gateway.protocols.request import Request
+from gateway.relay.errors import error_body
 from gateway.relay.idle_timer import IdleTimer
 
 JSON: Headers = [(b"content-type", b"application/json")]
@@ -26,6 +24,7 @@ EVENTS: Headers = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
 ]
 LOOK_EVERY_BYTES = 4096  # written, between looks at how far the client has fallen behind
+NOT_WORTH_RETRYING = ("floor_unreachable", "quota_exceeded", "jobs_disabled", "store_full", "file_in_use", "job_ended")
 SAFE_IN_HEADERS = string.punctuation + " "
 
 
@@ -100,8 +99,7 @@ class Client:
         self.headers |= retry_headers(refusal)
         if refusal.code in ("upload_timeout", "shutting_down"):
             self.headers["connection"] = "close"
-        own = refusal.body if isinstance(refusal, LaneRefusal) and _has_shape(refusal, shape) else None
-        return await self._end(own or encode(shape.error(refusal)), refusal.status)
+        return await self._end(error_body(refusal, shape), refusal.status)
 
     def close(self) -> None:
         if self._heartbeat:
@@ -125,7 +123,7 @@ def id_headers(request_id: str, path: str) -> dict[str, str]:
 
 
 def retry_headers(refusal: Refusal) -> dict[str, str]:
-    if refusal.code in ("floor_unreachable", "quota_exceeded"):
+    if refusal.code in NOT_WORTH_RETRYING:
         return {"x-should-retry": "false"}
     if refusal.retry_after is None:
         return {}
@@ -138,12 +136,3 @@ def _encoded(headers: Mapping[str, str]) -> Headers:
         for name, value in headers.items()
         if value
     ]
-
-
-def _has_shape(refusal: LaneRefusal, shape: type[Request]) -> bool:
-    """Whether the lane's own error body will do for this API's clients."""
-    try:
-        body = msgspec.json.decode(refusal.body)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(body, dict) and isinstance(body.get("error"), dict) and shape.error(refusal).keys() <= body.keys()

@@ -13,6 +13,7 @@ from gateway.hardware.findings import Finding
 from gateway.http.access import Access
 from gateway.http.body import Bodies
 from gateway.http.overload import Capacity
+from gateway.jobs.desk import Desk, Place
 from gateway.relay.serve import Requests
 from gateway.runtime import status
 from gateway.runtime.driver import Driver
@@ -38,6 +39,7 @@ class Gateway:
         label: str | None,
         records: Output | None,
         history: History,
+        jobs: Place,
     ) -> None:
         self.source = source
         self.driver = driver
@@ -54,6 +56,7 @@ class Gateway:
         self.lookup = Lookup(self.journal, history, self.sharing, driver.ledger, self.running)
         self.quotas = Quotas(driver.ledger, history.book.origin, self.sharing.recalled)
         self.requests = Requests(driver, self.quotas, self.spans, self.journal, self.running)
+        self.jobs = Desk(jobs, driver, self.quotas, self.requests)
         self.stopping = False
         self.started_at = time.time()
         self._version = version("pacelane")
@@ -73,6 +76,7 @@ class Gateway:
     def stop(self) -> None:
         """Refuses new requests, and sends waiting batch work back, or people would be shut out until it was done."""
         self.stopping = True
+        self.jobs.stop()
         self.driver.stop_waiting_work()
 
     @property

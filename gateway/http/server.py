@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gateway.cluster.local import Ledger
 from gateway.config.addresses import is_loopback
@@ -23,10 +24,14 @@ from gateway.http.gateway import Gateway
 from gateway.http.listener import Acceptor, listen, open_plain, open_tls
 from gateway.http.memory import return_free_pages, return_large_blocks_when_freed
 from gateway.http.systemd import Notifier
+from gateway.jobs.desk import Place
 from gateway.runtime.driver import Driver
 from gateway.runtime.profiles import Store
 from gateway.telemetry.history.keeper import History
 from gateway.telemetry.output import STDOUT, Output
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
 
 log = logging.getLogger("pacelane")
 
@@ -43,6 +48,7 @@ class Options:
     port: int = 8400
     state_dir: Path | None = None
     ledger: Callable[[], Ledger] = field(default=Ledger)
+    database: "URL | None" = None  # for jobs
     label: str | None = None  # a banner for status and the dashboard
     records: bool = True  # whether request records go to standard output
     certificate: Certificate | None = None  # with one, it serves TLS only
@@ -59,14 +65,17 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
         async with Driver(source.config, options.ledger(), Store(options.state_dir)) as driver:
             records = Output(STDOUT) if options.records else None
             history = History(options.state_dir, source.config.limits)
-            gateway = Gateway(source, driver, is_loopback(options.host), options.label, records, history)
+            jobs = Place(options.database, options.state_dir, is_replica=options.ledger is not Ledger)
+            gateway = Gateway(source, driver, is_loopback(options.host), options.label, records, history, jobs)
             history_work = (history.run(gateway.unwell_lanes), gateway.sharing.run(), gateway.lookup.run())
             history_tasks = [driver.spawn(work) for work in history_work]
             driver.spawn(source.watch(gateway.configure))
+            driver.spawn(gateway.jobs.resume())
             driver.spawn(_announce(gateway, url, notifier, on_ready))
             try:
                 await Server(gateway, listener, options.certificate, notifier).run()
             finally:
+                await gateway.jobs.close()
                 for task in history_tasks:
                     task.cancel()
                 await _close_telemetry(gateway)

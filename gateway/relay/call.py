@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gateway.config import models
-from gateway.domain import Priority, invalid
+from gateway.domain import Priority, Run, invalid
 from gateway.protocols import fields
 from gateway.runtime.quotas import Meter
 from gateway.telemetry.record import Record
@@ -47,6 +47,7 @@ class Asker:
     start_within: float | None = None  # seconds; 0 for no target
     pausable: bool = True  # after its first token
     limited: bool = True  # whether it waits for its key's `max_streams`
+    run: Run | None = None  # for a line of a job
 
 
 @dataclass(slots=True)

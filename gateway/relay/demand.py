@@ -15,6 +15,7 @@ from gateway.protocols.request import NativeForm, Request
 from gateway.protocols.text import Text
 from gateway.relay.call import PRIORITIES, Asker, Call
 
+LINE_MAX_WAIT = 3600  # seconds. Nobody waits for a line of a job, and one that is refused is only sent again.
 _NEVER = dict.fromkeys(RESUMING, "`continuation` is never")
 
 
@@ -56,11 +57,13 @@ def first_demand(
     terms, key = route.settings, asker.key
     floor, start_within, promised = (asker.floor, asker.start_within, key) if final else (None, None, None)
     pausable = asker.pausable and may_pause(terms, key)
+    max_wait = max(terms.max_wait, LINE_MAX_WAIT) if asker.run else terms.max_wait
     return Demand(
         route=route.name,
         arrived=now,
-        deadline=now + terms.max_wait,
-        max_wait=terms.max_wait,
+        deadline=now + max_wait,
+        max_wait=max_wait,
+        run=asker.run,
         start_within=start_within_of(terms, promised) if start_within is None else start_within or None,
         refuse_late=terms.late == "refuse",
         pausable=pausable,

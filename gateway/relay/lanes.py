@@ -20,6 +20,8 @@ from gateway.runtime.driver import Driver
 from gateway.runtime.lease import HeldLease
 from gateway.telemetry import record
 
+MAY_BE_ITS_DOING = (Kind.BROKEN, Kind.TIMEOUT, Kind.ERROR, Kind.UNREADABLE, Kind.POOL)
+
 
 async def serve_on_lanes(
     driver: Driver, call: Call, request: Request, route: Route, sink: Sink, part: str | None
@@ -35,16 +37,16 @@ async def serve_on_lanes(
         call.record.floor, call.record.start_within = demand.floor, demand.start_within
         call.record.priority, call.record.max_tokens = demand.priority.name.lower(), demand.max_tokens or None
     answer = Answer(request)
-    job = _Job(driver, call, route, sink, answer, size, Retries(demand), Report(call, route.name, sink, part))
+    attempts = _Attempts(driver, call, route, sink, answer, size, Retries(demand), Report(call, route.name, sink, part))
     while True:
-        held = await job.attempt()
+        held = await attempts.attempt()
         match held.outcome:
-            case Paused() if job.retries.restarted:
+            case Paused() if attempts.retries.restarted:
                 answer.start_afresh()
             case Paused():
-                await job.go_on_from(held)
+                await attempts.go_on_from(held)
             case Failed():
-                await job.recover_from(held)
+                await attempts.recover_from(held)
             case _:
                 break
         if answer.spent:
@@ -55,7 +57,7 @@ async def serve_on_lanes(
 
 
 @dataclass(slots=True)
-class _Job:
+class _Attempts:
     """The steps of that loop."""
 
     driver: Driver
@@ -134,6 +136,7 @@ class _Job:
             resume = await attempt.run(self.call.trace.start_attempt(self.call.headers))
         except Fault as fault:
             entry.outcome = fault.summary
+            self.call.record.broke_a_lane |= fault.kind in MAY_BE_ITS_DOING
             held.outcome = Failed(fault.kind, fault.summary, _prompt_only(attempt.usage))
             self.retries.failed(held.lane, fault, held.resume() if held.progress.events else None)
         except BaseException:

@@ -1,7 +1,6 @@
 """Finds the route that a request names, and answers it there, whatever the route is made of."""
 
 import asyncio
-import difflib
 import time
 from dataclasses import replace
 from functools import partial
@@ -11,13 +10,14 @@ from gateway.core.fleet.route import DEFAULT_SETTINGS, Route
 from gateway.domain import Api, Refusal, State, invalid
 from gateway.protocols.chat.request import Chat
 from gateway.protocols.request import Request
-from gateway.relay.call import PRIORITIES, Call, Sink, may_use, split_suffix
+from gateway.relay.call import PRIORITIES, Call, Sink, split_suffix
 from gateway.relay.counting import count_tokens
 from gateway.relay.demand import demand_of
 from gateway.relay.dispatch import Dispatcher
 from gateway.relay.lanes import serve_on_lanes
 from gateway.relay.offload import off_loop_if_large
 from gateway.relay.reach import has_media_urls, keep_from_engine
+from gateway.relay.routing import names_a_route, route_for, silent_lanes
 from gateway.relay.settings import apply, changes_requests
 from gateway.relay.steps import Steps
 from gateway.relay.trimming import HISTORY_FIELDS, Trimmed, serve_trimmed
@@ -38,27 +38,15 @@ class Relay:
         With `wait`, an unknown name is looked for again while a server that may list it is loading.
         """
         fleet, began = self._fleet, time.monotonic()
-        while True:
-            name, suffix = split_suffix(model, fleet.names)
-            if name in fleet.names:
-                route = fleet.routes[fleet.names[name]]
-                call.record.route = route.name
-                if not may_use(call.key, route.name, fleet.names):
-                    raise Refusal(403, "route_forbidden", f"This key may not use `{name}`.", param="model")
-                return route, suffix
-            silent = [lane for lane in fleet.undiscovered() if lane.server.state is not State.UP]
-            loading = any(lane.state is State.LOADING for lane in silent) or self._driver.scheduler.rebuilding
-            if not (wait and loading and time.monotonic() - began < DEFAULT_SETTINGS.max_wait):
+        while wait and not names_a_route(fleet, model) and time.monotonic() - began < DEFAULT_SETTINGS.max_wait:
+            if not (
+                any(lane.state is State.LOADING for lane in silent_lanes(fleet)) or self._driver.scheduler.rebuilding
+            ):
                 break
             await asyncio.sleep(LOOK_AGAIN)
-        shown = model[:100].encode(errors="replace").decode()
-        if silent:
-            why = "; ".join(f"{lane.name}: {lane.state} {lane.condition.detail}".strip() for lane in silent[:20])
-            raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
-        allowed = [name for name, route in fleet.names.items() if may_use(call.key, route, fleet.names)]
-        nearest = ", ".join(difflib.get_close_matches(shown, allowed, n=5, cutoff=0))
-        hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
-        raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
+        name, suffix = split_suffix(model, fleet.names)
+        call.record.route = fleet.names.get(name)
+        return route_for(fleet, call.key, name), suffix
 
     async def serve(self, call: Call, request: Request, name: str, sink: Sink, part: str | None = None) -> str:
         """Writes the answer of the route `name` to `sink`, or raises a Refusal. Returns a chat answer's text."""

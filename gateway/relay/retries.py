@@ -137,10 +137,13 @@ class Retries:
             self._deaths[lane.name] = _Death(last.number + 1 if last else 1, starts, time.monotonic())
 
     async def outlast_restart(self) -> bool:
-        """Lets work of low priority go back to lanes that died under it. False if there is none to go back to."""
+        """Lets work of low priority go back to lanes that died under it. False if there is none to go back to.
+
+        A job tries its lines again itself, one at a time, to find the one that kills engines.
+        """
         since = time.monotonic() - self.demand.max_wait
         died = {name for name, death in self._deaths.items() if death.number < MOST_DEATHS and death.at > since}
-        if self.demand.priority is not Priority.LOW or died.isdisjoint(self.demand.failed):
+        if self.demand.priority is not Priority.LOW or self.demand.run or died.isdisjoint(self.demand.failed):
             return False
         await asyncio.sleep(AFTER_DEATH)
         failed = {name: reason for name, reason in self.demand.failed.items() if name not in died}

@@ -97,7 +97,7 @@ class Requests:
             task.uncancel()
             refusal = shutting_down()
         except Exception as error:
-            refusal = _internal_error(request_id, error)
+            refusal = internal_error(request_id, error)
         finally:
             del self._running[request_id]
             caller.release()
@@ -133,8 +133,8 @@ def _client_id(headers: Mapping[str, str]) -> str | None:
     return sent.encode("latin-1", "replace").decode(errors="replace")[:LONGEST_ID] or None
 
 
-def _internal_error(request_id: str, error: Exception) -> Refusal:
+def internal_error(what: str, error: Exception) -> Refusal:
     """Logs a bug by its type and place alone, since an exception's own words may quote the prompt."""
     place = "".join(traceback.format_tb(error.__traceback__))
-    log.error("%s failed with %s:\nTraceback:\n%s", request_id, type(error).__name__, place)
+    log.error("%s failed with %s:\nTraceback:\n%s", what, type(error).__name__, place)
     return Refusal(500, "internal_error", "The gateway failed. Its log has the details.")

@@ -145,6 +145,7 @@ class Record(Struct, dict=True):
         # Outside the fields, and so never written.
         self.began = time.monotonic()
         self.charged_at = 0.0  # when its key was first charged for it, in seconds since the epoch
+        self.broke_a_lane = False  # a lane had it, and then failed
         self._first_at = self._last_at = self._paused_at = 0.0
 
     def note_wait(self, seconds: float, cause: Code | None, reasons: Iterable[Reason]) -> None:

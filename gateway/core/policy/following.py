@@ -95,9 +95,10 @@ def _on_lane_of(option: Option, followers: Followers, now: float) -> Following |
     warm = earliest(newcomer._replace(prefill=prefill, prefill_seconds=seconds, leader=leader), Timeline(lane, now))
     saved = (newcomer.prefill_seconds or 0) - (seconds or 0)
     wait = Following(warm, leader, match.length)
-    # A second copy of the prefix would let half of the followers decode beside the others.
+    # A second copy of the prefix would let half of the followers decode beside the others, and all of its own.
     lost = _lost_batching(option) if saved else 0
-    is_dearer = lost and saved < lost * math.ceil(followers(wait.topic) / 2)
+    own_followers = demand.run.followers if demand.run else 0
+    is_dearer = lost and saved < lost * (math.ceil(followers(wait.topic) / 2) + own_followers)
     return wait if warm.obstacle and not is_dearer else None
 
 

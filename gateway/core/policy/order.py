@@ -75,7 +75,7 @@ class Waiter:
             seconds = max(tuning.LATE_FACTOR * seconds, tuning.ASSUMED_START)
         if self.follows_since is not None and demand.priority is Priority.LOW:  # before its prefix is evicted
             seconds -= min(tuning.FOLLOWER_LEAD, demand.max_wait / 4)
-        return demand.arrived + seconds
+        return (demand.run.began if demand.run else demand.arrived) + seconds
 
     def waited_by_choice(self, now: float) -> float:
         return 0 if self.follows_since is None else now - self.follows_since

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.domain import Refusal
-from gateway.http import json_limits
+from gateway.protocols import json_limits
 
 
 @given(st.lists(st.text('\\"[]{},:a', max_size=12), max_size=6), st.integers(1, 9))

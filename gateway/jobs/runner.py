@@ -1,0 +1,190 @@
+"""Runs the store's jobs on this replica.
+
+Lines pass between the store and the feeders in one task only, so what each side holds can be compared and mended.
+"""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from gateway.domain import Refusal
+from gateway.jobs import outlook
+from gateway.jobs.caller import LineCaller, Outcome
+from gateway.jobs.checker import check_new_jobs
+from gateway.jobs.feeder import Feeder
+from gateway.jobs.nouns import Line, Part
+from gateway.jobs.store import files, jobs, lines
+from gateway.jobs.store.database import Database, Unavailable
+from gateway.relay.serve import Requests, internal_error
+from gateway.runtime.driver import Driver
+from gateway.runtime.quotas import Quotas
+
+SURVEY_SECONDS = 1  # between looks at what other replicas, reloads and time have changed
+RENEWAL_SECONDS = lines.LEASE_SECONDS / 4
+TIDY_SECONDS = 10
+
+
+class Runner:
+    def __init__(self, database: Database, driver: Driver, quotas: Quotas, requests: Requests) -> None:
+        self._database, self._driver, self._quotas, self._requests = database, driver, quotas, requests
+        self._holder = secrets.token_hex(8)
+        self._feeders: dict[tuple[str, str], Feeder] = {}  # by key and model
+        self._survey_at = self._renew_at = 0.0
+        self._is_stopping = self._is_checking = False
+        self._lines_changed, self._job_created, self._file_deleted = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        await self._driver.ready.wait()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(_repeat(self._move_lines, self._lines_changed, SURVEY_SECONDS))
+            group.create_task(_repeat(self._check, self._job_created, SURVEY_SECONDS))
+            group.create_task(_repeat(self._tidy, self._file_deleted, TIDY_SECONDS))
+
+    def job_created(self) -> None:
+        self._job_created.set()
+
+    def jobs_changed(self) -> None:
+        self._survey_at = 0
+        self._lines_changed.set()
+
+    def file_deleted(self) -> None:
+        self._file_deleted.set()
+
+    def turned_away(self, part: Part) -> str | None:
+        feeder = self._feeders.get((part.owner, part.model))
+        return feeder.turned_away if feeder else None
+
+    def stop(self) -> None:
+        """Its lines are withdrawn at once. They can be run again, and people are shut out until the gateway is back."""
+        self._is_stopping = True
+        for feeder in self._feeders.values():
+            feeder.may_send = False
+            feeder.withdraw_sent()
+
+    async def close(self) -> None:
+        """Call it once `run` has been cancelled."""
+        for feeder in self._feeders.values():
+            await feeder.withdraw_all()
+        if self._renew_at:
+            with suppress(Unavailable):
+                await self._store_outcomes()
+                await self._database.run(lines.end_lease, self._holder)
+
+    # Lines
+
+    async def _move_lines(self) -> None:
+        try:
+            await self._store_outcomes()
+            if time.monotonic() >= self._survey_at:
+                await self._survey()
+            for feeder in list(self._feeders.values()):
+                feeder.feed()
+                if runs := feeder.runs_wanted:
+                    await self._renew_lease()
+                    feeder.take(await self._database.run(lines.claim, self._holder, [*feeder.parts.values()], runs))
+                    self._lines_changed.set()
+        except Unavailable:
+            self._survey_at = 0  # a claim may have taken effect
+            raise
+        self._database.trouble = None
+
+    async def _store_outcomes(self) -> None:
+        """What cannot be stored stays with its feeder, and no further line is sent until it has been."""
+        for feeder in list(self._feeders.values()):
+            if results := feeder.results[:]:
+                await self._database.run(lines.settle, results)
+                del feeder.results[: len(results)]
+            if suspects := feeder.suspects[:]:
+                await self._database.run(lines.give_back, self._holder, [line.name for line in suspects], tries=1)
+                del feeder.suspects[: len(suspects)]
+                feeder.has_all = False
+
+    async def _survey(self) -> None:
+        self._survey_at = time.monotonic() + SURVEY_SECONDS
+        parts = await self._database.run(jobs.unfinished_parts)
+        if parts or self._feeders or self._is_checking:
+            await self._renew_lease()
+            await self._agree_on_lines()
+        self._assign(parts)
+
+    async def _renew_lease(self) -> None:
+        if time.monotonic() >= self._renew_at:
+            await self._database.run(lines.renew_lease, self._holder)
+            self._renew_at = time.monotonic() + RENEWAL_SECONDS
+
+    async def _agree_on_lines(self) -> None:
+        held = await self._database.run(lines.held_by, self._holder)
+        for feeder in self._feeders.values():
+            feeder.keep_only(held)
+        if unknown := held - {line.name for feeder in self._feeders.values() for line in feeder.lines()}:
+            await self._database.run(lines.give_back, self._holder, unknown)
+
+    def _assign(self, parts: list[Part]) -> None:
+        """Gives each feeder its parts, and tells it whether they may run."""
+        fleet, by_owner = self._driver.fleet, defaultdict(list)
+        for part in parts:
+            by_owner[part.owner].append(part)
+        for feeder in self._feeders.values():
+            feeder.parts, feeder.may_send, feeder.has_all = {}, False, False
+        for owner, own in by_owner.items():
+            for part, ahead in zip(own, outlook.of_parts(fleet, self._quotas, own), strict=True):
+                if (owner, part.model) not in self._feeders:
+                    self._feeders[owner, part.model] = Feeder(self._send, self._lines_changed.set)
+                feeder = self._feeders[owner, part.model]
+                if not feeder.parts:
+                    feeder.key = fleet.config.keys.get(owner)
+                    feeder.may_send = not (ahead.obstacle or ahead.is_queued or self._is_paused)
+                feeder.parts[part.number] = part
+        self._feeders = {name: each for name, each in self._feeders.items() if each.parts or any(each.lines())}
+
+    @property
+    def _is_paused(self) -> bool:
+        return self._is_stopping or not self._driver.fleet.config.jobs.enabled
+
+    async def _send(self, part: Part, line: Line, caller: LineCaller) -> Outcome:
+        text = await self._database.run(files.read_range, part.input_file, line.start, line.size)
+        return await caller.send(self._requests, text)
+
+    # Files
+
+    async def _check(self) -> None:
+        if not self._is_paused and await self._database.run(jobs.any_to_check):
+            await self._renew_lease()
+            self._is_checking = True
+            try:
+                await check_new_jobs(self._database, self._driver.fleet, self._holder, self.jobs_changed)
+            finally:
+                self._is_checking = False
+
+    async def _tidy(self) -> None:
+        """It runs even where jobs have been turned off, so that no text outlasts its time."""
+        while await self._database.run(lines.expire_some):
+            self.jobs_changed()
+        await self._database.run(jobs.forget_old)
+        while await self._database.run(files.remove_expired):
+            pass
+        if await self._database.run(files.any_deleted):
+            await self._database.erase_deleted_keys()
+            while await self._database.run(files.sweep_chunks):
+                pass
+            await self._database.erase_deleted_keys()
+
+
+async def _repeat(work: Callable[[], Awaitable[None]], wanted: asyncio.Event, seconds: float) -> None:
+    """Does the work whenever it is wanted, and at least so often. After a failure, it waits all of that time."""
+    loop = asyncio.get_running_loop()
+    while True:
+        wanted.clear()
+        try:
+            await work()
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                internal_error("the runner of jobs", error)
+            await asyncio.sleep(seconds)
+            continue
+        timer = loop.call_later(seconds, wanted.set)
+        await wanted.wait()
+        timer.cancel()

@@ -1,0 +1,36 @@
+"""Which route a model's name means, and what to say when there is none."""
+
+import difflib
+
+from gateway.config.models import Key
+from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.route import Route
+from gateway.domain import Refusal, State
+from gateway.relay.call import may_use, split_suffix
+
+
+def names_a_route(fleet: Fleet, model: str) -> bool:
+    return split_suffix(model, fleet.names)[0] in fleet.names
+
+
+def silent_lanes(fleet: Fleet) -> list[Lane]:
+    """Those whose servers have not listed their models yet."""
+    return [lane for lane in fleet.undiscovered() if lane.server.state is not State.UP]
+
+
+def route_for(fleet: Fleet, key: Key | None, name: str) -> Route:
+    """Raises a Refusal, whose status is 503 if a silent server may yet have the model."""
+    if name in fleet.names:
+        route = fleet.routes[fleet.names[name]]
+        if not may_use(key, route.name, fleet.names):
+            raise Refusal(403, "route_forbidden", f"This key may not use `{name}`.", param="model")
+        return route
+    shown = name[:100].encode(errors="replace").decode()
+    if silent := silent_lanes(fleet):
+        why = "; ".join(f"{lane.name}: {lane.state} {lane.condition.detail}".strip() for lane in silent[:20])
+        raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
+    allowed = [each for each, route in fleet.names.items() if may_use(key, route, fleet.names)]
+    nearest = ", ".join(difflib.get_close_matches(shown, allowed, n=5, cutoff=0))
+    hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
+    raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
