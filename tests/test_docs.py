@@ -58,6 +58,8 @@ def test_every_command_shown_exists_with_its_options(page):
             name, *arguments = shlex.split(shown[1].split("|")[0])
             if name in COMMANDS or line.startswith("pacelane"):
                 command = main.get_command(click.Context(main), name)
+                if isinstance(command, click.Group) and arguments:
+                    command = command.commands[arguments[0]]
                 options = {option for parameter in command.params for option in parameter.opts}
                 assert {word for word in arguments if word.startswith("--")} <= options, line
         elif shown := re.match(r"make ([\w-]+)", line):

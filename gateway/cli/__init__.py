@@ -7,7 +7,7 @@ import click
 from gateway.config.mistakes import ConfigError
 
 COMMANDS = (
-    "serve", "check", "init", "demo", "status", "explain", "usage", "requests", "drain", "resume",
+    "serve", "check", "init", "demo", "status", "explain", "usage", "requests", "jobs", "drain", "resume",
     "calibrate", "plan", "report", "topology", "agent", "key", "schema",
 )  # fmt: skip
 
