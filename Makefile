@@ -12,7 +12,7 @@ help:
 	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
 	@echo "make test         run every test; ARGS='tests/config -x' passes arguments to pytest, COVERAGE=1 reports coverage"
 	@echo "make simulate     check invariants on random fleets in virtual time; SEEDS=200 is the default, SEED=7 replays a fleet"
-	@echo "make test-clients try Codex, Claude Code, Ollama's clients, the Node SDK and AIPerf; a large download"
+	@echo "make test-clients try Codex, Claude Code, Ollama's clients, the Node SDK, AIPerf and Inspect; a large download"
 	@echo "make test-image   build the image with buildah and run it, as root; BASE=debootstrap needs no image registry"
 	@echo "make bench        measure overhead beside vllm-router, LiteLLM and nginx; ARGS=--quick shortens a benchmark"
 	@echo "make bench-floor  measure good requests and work done beside HAProxy, on simulated engines; TRACE=FILE replays a trace"
