@@ -107,13 +107,15 @@ async def test_results_are_private_and_in_the_order_of_the_input(desk):
     assert (job["completion_window"], job["metadata"]["tag"]) == ("3d", "Smith v Jones")
 
 
-async def test_a_file_saved_on_windows_can_be_printed(desk):
-    desk.input.write_bytes(b"\xef\xbb\xbf" + jobs.jsonl(jobs.lines(3)[::-1]).replace(b"\n", b"\r\n\r\n"))
+@pytest.mark.parametrize("ending", [b"\r\n\r\n", b"\r"])
+async def test_the_order_holds_for_whatever_the_gateway_takes(desk, ending):
+    lines = [jobs.line("fail", "Bad"), jobs.line("half an emoji \ud83d"), jobs.line("last")]
+    desk.engine.fault = Fault("status", status=400, marker="Bad")
+    desk.input.write_bytes(b"\xef\xbb\xbf" + jobs.jsonl(lines).replace(b"\n", ending))
 
     result = await desk.run("--output", "-")
 
-    assert result.exit_code == 0, result.output
-    assert [json.loads(line)["custom_id"] for line in result.stdout.splitlines()] == ["line-2", "line-1", "line-0"]
+    assert [json.loads(line)["custom_id"][:4] for line in result.stdout.splitlines()] == ["fail", "half", "last"]
 
 
 async def test_the_endpoint_is_that_of_the_lines(desk):

@@ -6,6 +6,8 @@ from typing import IO
 
 import msgspec
 
+from gateway.protocols.surrogates import without_lone_surrogates
+
 
 class Line(msgspec.Struct):
     custom_id: str | None = None
@@ -15,7 +17,8 @@ class Line(msgspec.Struct):
 def numbered(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """Each line that is not blank, from the file's start, with its number as an editor shows it."""
     file.seek(0)
-    for number, line in enumerate(file, 1):
+    split = (line for piece in file for line in piece.splitlines())  # as the gateway does, at a lone CR too
+    for number, line in enumerate(split, 1):
         if line := line.removeprefix(BOM_UTF8).strip():
             yield number, line
 
@@ -23,7 +26,7 @@ def numbered(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 def read(line: bytes) -> Line:
     """A line that cannot be read has no fields."""
     try:
-        return msgspec.json.decode(line, type=Line)
+        return msgspec.json.decode(without_lone_surrogates(line), type=Line)
     except (ValueError, RecursionError):
         return Line()
 
