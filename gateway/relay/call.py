@@ -60,7 +60,7 @@ class Call(Asker):
     headers: dict[str, str] = field(default_factory=dict)  # for lanes
 
     def read_terms(self, headers: Mapping[str, str], body: fields.Body, suffix: str | None) -> None:
-        """Reads the floor, priority and start target that the request asks for, and takes the floor out of the body.
+        """Reads the floor, priority and start target that the request asks for, and takes them out of the body.
 
         Each floor that is given must be valid, though only the first counts.
         """
@@ -78,15 +78,20 @@ class Call(Asker):
         if self.floor and self.key and self.key.max_floor is not None:
             self.floor = min(self.floor, self.key.max_floor)
         self._read_pausing(headers)
+        self._read_priority(headers, body)
+        self.headers = {name: headers[name] for name in FORWARDED if HEADER_VALUE.fullmatch(headers.get(name, ""))}
+        self.headers["x-request-id"] = self.record.id
+
+    def _read_priority(self, headers: Mapping[str, str], body: fields.Body) -> None:
+        if is_flex := fields.field(body, "service_tier") == "flex":  # OpenAI's word for work that can wait
+            del body["service_tier"]  # it is honoured here, and a lane may refuse it
         ceiling = PRIORITIES[self.key.priority] if self.key and self.key.priority else None
         if (asked := headers.get("x-pacelane-priority")) is None:
-            self.priority = ceiling
+            self.priority = Priority.LOW if is_flex else ceiling
         elif (priority := PRIORITIES.get(asked.lower())) is None:
             raise invalid("x-pacelane-priority must be high, normal or low.", "x-pacelane-priority")
         else:
             self.priority = priority if ceiling is None else min(priority, ceiling)
-        self.headers = {name: headers[name] for name in FORWARDED if HEADER_VALUE.fullmatch(headers.get(name, ""))}
-        self.headers["x-request-id"] = self.record.id
 
     def _read_pausing(self, headers: Mapping[str, str]) -> None:
         if (seconds := headers.get(START_WITHIN)) is not None:
