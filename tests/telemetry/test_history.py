@@ -2,7 +2,7 @@
 
 import signal
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from urllib.parse import quote, urlencode
 
 import pytest
@@ -18,8 +18,11 @@ async def ask(gateway, page, **parameters):
 
 
 def stored(gateway):
-    with closing(sqlite3.connect(gateway.state_dir / FILE_NAME)) as connection:
+    """The ids in the file. A gateway is ready before it has made that, so this must neither need it nor make it."""
+    uri = f"{(gateway.state_dir / FILE_NAME).as_uri()}?mode=ro"
+    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(uri, uri=True)) as connection:
         return [name for (name,) in connection.execute("SELECT id FROM requests")]
+    return []
 
 
 async def restart(gateway, number=signal.SIGTERM):
@@ -104,6 +107,7 @@ async def test_it_is_written_unasked_and_outlives_a_kill(engines, serve):
     await restart(gateway)
     assert [row["requests"] for row in await ask(gateway, "usage")] == [2]
     assert (await gateway.record(first))["lane"] == "a"
+    await gateway.stop()  # or a file could be renamed between being listed and being read
     assert not [path for path in gateway.state_dir.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
 
 
