@@ -393,9 +393,13 @@ class Scheduler:
             if reason.retry_in and not decision.starts:
                 self._agenda.add(Look(lane), now + max(reason.retry_in, SOONEST_RETRY))
             self._probe(lane, self._prober.blocked(lane, waiter.demand, reason, now), now)
+        awaited_speed = decision.best.speed if decision.best and decision.best.obstacle else None
         for option in decision.options:
             if not option.obstacle:
-                self._probe(option.lane, self._prober.offered(option.lane, now), now)
+                probes = self._prober.offered(option.lane, now)
+                if not probes and awaited_speed and option.speed:
+                    probes = self._prober.passed_over(option.lane, awaited_speed / option.speed, now)
+                self._probe(option.lane, probes, now)
 
     def _grant(self, option: Option, others: Sequence[Lane], now: float) -> Grant:
         grant, change = self.book.grant(option, others, now)

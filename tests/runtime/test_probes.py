@@ -129,3 +129,49 @@ async def test_a_lane_that_slows_fivefold_is_left_within_three_requests_and_retu
     assert [await served_by() for _ in range(6)][3:] == ["b"] * 3
     fast.slowdown = 1
     await until(settled_on_the_fast_lane, timeout=60)
+
+
+async def crowd(gateway, seconds):
+    """The lanes that answer two clients, who ask without a break for so long."""
+    loop = asyncio.get_running_loop()
+    end, lanes = loop.time() + seconds, set()
+
+    async def client():
+        while loop.time() < end:
+            lanes.add((await gateway.chat("chat", max_tokens=40)).lane)
+
+    await asyncio.gather(client(), client())
+    return lanes
+
+
+async def test_a_lane_that_was_slow_from_its_first_request_returns_once_it_is_well(engines, front):
+    steady, cold = [await engines(slots=1, curve=Curve({1: 100}), slowdown=factor) for factor in (1, 10)]
+    gateway = await front(steady, cold)
+    assert await crowd(gateway, 3) == {"a", "b"}
+    assert await crowd(gateway, 3) == {"a"}
+    cold.slowdown = 1
+    assert await crowd(gateway, 20) == {"a", "b"}
+
+
+async def test_a_lane_that_stays_slow_is_probed_ever_less_and_only_while_requests_wait(engines, front):
+    steady, slow = [await engines(slots=1, curve=Curve({1: 20}), slowdown=factor) for factor in (1, 10)]
+    gateway = await front(steady, slow)
+    await crowd(gateway, 3)
+    for _ in range(10):
+        await gateway.chat("chat", max_tokens=40)
+    assert len(slow.requests) == 1
+    assert await crowd(gateway, 300) == {"a"}
+    assert 2 <= len(slow.requests) - 1 <= 5
+
+
+async def test_a_hiccup_at_the_end_of_one_reply_does_not_leave_a_lane_idle(engines, front):
+    lanes = {name: await engines(slots=1, curve=Curve({1: 100})) for name in "ab"}
+    gateway = await front(*lanes.values())
+    assert await crowd(gateway, 3) == {"a", "b"}
+    await asyncio.sleep(300)  # so that their speeds have held for long
+    async with gateway.running("chat", max_tokens=120) as reply:
+        await reply.read(tokens=100)
+        lanes[reply.lane].slowdown = 4
+        await reply.read()
+    lanes[reply.lane].slowdown = 1
+    assert await crowd(gateway, 3) == {"a", "b"}

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gateway.core.fleet.lane import Lane
+from gateway.core.model.speed.estimates import CHANGE_FACTOR
 from gateway.domain import Code, Demand, OwnRoute, Priority, Prompt, Purpose, Reason
 
 PROMPT_TOKENS, REPLY_TOKENS = 128, 24
@@ -53,6 +54,16 @@ class Prober:
     def offered(self, lane: Lane, now: float) -> list[Demand]:
         """The lane could take a request. One that has slowed may never be chosen, and so never show that it is well."""
         return self._begin(lane, now, awaited=False) if lane.profile.fallen or lane.profile.suspect else []
+
+    def passed_over(self, lane: Lane, slower_by: float, now: float) -> list[Demand]:
+        """A request would rather wait for another lane than start on this one, whose step is so many times as long.
+
+        If that figure is from one hiccup, or a bad spell such as an engine's first minute, no request would correct it.
+        """
+        if slower_by < CHANGE_FACTOR:
+            return []
+        is_in_doubt = lane.profile.drift >= CHANGE_FACTOR or lane.profile.is_stale(FIRST_PAUSE_SECONDS, now)
+        return self._begin(lane, now, awaited=False) if is_in_doubt else []
 
     def started(self, lane: Lane, streams: int) -> None:
         self._history(lane).running = streams

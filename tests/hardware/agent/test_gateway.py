@@ -1,6 +1,7 @@
 """A real agent and a real gateway, with simulated engines and a stand-in for NVML."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 from gateway.simulator import Fault
 from tests.harness import until
@@ -36,10 +37,16 @@ async def test_a_gpu_fault_moves_traffic_with_no_failed_request(nvml, engines, s
         await until(lambda: len(replies) >= start + count)
         return {reply.lane for reply in replies[start:]}
 
+    async def all_serve_at_once():
+        """Short replies need not spread: a lane that has had a hiccup is passed over until it has been probed."""
+        async with AsyncExitStack() as stack:
+            held = [await stack.enter_async_context(gateway.running("m", "[[tokens=5000]]")) for _ in servers]
+        return {reply.lane for reply in held} == set(servers)
+
     clients = [asyncio.create_task(client(stream)) for stream in (True, False, True)]
     try:
         await gateway.until_status(lambda now: all(lane["joules_per_token"] for lane in now["lanes"]))
-        assert {reply.lane for reply in replies} == {"a", "b", "c"}
+        await until(all_serve_at_once)
 
         nvml.xid(0, 79)
         nvml.set(1, error="!15")
@@ -56,8 +63,7 @@ async def test_a_gpu_fault_moves_traffic_with_no_failed_request(nvml, engines, s
 
         await nvml.stop_agent()
         await gateway.until_status(lambda now: now["hosts"][0]["agent"]["state"] == "silent")
-        start = len(replies)
-        await until(lambda: {reply.lane for reply in replies[start:]} == {"a", "b", "c"})
+        await until(all_serve_at_once)
     finally:
         stop.set()
         await asyncio.gather(*clients)

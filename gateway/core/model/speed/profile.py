@@ -110,6 +110,13 @@ class Profile:
         slow_spell = latest.at - self.steady_since
         return now - latest.at > max(slow_spell, MIN_VERDICT_SECONDS)
 
+    def is_stale(self, least_age: float, now: float) -> bool:
+        """Whether its measured speed has gone unchecked for as long as it had held. Each check doubles that time."""
+        if not self.solos or self.steady_since is None:
+            return bool(self.curve.batches)
+        checked_at = self.solos[-1].at
+        return now - checked_at > min(max(checked_at - self.steady_since, least_age), MAX_VERDICT_SECONDS)
+
     def prefill_seconds(self, tokens: float) -> float | None:
         """From the best source: this class of prompt or a longer, the declared speed, a shorter, the decode step."""
         size = bisect(PROMPT_CLASS_TOKENS, tokens)
