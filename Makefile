@@ -6,7 +6,7 @@ BIN := .venv/bin
 SERVING := .venv/.serving
 INSTALLED := .venv/.installed
 
-.PHONY: help install python downloads run test simulate lint format constraints test-clients test-image bench bench-floor bench-growth bench-soak bench-real bench-plan
+.PHONY: help install python downloads run test simulate lint format constraints test-clients test-image bench bench-floor bench-jobs bench-growth bench-soak bench-real bench-plan
 
 help:
 	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
@@ -19,6 +19,7 @@ help:
 	@echo "make bench-real   measure floors kept on real llama.cpp"
 	@echo "make bench-plan   compare what pacelane plan predicts with a run; ARGS=--real uses llama.cpp, ARGS=--day times a plan"
 	@echo "make bench-growth measure cost at ten times the lanes, waiters and request size"
+	@echo "make bench-jobs   measure what starting a large job, and running a line, cost the gateway"
 	@echo "make bench-soak   check replies, memory, tasks and sockets through 100,000 requests, with pauses, faults and reloads"
 	@echo "make lint         check style, types and the direction of imports"
 	@echo "make format       fix style"
@@ -78,7 +79,7 @@ bench: $(INSTALLED)
 bench-floor: $(INSTALLED)
 	@exec $(BIN)/python -m bench.floor $(if $(TRACE),--trace "$(TRACE)") $(if $(DOCUMENTS),--documents "$(DOCUMENTS)") $(ARGS)
 
-bench-growth bench-soak bench-real bench-plan: bench-%: $(INSTALLED)
+bench-jobs bench-growth bench-soak bench-real bench-plan: bench-%: $(INSTALLED)
 	@exec $(BIN)/python -m bench.$* $(ARGS)
 
 lint: $(INSTALLED)

@@ -46,6 +46,10 @@ def test_growth_gives_a_ratio_for_each_case():
     assert sum(row[-1].endswith("×") for row in benchmark("growth", "--content", "images")) == 4 + 3
 
 
+def test_jobs_gives_the_cost_of_a_line_for_one_job_and_for_several():
+    assert [row[0] for row in benchmark("jobs")[2:] if float(row[-1]) > 0] == ["1", "3"]
+
+
 def test_history_times_both_commands_from_both_sources():
     rows = benchmark("history", "--records", 500)[2:]
     assert {row[0].strip("`").split()[0] for row in rows} == {"usage", "requests"}

@@ -63,7 +63,7 @@ class Batch:
         self.waiting: list[Job] = []
         self.peak = 0
         self.steps = 0
-        self.written = 0
+        self.read = self.written = 0  # tokens
         self._settings = settings
         self._device = settings.device or Device()
         self._random = random.Random(settings.seed)
@@ -107,6 +107,7 @@ class Batch:
             # The last prompt token is always read again, since it yields the first token of the answer.
             job.cached = max(0, min(self._cached_tokens(job), job.prompt_tokens - 1))
             job.unread = max(1, job.prompt_tokens - job.cached)
+            self.read += job.unread
             self.running.append(job)
         if self.running and (self._loop is None or self._loop.done()):
             self._loop = asyncio.create_task(self._run())

@@ -69,7 +69,7 @@ async def until_job(client, job, condition, headers=None, timeout=60):
         reply = await client.get(f"/v1/batches/{job['id']}", headers)
         return reply.status != 503 and condition(_accepted(reply))
 
-    await until(holds, timeout=timeout, every=0.05, describe=lambda: bytes(reply.body).decode())
+    await until(holds, timeout=timeout, every=timeout / 600, describe=lambda: bytes(reply.body).decode())
     return reply.json
 
 

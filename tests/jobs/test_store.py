@@ -1,0 +1,65 @@
+"""The store's version, and who may open it."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from gateway.jobs.store import jobs, tables
+from gateway.jobs.store.database import Database, Unavailable, postgresql_url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def place(request, tmp_path):
+    if request.param == "sqlite":
+        return tmp_path / "jobs.sqlite3"
+    return postgresql_url(request.getfixturevalue("postgres").url, None)
+
+
+async def use(place, work=jobs.unfinished_parts):
+    database = Database(place)
+    try:
+        return await database.run(work)
+    finally:
+        await database.close()
+
+
+def add_column(connection):
+    connection.exec_driver_sql("ALTER TABLE pacelane_jobs ADD COLUMN later TEXT")
+
+
+def fail(connection):
+    connection.exec_driver_sql("SELECT nothing FROM nowhere")
+
+
+async def test_a_migration_is_whole_or_undone_and_a_newer_store_is_left_alone(place, monkeypatch):
+    await use(place)
+    with monkeypatch.context() as later_release:
+        later_release.setattr(tables, "MIGRATIONS", [add_column, fail])
+        with pytest.raises(Unavailable):
+            await use(place)
+        later_release.setattr(tables, "MIGRATIONS", [add_column])
+        for _ in range(2):
+            assert (
+                await use(place, lambda connection: connection.exec_driver_sql("SELECT later FROM pacelane_jobs").all())
+                == []
+            )
+    with pytest.raises(Unavailable, match="has format 2"):
+        await use(place)
+
+
+async def test_a_folder_is_one_gateways_alone(tmp_path):
+    first = Database(path := tmp_path / "jobs.sqlite3")
+    await first.run(jobs.unfinished_parts)
+    with pytest.raises(Unavailable, match="--state-dir"):
+        await use(path)
+    await first.close()
+    assert await use(path) == []
+    with closing(sqlite3.connect(path)) as plain:
+        assert plain.execute("SELECT version FROM pacelane_version").fetchall() == [(1,)]
+
+
+@pytest.mark.parametrize("text", ["sqlite:///jobs.db", "host:5432", "postgresql://user:SECRET@host:port/name"])
+def test_an_address_that_is_no_postgresql_is_refused_without_its_password(text):
+    with pytest.raises(ValueError, match=r"^Write it as postgresql://user@host:5432/database\.$"):
+        postgresql_url(text, None)
