@@ -57,7 +57,7 @@ class LineCaller:
         record = await requests.serve(new_request_id(), self._protocol.api, terms, self)
         if retry := self._reason_to_retry(record):
             return retry
-        result = partial(results.replied, self._line, envelope.custom_id, record, self._reply)
+        result = partial(results.replied, self._line, envelope, record, self._reply)
         return await off_loop_if_large(len(self._reply), result)
 
     def _reason_to_retry(self, record: Record) -> Later | Broke | None:

@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.jobs.nouns import Line, Result, Tokens
-from gateway.jobs.reading import envelope_of
+from gateway.domain import Api
+from gateway.jobs.nouns import ENDPOINTS, Line, Result, Tokens
+from gateway.jobs.reading import Envelope, envelope_of
 from gateway.protocols.fields import encode
+from gateway.protocols.responses.required import with_required_fields
 from gateway.telemetry.record import Record, believable
 
 # JSON allows these in a string, but clients split results with Python's `str.splitlines()`.
@@ -31,10 +33,12 @@ class _Reply(Struct):
     usage: _Usage | None = None
 
 
-def replied(line: Line, custom_id: str, record: Record, body: bytes) -> Result:
-    on_one_line = Raw(msgspec.json.format(body, indent=-1) if b"\n" in body or b"\r" in body else body)
-    text = _text(custom_id, {"status_code": record.status, "request_id": record.id, "body": on_one_line}, None)
+def replied(line: Line, request: Envelope, record: Record, body: bytes) -> Result:
     is_answer = record.error is None
+    if is_answer and ENDPOINTS[request.url] is Api.RESPONSES:
+        body = with_required_fields(body, bytes(request.body))  # clients validate results, as they do not live replies
+    on_one_line = Raw(msgspec.json.format(body, indent=-1) if b"\n" in body or b"\r" in body else body)
+    text = _text(request.custom_id, {"status_code": record.status, "request_id": record.id, "body": on_one_line}, None)
     return Result(line, text, is_answer, _tokens(record, body) if is_answer else Tokens(), record.seconds)
 
 
