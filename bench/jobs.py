@@ -54,7 +54,7 @@ async def main(options):
     lines, counts, seconds = (2000, (1, 3), 0.5) if options.quick else (50_000, (1, 10), 20)
     data, rows = review(lines), []
     for count in counts:
-        engine = await Engine(slots=16, curve=Curve({1: 1000, 16: 1000}, prefill=1e6)).start()
+        engine = await Engine(model="chat", slots=16, curve=Curve({1: 1000, 16: 1000}, prefill=1e6)).start()
         engine.answer = "Yes"
         rows.append([count, *map(figure, await measure(engine, data, count, seconds, options.database))])
         await engine.kill()
