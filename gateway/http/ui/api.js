@@ -2,6 +2,7 @@
 
 const STORED_KEY = "pacelane-key";
 const TIMEOUT = 5000; // ms
+const NOT_PACELANE = "Something other than Pacelane answers at this address.";
 
 /** The gateway wants an admin key, and was given none or another. */
 export class Denied extends Error {}
@@ -12,10 +13,17 @@ export const forgetKey = () => sessionStorage.removeItem(STORED_KEY);
 
 export async function fetchStatus() {
   const status = await call("GET", "admin/status");
-  if (!Array.isArray(status?.lanes)) throw new Error("Something other than Pacelane answers at this address.");
+  if (!Array.isArray(status?.lanes)) throw new Error(NOT_PACELANE);
   return status;
 }
 
+export async function fetchJobs() {
+  const answer = await call("GET", "admin/jobs");
+  if (!Array.isArray(answer?.jobs)) throw new Error(NOT_PACELANE);
+  return answer.jobs;
+}
+
+export const cancelJob = (id) => call("POST", `admin/jobs/${encodeURIComponent(id)}/cancel`);
 export const fetchUsage = (by, since) => call("GET", `admin/usage?by=${by}&since=${since}`);
 export const fetchOutages = async (since) => (await call("GET", `admin/outages?since=${since}`)).outages;
 export const fetchRecords = (model, limit) => call("GET", `admin/requests?${new URLSearchParams({ model, limit })}`);

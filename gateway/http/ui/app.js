@@ -1,9 +1,12 @@
 // Polls the gateway, holds the page's state, and draws every section from the two.
 
 import { Denied, changeLane, fetchStatus, forgetKey, hasKey, keepKey } from "./api.js";
+import { confirmed, withdraw } from "./confirm.js";
 import { render } from "./dom.js";
 import { controls, notices } from "./frame.js";
 import { hardware } from "./hardware.js";
+import { JobList } from "./joblist.js";
+import { cancellation, jobs } from "./jobs.js";
 import { lanes } from "./lanes.js";
 import { outages } from "./outages.js";
 import { headline, overview, remember } from "./overview.js";
@@ -18,7 +21,7 @@ import { usage } from "./usage.js";
 const INTERVAL = 1000; // ms from one answer to the next question
 const HIDDEN_INTERVAL = 10_000; // a hidden tab shows only its title
 const STORED_THEME = "pacelane-theme";
-const SECTIONS = { overview, hardware, queue, lanes, requests, usage, outages, routes, findings, about };
+const SECTIONS = { overview, hardware, queue, jobs, lanes, requests, usage, outages, routes, findings, about };
 
 const element = (id) => document.getElementById(id);
 let status = null;
@@ -30,10 +33,11 @@ const ui = {
   still: false,
   locked: false,
   outage: null, // {since, message} while the gateway does not answer
-  failure: null, // why a drain or resume failed
+  failure: null, // why a drain, resume or cancellation failed
   problems: [],
   history: [],
   past: new Past(update),
+  jobList: new JobList(update),
   search: new Search(update),
   expanded: new Set(), // long lists that are shown in full
   revealed: null, // the lane that was last jumped to
@@ -55,8 +59,9 @@ const ui = {
   },
   toggleStill() {
     update({ still: !ui.still });
-    if (ui.still) stopPolling();
-    else poll();
+    if (!ui.still) return poll();
+    stopPolling();
+    ui.jobList.disown();
   },
   setFilter(text) {
     element("filter").value = text;
@@ -67,14 +72,9 @@ const ui = {
     ui.setFilter("");
     [...document.querySelectorAll(".lane")].find((card) => card.ariaLabel === name)?.focus();
   },
-  async changeLane(name, verb) {
-    try {
-      await changeLane(name, verb);
-      update({ failure: null });
-    } catch (error) {
-      update({ failure: `Could not ${verb} ${name}. ${error.message}` });
-    }
-    poll();
+  changeLane: (name, verb) => attempt(`${verb} ${name}`, changeLane(name, verb)),
+  async cancelJob(job) {
+    if (await confirmed(cancellation(job))) attempt(`cancel ${job.id}`, ui.jobList.cancel(job.id));
   },
   switchTheme() {
     const { dataset } = document.documentElement;
@@ -83,6 +83,16 @@ const ui = {
     localStorage.setItem(STORED_THEME, dataset.theme);
   },
 };
+
+async function attempt(what, change) {
+  try {
+    await change;
+    update({ failure: null });
+  } catch (error) {
+    update({ failure: `Could not ${what}. ${error.message}` });
+  }
+  poll();
+}
 
 function update(changes) {
   Object.assign(ui, changes);
@@ -138,6 +148,7 @@ async function poll() {
   status = answer;
   remember(ui.history, status);
   ui.past.follow(status);
+  ui.jobList.follow();
   ui.search.refresh();
   update({ outage: null, locked: false, problems: findProblems(status) });
 }
@@ -146,6 +157,8 @@ function lock(message) {
   stopPolling();
   forgetKey();
   ui.past.forget();
+  ui.jobList.forget();
+  withdraw();
   status = null;
   ui.setFilter("");
   update({ locked: true, still: false, outage: null, openRequest: null, history: [] });

@@ -79,10 +79,13 @@ export function clock(time, now = time) {
   return day + date.toLocaleTimeString("en-GB");
 }
 
-export function since(time, now) {
-  const seconds = Math.max(Math.round(now - time), 0);
-  return `since ${clock(time, now)} (${seconds < 10 ? `${seconds} s` : duration(seconds)})`;
+/** With no fraction of a second. */
+export function wholeDuration(value) {
+  const seconds = Math.max(Math.round(value), 0);
+  return seconds < 10 ? `${seconds} s` : duration(seconds);
 }
+
+export const since = (time, now) => `since ${clock(time, now)} (${wholeDuration(now - time)})`;
 
 /** Runs of consecutive numbers, as [first, last]. */
 export function runs(numbers) {

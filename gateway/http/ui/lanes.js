@@ -3,7 +3,7 @@
 import { curve } from "./curve.js";
 import { h } from "./dom.js";
 import { duration, floor, joined, percent, ranges, since, speed, whole } from "./format.js";
-import { empty, heading, length, shortened, tag } from "./parts.js";
+import { empty, heading, length, once, shortened, tag } from "./parts.js";
 import { condition, isBehind, outages } from "./problems.js";
 
 const LANES_SHOWN = 16;
@@ -58,16 +58,11 @@ function card(lane, now, ui) {
 const outageLine = (outage, now) =>
   h("p.outage", { class: outage.tone }, h("b", `${outage.word} ${since(outage.since, now)}`), " ", outage.detail);
 
-/** The button turns into its opposite, so the second click of a double click and a held key must do nothing. */
+/** The button turns into its opposite, so one gesture must press it only once. */
 function drainButton(lane, ui) {
   const verb = lane.state === "drained" ? "Resume" : "Drain";
-  const onclick = (event) => {
-    if (event.detail <= 1) ui.changeLane(lane.name, verb.toLowerCase());
-  };
-  const onkeydown = (event) => {
-    if (event.repeat && event.key === "Enter") event.preventDefault();
-  };
-  return h("button", { "aria-label": `${verb} ${lane.name}`, onclick, onkeydown }, verb);
+  const press = once(() => ui.changeLane(lane.name, verb.toLowerCase()));
+  return h("button", { "aria-label": `${verb} ${lane.name}`, ...press }, verb);
 }
 
 function placement({ host, gpus }) {

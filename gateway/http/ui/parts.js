@@ -10,6 +10,16 @@ export const tag = (tone, text) => h("span.tag", { class: tone }, text);
 /** A share of a track's length, for CSS. */
 export const length = (share) => `${(Math.min(Math.max(share || 0, 0), 1) * 100).toFixed(1)}%`;
 
+/** A button's handlers, for which the second click of a double click and a held key do nothing. */
+export const once = (action) => ({
+  onclick(event) {
+    if (event.detail <= 1) action();
+  },
+  onkeydown(event) {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
+  },
+});
+
 /** Each lane's reason for not taking a request. */
 export function reasonList(reasons, unlisted = 0) {
   const items = reasons.map(({ lane, message }) => h("li", h("b", lane), ": ", message));
