@@ -12,7 +12,7 @@ import click
 from gateway.config.reload import Source
 from gateway.http.listener import CannotListen
 from gateway.http.server import Options, serve
-from gateway.simulator import past, traffic, volta
+from gateway.simulator import past, review, traffic, volta
 
 REQUEST = {"model": "reviewed", "messages": [{"role": "user", "content": "Draft a confidentiality clause."}]}
 WELCOME = """\
@@ -22,6 +22,9 @@ Pacelane demo. The gateway is real. The rig is simulated: {gpus} GPUs, {lanes} l
 
 Batch work on the route `archive` fills the lane `review`, and is paused whenever people need the room.
 The dashboard's queue shows it waiting to resume.
+
+A job asks {questions} questions of each of {documents} contracts there, through the Batch API. Another follows it.
+The dashboard shows its progress, its finishing time and the tokens saved, and can cancel it.
 
 Send a request through a gate, a router, a drafter and a reviewer:
 
@@ -70,6 +73,7 @@ async def _run(port: int, outage_every: int, state_dir: Path) -> None:
         def begin(url: str) -> None:
             _welcome(url)
             tasks.append(asyncio.create_task(traffic.run(url)))
+            tasks.append(asyncio.create_task(review.run(url)))
             if outage_every:
                 tasks.append(asyncio.create_task(_outages(rig, outage_every)))
 
@@ -89,6 +93,8 @@ def _welcome(url: str) -> None:
         request=json.dumps(REQUEST),
         gpus=sum(map(len, volta.CARDS.values())),
         lanes=len(volta.LANES),
+        questions=len(review.TOPICS),
+        documents=review.DOCUMENTS,
         clients=sum(habit.clients for habit in traffic.HABITS),
     )
     click.echo(text)

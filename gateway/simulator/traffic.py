@@ -33,7 +33,7 @@ HABITS = (
     Habit(1, "reasoner", "Compare these terms", (200, 900), (120, 260), 4.0),
     Habit(2, "reviewed", "Draft an indemnity", (100, 500), (120, 260), 1.0),
     Habit(2, "reviewer", "Check this brief", (300, 1500), (250, 500), 2.5, start_within=3),
-    Habit(4, "archive", "Index this old case", (100, 400), (600, 1000), 0.2),
+    Habit(2, "archive", "Index this old case", (100, 400), (600, 1000), 0.2),
     Habit(2, "dense", "Translate this notice", (80, 400), (80, 240), 3.0),
 )
 
@@ -57,7 +57,11 @@ async def _client(session: aiohttp.ClientSession, habit: Habit, chance: random.R
         await asyncio.sleep(habit.pause * chance.uniform(0.3, 1.7))
 
 
+def document(chance: random.Random, words: tuple[int, int]) -> str:
+    return " ".join(chance.choices(_FILLER.split(), k=chance.randint(*words)))
+
+
 def _request(habit: Habit, chance: random.Random) -> Json:
-    document = " ".join(chance.choices(_FILLER.split(), k=chance.randint(*habit.prompt)))
-    prompt = f"{habit.task}, in about {chance.randint(*habit.answer)} words: {document}"
+    text = document(chance, habit.prompt)
+    prompt = f"{habit.task}, in about {chance.randint(*habit.answer)} words: {text}"
     return {"model": habit.model, "messages": [{"role": "user", "content": prompt}], "stream": True}

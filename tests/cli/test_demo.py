@@ -8,14 +8,17 @@ import sys
 from asyncio.subprocess import PIPE
 from contextlib import asynccontextmanager
 
+from gateway.jobs.desk import FILE_NAME
 from gateway.simulator.volta import MORTAL
 from tests.harness import Client, until
 
 
 @asynccontextmanager
 async def demo(home, *flags):
+    """The user's state folder, database and temporary folder are all in `home`."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
-    env |= {"HOME": str(home), "PACELANE_STATE_DIR": str(home)}
+    env |= {"HOME": str(home), "PACELANE_STATE_DIR": str(home), "TMPDIR": str(home)}
+    env["PACELANE_DATABASE"] = f"postgresql://me@/mine?host={home}"
     command = [sys.executable, "-m", "gateway", "demo", *flags]
     process = await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE, stderr=PIPE)
     try:
@@ -42,7 +45,8 @@ async def test_the_demo_does_what_it_says(tmp_path):
                 status = (await client.get("/admin/status")).json
                 assert status["label"].startswith("Simulated")
                 seen.update(events(status, seen))
-                return len(seen) == 9
+                seen.update(job_events((await client.get("/admin/jobs")).json["jobs"]))
+                return len(seen) == 12
 
             await until(everything_has_happened, timeout=120, every=0.1, describe=lambda: f"only {seen}")
             reply = await pasted
@@ -50,6 +54,9 @@ async def test_the_demo_does_what_it_says(tmp_path):
             assert "simulated answer" in reply.text
             assert len((await client.get("/admin/usage?by=day")).json["usage"]) >= 30
             assert (await client.get("/admin/outages?until=1h")).json["outages"]
+            [folder] = tmp_path.iterdir()
+            assert folder.name.startswith("pacelane-demo-")
+            assert (folder / FILE_NAME).exists()
 
         process.send_signal(signal.SIGINT)
         output, errors = await process.communicate()
@@ -75,6 +82,17 @@ def events(status, earlier):
         "GPUs draw power": any(gpu["power"] for host in status["hosts"] for gpu in host["gpus"]),
     }
     return [event for event, so in happened.items() if so]
+
+
+def job_events(jobs):
+    for job in jobs:
+        assert not job["request_counts"]["failed"]
+        if job["request_counts"]["completed"]:
+            yield "a job makes progress"
+        if job["estimated_completion_at"]:
+            yield "it has a finishing time"
+        if job["usage"] and job["usage"]["input_tokens_details"]["cached_tokens"] > 1000:
+            yield "it saves reading a document"
 
 
 async def test_a_port_that_is_taken_is_a_plain_error(tmp_path):
