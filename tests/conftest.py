@@ -17,6 +17,7 @@ import pytest_asyncio
 from hypothesis import HealthCheck, settings
 
 from gateway.simulator.clock import VirtualLoop
+from tests.cluster.servers import RedisServer
 from tests.harness import Rig, Shared, chat_config
 from tests.harness.dns import Dns
 from tests.harness.inprocess import InProcessRig
@@ -86,6 +87,17 @@ async def configure(request, rig, shared):
 def front(configure):
     """`await front(*lanes, **settings)` is `configure` with a `chat_config`."""
     return lambda *lanes, **settings: configure(chat_config(*lanes, **settings))
+
+
+@pytest.fixture
+def stopped_redis(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+async def redis(stopped_redis):
+    return await stopped_redis.up()
 
 
 @pytest.fixture(scope="session")

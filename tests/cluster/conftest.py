@@ -3,20 +3,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from gateway.cluster.redis import RedisLedger, connect
-from tests.cluster.servers import Path, RedisServer
+from tests.cluster.servers import Path
 from tests.harness import until
 from tests.runtime.replica import Replica
-
-
-@pytest.fixture
-def stopped_redis(tmp_path):
-    with RedisServer(tmp_path) as server:
-        yield server
-
-
-@pytest.fixture
-async def redis(stopped_redis):
-    return await stopped_redis.up()
 
 
 @pytest.fixture

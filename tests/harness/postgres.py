@@ -40,26 +40,28 @@ def _account():
 class Postgres:
     """A server, and the database of the test that has it now. Its methods block."""
 
-    def __init__(self, directory, password=None):
+    def __init__(self, directory, settings=()):
         self._programs = programs()
-        self._directory = directory
+        self._settings = settings
         self._log_path = directory / "postgres.log"
         self._log_start = 0
         self._process = None
         self._names = (f"test_{number}" for number in count())
+        self.directory = directory  # has its socket, which needs no password
         self.data_dir = directory / "data"
         self.port = free_port()
-        self.password = password or secrets.token_hex(16)
+        self.password = secrets.token_hex(16)
         self.database = "postgres"
 
     @classmethod
     @contextmanager
-    def open(cls, **options):
+    def open(cls, *settings):
+        """A running server. `settings` are its arguments, such as `--work_mem=1MB`."""
         # Not under pytest's own temporary directory, which another user cannot enter.
         with tempfile.TemporaryDirectory(prefix="pacelane-postgres-") as directory:
             if account := _account():
                 os.chown(directory, account["user"], account["group"])
-            server = cls(Path(directory), **options)
+            server = cls(Path(directory), settings)
             server._create()
             try:
                 server.start()
@@ -90,36 +92,27 @@ class Postgres:
 
     def sql(self, statement):
         """The rows of its result, each a list of strings."""
-        url = self.url.replace(f":{self.password}", "")
-        command = [self._programs / "psql", "--no-psqlrc", "--quiet", "--tuples-only", "--no-align", url]
-        env = {"PGPASSWORD": self.password}
-        result = subprocess.run([*command, "--command", statement], env=env, capture_output=True, text=True, timeout=60)
+        psql = "psql", "--no-psqlrc", "--quiet", "--tuples-only", "--no-align", "--username", USER, self.database
+        result = self.beside(*psql, "--command", statement)
         assert result.returncode == 0, result.stderr
         return [line.split("|") for line in result.stdout.splitlines()]
+
+    def beside(self, *command, **variables):
+        """Run a command for which PostgreSQL's programs are on PATH, and find this server by themselves."""
+        env = {"PATH": f"{self._programs}:{os.defpath}", "PGHOST": str(self.directory), "PGPORT": str(self.port)}
+        return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=60)
 
     def start(self):
         """Start it unless it runs, on the same port and data, and wait until it takes connections."""
         if self._process:
             return
         # The tests end processes, never the machine, so nothing needs to reach the disk.
-        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", "fsync=off"]
-        command = [self._programs / "postgres", "-D", self.data_dir, *(f"--{setting}" for setting in settings)]
+        command = [self._programs / "postgres", "-D", self.data_dir, "--fsync=off", *self._settings]
+        command += ["--listen_addresses=127.0.0.1", f"--port={self.port}", "-k", self.directory]
         with self._log_path.open("ab") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **self._options())
         deadline = time.monotonic() + 60
-        ask = [
-            self._programs / "pg_isready",
-            "-q",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-            "-U",
-            USER,
-            "-d",
-            "postgres",
-        ]
-        while subprocess.run(ask).returncode != 0:
+        while self.beside("pg_isready", "--username", USER, "--dbname", "postgres").returncode != 0:
             assert self._process.poll() is None and time.monotonic() < deadline, self.log
             time.sleep(0.02)
 
@@ -131,13 +124,13 @@ class Postgres:
             self._process = None
 
     def _create(self):
-        password = self._directory / "password"
+        password = self.directory / "password"
         password.write_text(self.password)
         password.chmod(0o644)  # for the server's user; the directory keeps others out
         command = [self._programs / "initdb", "-D", self.data_dir, "--username", USER, "--pwfile", password]
-        command += ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        command += ["--auth-local=trust", "--auth-host=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
         result = subprocess.run(command, capture_output=True, text=True, timeout=120, **self._options())
         assert result.returncode == 0, result.stdout + result.stderr
 
     def _options(self):
-        return {"cwd": self._directory, "env": {"LC_ALL": "C"}, "stdin": subprocess.DEVNULL} | _account()
+        return {"cwd": self.directory, "env": {"LC_ALL": "C"}, "stdin": subprocess.DEVNULL} | _account()

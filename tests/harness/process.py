@@ -72,8 +72,10 @@ class Gateway(Client):
     def send_signal(self, number):
         self.process.send_signal(number)
 
-    async def start(self, *flags, env=None):
+    async def start(self, *flags, env=None, under=()):
+        """`under` is a command that ends by becoming the gateway, whose command line follows its own."""
         command = [sys.executable, "-m", "gateway", "serve", "--port", self.port, "--state-dir", self.state_dir, *flags]
+        command[:0] = under
         if self.config_path.exists():
             command += ["--config", self.config_path]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PACELANE_", "OTEL_"))}
