@@ -178,7 +178,11 @@ class Connection:
                 raise
         # The server may have closed a pooled connection just as it was used, which is no fault of the lane's.
         request.headers["connection"] = "close"
-        return await self._send_on(self._fresh, request)
+        try:
+            return await self._send_on(self._fresh, request)
+        except Fault as fault:
+            fault.hung_up_first = True
+            raise
 
     async def _send_on(self, transport: AiohttpTransport, request: httpx.Request) -> httpx.Response:
         watch = StallWatch(self._connect_timeout)

@@ -34,6 +34,7 @@ class Fault(Exception):
         self.status = status
         self.text = text
         self.body = body
+        self.hung_up_first = False  # on the same request, a moment before. If it is unreachable now, it died then.
 
 
 class LaneRefusal(Refusal):

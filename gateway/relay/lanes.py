@@ -136,7 +136,8 @@ class _Attempts:
             resume = await attempt.run(self.call.trace.start_attempt(self.call.headers))
         except Fault as fault:
             entry.outcome = fault.summary
-            self.call.record.broke_a_lane |= fault.kind in MAY_BE_ITS_DOING
+            died_at_once = fault.kind is Kind.UNREACHABLE and fault.hung_up_first
+            self.call.record.broke_a_lane |= fault.kind in MAY_BE_ITS_DOING or died_at_once
             held.outcome = Failed(fault.kind, fault.summary, _prompt_only(attempt.usage))
             self.retries.failed(held.lane, fault, held.resume() if held.progress.events else None)
         except BaseException:

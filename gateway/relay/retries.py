@@ -105,7 +105,7 @@ class Retries:
         if fault.kind is Kind.UNSUPPORTED and fault.summary.startswith(NO_SUCH_API):
             self.not_serving.add(lane.name)
         self._note_death(lane, fault, wrote=got_to is not None)
-        restarting = fault.kind is Kind.UNREACHABLE and demand.has_queued
+        restarting = fault.kind is Kind.UNREACHABLE and demand.has_queued and not demand.run
         if fault.kind is Kind.POOL and lane.context and demand.set_aside == POOL_OUTPUT:
             self.demand = replace(demand, set_aside=max(lane.context, POOL_OUTPUT + 1))
         elif fault.kind not in (Kind.BUSY, Kind.LOCAL, Kind.LOADING) and not restarting:

@@ -46,7 +46,9 @@ def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = Fal
             return Tier(tuple(lane for lane in speeds if speeds[lane] >= EQUALLY_FAST * max(speeds.values())), 0)
         reasons = [reason for reason in relaxed.values() if reason]
     restarting = {lane.name for lane in route.all_lanes if _may_be_back_soon(lane, demand, has_queued, now)}
-    is_batch = demand.priority is Priority.LOW and not demand.synthetic
+    # A line that a lane has failed goes back to its job, which may send it to that lane again.
+    goes_back = demand.run and any(reason.code is Code.FAILED for reason in demand.failed.values())
+    is_batch = demand.priority is Priority.LOW and not (demand.synthetic or goes_back)
     if is_batch and now < demand.deadline and any(reason.code in OUT for reason in reasons):
         return Tier((), demand.floor)  # it outlasts a drain or a restart
     if any(r.code in (Code.LOADING, Code.SLOTS) or (r.code is Code.DOWN and r.lane in restarting) for r in reasons):
