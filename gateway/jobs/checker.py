@@ -12,7 +12,7 @@ from gateway.jobs.reading import MOST_PROBLEMS, Entry, Reading
 from gateway.jobs.store import files, jobs
 from gateway.jobs.store.database import Database, Unavailable
 from gateway.relay.call import split_suffix
-from gateway.relay.routing import route_for
+from gateway.relay.routing import nearest_routes, route_for
 from gateway.relay.serve import internal_error
 
 CHUNKS_AT_ONCE = 16
@@ -50,14 +50,17 @@ async def _check(database: Database, fleet: Fleet, job: Job, chunks: int) -> Non
 
 def _by_route(fleet: Fleet, job: Job, reading: Reading) -> tuple[dict[str, list[Entry]], list[Problem]]:
     by_route: dict[str, list[Entry]] = defaultdict(list)
-    problems = []
+    problems, key = [], fleet.config.keys.get(job.owner)
     for model, entries in reading.by_model.items():
         try:
-            route = route_for(fleet, fleet.config.keys.get(job.owner), split_suffix(model, fleet.names)[0]).name
+            route = route_for(fleet, key, split_suffix(model, fleet.names)[0]).name
         except Refusal as refusal:
             route = model
             if refusal.status != 503:  # or else a server that is away may have it, and its lines wait
-                problems.append(Problem("model_not_found", refusal.message, reading.first_line[model], "body.model"))
+                # An unknown name may be any text, and a job's problems are shown to admins and outlast its file.
+                unknown = f"There is no such model. {nearest_routes(fleet, key, model)}"
+                message = unknown if refusal.status == 404 else refusal.message
+                problems.append(Problem("model_not_found", message, reading.first_line[model], "body.model"))
         by_route[route] += entries
         if len(problems) == MOST_PROBLEMS:
             break

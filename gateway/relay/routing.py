@@ -30,7 +30,12 @@ def route_for(fleet: Fleet, key: Key | None, name: str) -> Route:
     if silent := silent_lanes(fleet):
         why = "; ".join(f"{lane.name}: {lane.state} {lane.condition.detail}".strip() for lane in silent[:20])
         raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
+    message = f"There is no model `{shown}`. {nearest_routes(fleet, key, name)}"
+    raise Refusal(404, "model_not_found", message, param="model")
+
+
+def nearest_routes(fleet: Fleet, key: Key | None, name: str) -> str:
+    """A sentence, which does not repeat the name."""
     allowed = [each for each, route in fleet.names.items() if may_use(key, route, fleet.names)]
-    nearest = ", ".join(difflib.get_close_matches(shown, allowed, n=5, cutoff=0))
-    hint = f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
-    raise Refusal(404, "model_not_found", f"There is no model `{shown}`. {hint}", param="model")
+    nearest = ", ".join(difflib.get_close_matches(name[:100], allowed, n=5, cutoff=0))
+    return f"The nearest routes are: {nearest}." if nearest else "There is no route for this key."
