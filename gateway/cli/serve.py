@@ -51,7 +51,7 @@ LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fals
 @option("--redis-outage", type=click.Choice(["share", "refuse"]), default="share", envvar="PACELANE_REDIS_OUTAGE",
         help="What to do while Redis is gone.")  # fmt: skip
 @option("--database", metavar="URL", envvar="PACELANE_DATABASE",
-        help="A PostgreSQL for jobs, which replicas share.  [default: SQLite in the state folder]")  # fmt: skip
+        help="A PostgreSQL for jobs, or `none` to refuse them.  [default: SQLite in the state folder]")  # fmt: skip
 @option("--allow-anonymous", is_flag=True, envvar="PACELANE_ALLOW_ANONYMOUS", help="Need no keys beyond loopback.")
 def command(
     path: Path, urls: tuple[str, ...], host: str, port: int, state_dir: Path | None, log_level: str,
@@ -68,7 +68,9 @@ def command(
     ledger = _redis_ledger(redis, redis_names, expected_replicas, redis_outage == "refuse") if redis else Ledger
     records = log_level in ("debug", "info")
     state_dir, store = state_dir or default_state_dir(), _database_url(database) if database else None
-    options = Options(host, port, state_dir, ledger, store, records=records, certificate=certificate)
+    options = Options(
+        host, port, state_dir, ledger, store, jobs_in_state_dir=not database, records=records, certificate=certificate
+    )
     try:
         event_loop.run(serve(source, options))
     except CannotListen as error:
@@ -103,7 +105,9 @@ def _redis_ledger(url: str, names: Names, replicas: int | None, refuse: bool) ->
     return partial(RedisLedger, client, replicas, refuse, names)
 
 
-def _database_url(text: str) -> "URL":
+def _database_url(text: str) -> "URL | None":
+    if text == "none":
+        return None
     from gateway.jobs.store.database import postgresql_url
 
     try:

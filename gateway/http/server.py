@@ -49,6 +49,7 @@ class Options:
     state_dir: Path | None = None
     ledger: Callable[[], Ledger] = field(default=Ledger)
     database: "URL | None" = None  # for jobs
+    jobs_in_state_dir: bool = True  # whether they may be kept there, for want of a database
     label: str | None = None  # a banner for status and the dashboard
     records: bool = True  # whether request records go to standard output
     certificate: Certificate | None = None  # with one, it serves TLS only
@@ -65,7 +66,8 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
         async with Driver(source.config, options.ledger(), Store(options.state_dir)) as driver:
             records = Output(STDOUT) if options.records else None
             history = History(options.state_dir, source.config.limits)
-            jobs = Place(options.database, options.state_dir, is_replica=options.ledger is not Ledger)
+            needs_database = options.ledger is not Ledger or not options.jobs_in_state_dir
+            jobs = Place(options.database, options.state_dir, needs_database)
             gateway = Gateway(source, driver, is_loopback(options.host), options.label, records, history, jobs)
             history_work = (history.run(gateway.unwell_lanes), gateway.sharing.run(), gateway.lookup.run())
             history_tasks = [driver.spawn(work) for work in history_work]

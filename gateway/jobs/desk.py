@@ -25,13 +25,13 @@ class Place(NamedTuple):
 
     database: "URL | None"
     state_dir: Path | None
-    is_replica: bool  # so that a folder of its own will not do
+    needs_database: bool  # a folder will not do: it is one replica's of several, or does not last
 
 
 class Desk:
     def __init__(self, place: Place, driver: Driver, quotas: Quotas, requests: Requests) -> None:
         self._place = place.database or (place.state_dir and place.state_dir / FILE_NAME)
-        self._lacks_database = place.is_replica and not place.database
+        self._lacks_database = place.needs_database and not place.database
         self._driver, self._quotas, self._requests = driver, quotas, requests
         self._jobs: Jobs | None = None
         self._running: asyncio.Task[None] | None = None
@@ -54,7 +54,7 @@ class Desk:
 
     async def started(self) -> "Jobs":
         if self._lacks_database:
-            message = "Replicas keep jobs in PostgreSQL. Start each with --database, or set PACELANE_DATABASE."
+            message = "This gateway needs a PostgreSQL for jobs. Give its address in --database or PACELANE_DATABASE."
             raise Refusal(501, "jobs_disabled", message)
         if self._jobs is None:
             service = await asyncio.to_thread(importlib.import_module, "gateway.jobs.service")
