@@ -1,4 +1,4 @@
-# The gateway, Redis, and an Ollama with a small model. docs/compose.md has the variables and the GPU profiles.
+# The gateway, Redis, PostgreSQL and an Ollama with a small model. docs/compose.md has the variables and GPU profiles.
 #
 #   export PACELANE_API_KEY=$(openssl rand -hex 24)
 #   docker compose up --wait
@@ -29,16 +29,20 @@ services:
       PACELANE_AGENT_TOKEN: &agent-token ${PACELANE_AGENT_TOKEN:-${PACELANE_API_KEY:-}}
       PACELANE_CONFIG: /etc/pacelane/${PACELANE_ROUTES:-routes.yaml}
       PACELANE_REDIS: redis://redis:6379/0
+      PACELANE_DATABASE: ${PACELANE_DATABASE:-postgresql://pacelane@/pacelane?host=/var/run/postgresql}
+      PACELANE_DATABASE_PASSWORD: ${PACELANE_DATABASE_PASSWORD:-}
       OLLAMA_MODEL: &ollama-model ${OLLAMA_MODEL:-qwen2.5:0.5b}
     ports: ["${PACELANE_PUBLISH:-127.0.0.1:8400}:8400"]
     volumes:
       # The directory, since a mounted file goes stale once an editor replaces it.
       - ./deploy/compose:/etc/pacelane:ro
       - state:/var/lib/pacelane
+      - postgres-socket:/var/run/postgresql
     networks: [default, ledger]
     depends_on:
       require-api-key: {condition: service_completed_successfully}
       redis: {condition: service_healthy}
+      postgres: {condition: service_healthy}
       ollama-pull: {condition: service_completed_successfully}
     healthcheck:
       test:
@@ -82,6 +86,33 @@ services:
     healthcheck:
       test: [CMD, redis-cli, ping]
       interval: 5s
+
+  # Keeps jobs. Needs no password: it has no network, and only the gateway shares its socket.
+  postgres:
+    <<: *confined
+    image: postgres:17-alpine  # another major version cannot read the volume
+    user: postgres
+    command:
+      - postgres
+      # An error's detail and statement can quote a file's key.
+      - --log_error_verbosity=terse
+      - --log_min_error_statement=panic
+      # So that a deleted file's key leaves the write-ahead log too, however little is written after it.
+      - --wal_recycle=off
+      - --archive_timeout=5min
+    environment:
+      POSTGRES_USER: pacelane
+      POSTGRES_HOST_AUTH_METHOD: trust
+    network_mode: none
+    volumes:
+      - postgres:/var/lib/postgresql/data
+      - postgres-socket:/var/run/postgresql
+    tmpfs: [/tmp]
+    healthcheck:
+      # Over its own loopback, where the server that the image starts to set up a new volume does not listen.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, pacelane]
+      interval: 5s
+      start_period: 60s
 
   ollama:
     image: *ollama-image
@@ -151,6 +182,8 @@ networks:
 
 volumes:
   state:
+  postgres:
+  postgres-socket:
   ollama:
   llama-cpp:
   vllm:

@@ -151,6 +151,35 @@ redis:
     tolerations: []
     affinity: {}
 
+# ---- PostgreSQL, which keeps jobs. Only a replica with a volume and no Redis does without; others refuse jobs.
+
+database:
+  # A PostgreSQL of your own: postgresql://user@host:5432/database
+  url: ""
+  # The password, or a Secret of your own that holds it. With neither, the bundled PostgreSQL gets a random one.
+  password: ""
+  passwordSecret: {name: "", key: password}
+  # A CA to verify `url` against.
+  caSecret: {name: "", key: ca.crt}
+  # One pod, on a volume. Nothing backs it up.
+  bundled:
+    # auto: for a new release with Redis and no `url`, if persistence's `auto` gives it volumes. An installed release
+    # stays as it is.
+    enabled: auto
+    size: 20Gi        # more than jobs.max_stored_bytes for each key that sends jobs
+    storageClass: ""  # default: persistence.storageClass, or the cluster's
+    image:
+      repository: docker.io/library/postgres
+      tag: 17-alpine  # another major version cannot read the volume
+      digest: ""
+      pullPolicy: IfNotPresent
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+      limits: {memory: 1Gi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+
 # ---- Traffic from outside. Add /ui and /admin for the dashboard. With /api, the bare / that Ollama's clients ask for is
 # routed too. /metrics needs no key, so it is left out.
 
@@ -178,8 +207,8 @@ networkPolicy:
   enabled: false
   # Peers that may reach the gateway, your ingress controller and Prometheus among them. Empty: this namespace.
   from: []
-  # Egress rules for your lanes, and any Redis or collector of your own. Empty: no restriction.
-  # DNS, the bundled Redis and `agent.nodes` are added.
+  # Egress rules for your lanes, and any Redis, PostgreSQL or collector of your own. Empty: no restriction.
+  # DNS, the bundled Redis and PostgreSQL, and `agent.nodes` are added.
   egress: []
 
 # ---- Monitoring

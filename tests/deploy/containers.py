@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.deploy.processes import ROOT
-from tests.harness import Client, free_port, until
+from tests.harness import Client, free_port, jobs, until
 
 # For each command: the variables that give its address, and its default port.
 ADDRESSES = {
@@ -61,9 +61,10 @@ class Container:
             reference = item.get("valueFrom", {}).get("secretKeyRef")
             env[item["name"]] = secret(objects, reference["name"])[reference["key"]] if reference else item["value"]
         arguments = [re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], each) for each in spec["args"]]
-        if "command" in spec:
-            return cls(spec["command"] + arguments, env)
+        if spec["name"] in ("redis", "postgres"):
+            return cls(spec.get("command", []) + arguments, env)
         files = {volume["name"]: _files(objects, volume) for volume in pod.get("volumes", [])}
+        files |= {claim["metadata"]["name"]: {} for claim in objects.workload(name).get("volumeClaimTemplates", [])}
         volumes = {mount["mountPath"]: files[mount["name"]] for mount in spec.get("volumeMounts", [])}
         return cls.of_image(arguments, env, port=spec["ports"][0]["containerPort"], volumes=volumes)
 
@@ -84,7 +85,7 @@ class Container:
             for path in self.volumes:
                 text = text.replace(path, f"{root}{path}")
             for address, port in peers.items():
-                text = text.replace(f"//{address}", f"//127.0.0.1:{port}")
+                text = re.sub(f"(//|@){re.escape(address)}", rf"\g<1>127.0.0.1:{port}", text)
             return text
 
         volumes = {
@@ -119,7 +120,8 @@ class Container:
         local = self.localized(root, peers or {})
         local.mount()
         config = Path(local.env["PACELANE_CONFIG"]).read_text() if "PACELANE_CONFIG" in local.env else ""
-        assert set(re.findall(r"://([^:/\s]+)", config + " ".join(local.env.values()))) <= {"127.0.0.1"}
+        hosts = re.findall(r"://(?:\w+@)?([^:/\s]*)", config + " ".join(local.env.values()))
+        assert set(hosts) <= {"127.0.0.1", ""}  # a Unix socket has no host
 
         env = local.env | {host_variable: "127.0.0.1", port_variable: str(port)}
         process = processes.start(Path(sys.executable).with_name(program), *arguments, env=env)
@@ -140,8 +142,19 @@ def secret(objects, name):
     return {key: base64.b64decode(value).decode() for key, value in objects.one("Secret", name)["data"].items()}
 
 
+def own_secret(name, **entries):
+    data = {key: base64.b64encode(value.encode()).decode() for key, value in entries.items()}
+    return {"kind": "Secret", "metadata": {"name": name}, "data": data}
+
+
 def bearer(key):
     return {"authorization": f"Bearer {key}"}
+
+
+async def assert_runs_a_job(client, key, model):
+    job = await jobs.submit(client, jobs.lines(2, model=model), bearer(key))
+    answers, failures = await jobs.results(client, job, bearer(key))
+    assert (len(answers), failures) == (2, {})
 
 
 async def until_status(client, key, condition):

@@ -24,8 +24,11 @@ class Objects(list):
     def one(self, kind, name="pacelane"):
         return self.of(kind)[name]
 
+    def workload(self, name="pacelane"):
+        return (self.of("Deployment") | self.of("StatefulSet") | self.of("DaemonSet"))[name]["spec"]
+
     def pod(self, name="pacelane"):
-        return (self.of("Deployment") | self.of("StatefulSet") | self.of("DaemonSet"))[name]["spec"]["template"]
+        return self.workload(name)["template"]
 
 
 class Helm:

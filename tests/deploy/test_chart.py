@@ -12,7 +12,8 @@ from ruamel.yaml import YAML
 from gateway.config.loading import parse
 from gateway.config.models import Limits, Route, Timeouts
 from gateway.config.units import BYTES, SECONDS
-from tests.deploy.containers import Container, secret
+from gateway.jobs.nouns import MAX_FILE_BYTES
+from tests.deploy.containers import Container, own_secret, secret
 from tests.deploy.helm import FULL, LEAST
 from tests.deploy.processes import CHART, ROOT
 
@@ -70,7 +71,7 @@ def test_no_secret_is_outside_the_secret(helm):
     objects = helm.render(FULL)
     others = json.dumps([each for each in objects if each["kind"] != "Secret"])
     entries = secret(objects, "pacelane-env")
-    assert len(entries) == 4
+    assert len(entries) == 5
     assert [name for name, value in entries.items() if value in others] == []
 
 
@@ -96,8 +97,8 @@ def test_json_and_flow_style_text_are_given_a_key(helm, tmp_path, text):
 
 
 def test_secret_env_can_give_what_would_otherwise_be_random(helm):
-    mine = {"PACELANE_REDIS_PASSWORD": "mine", "PACELANE_AGENT_TOKEN": "mine too"}
-    objects = helm.render(LEAST | {"secretEnv": mine, "agent": {"enabled": True}})
+    mine = {"PACELANE_REDIS_PASSWORD": "mine", "PACELANE_AGENT_TOKEN": "mine too", "PACELANE_DATABASE_PASSWORD": "a"}
+    objects = helm.render(LEAST | {"secretEnv": mine, "agent": {"enabled": True}, "database": FULL["database"]})
     assert mine.items() <= Container.of_pod(objects).env.items()
 
 
@@ -107,7 +108,7 @@ def test_a_hung_nvml_does_not_restart_the_agent(helm):
     assert agent["livenessProbe"]["tcpSocket"] == {"port": agent["ports"][0]["name"]}
 
 
-@pytest.mark.parametrize("size", ["64 MiB", "50MB", "1.5g"])
+@pytest.mark.parametrize("size", ["640 MiB", "500MB", "1.5g"])
 def test_the_ingress_takes_the_size_that_the_gateway_does(helm, size):
     objects = helm.render(with_config(limits={"max_body_bytes": size}) | {"ingress": INGRESS})
     annotations = objects.one("Ingress")["metadata"]["annotations"]
@@ -122,9 +123,9 @@ def test_the_chart_knows_the_units_that_the_gateway_does():
 
 
 def test_large_numbers_stay_whole(helm):
-    objects = helm.render(with_config(limits={"max_body_bytes": 2**27}) | {"ingress": INGRESS})
-    assert config_of(objects).limits.max_body_bytes == 2**27
-    assert objects.one("Ingress")["metadata"]["annotations"][f"{NGINX}/proxy-body-size"] == str(2**27)
+    objects = helm.render(with_config(limits={"max_body_bytes": 2**29}) | {"ingress": INGRESS})
+    assert config_of(objects).limits.max_body_bytes == 2**29
+    assert objects.one("Ingress")["metadata"]["annotations"][f"{NGINX}/proxy-body-size"] == str(2**29)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +146,55 @@ def test_redis_is_bundled_only_when_needed(helm, values, url, replicas):
     assert bool(objects.of("PodDisruptionBudget")) == (int(replicas or 1) > 1)
 
 
+BUNDLED = "postgresql://pacelane@pacelane-postgres:5432/pacelane"
+MINE = "postgresql://me@db/jobs"
+
+
+@pytest.mark.parametrize(
+    ("values", "database"),
+    [
+        ({}, "none"),
+        ({"replicaCount": 1}, "none"),
+        ({"replicaCount": 1, "persistence": {"storageClass": "fast"}}, None),
+        ({"persistence": {"storageClass": "fast"}}, BUNDLED),
+        ({"persistence": {"enabled": True}}, "none"),  # as Argo CD renders a release that is already installed
+        ({"persistence": {"storageClass": "fast"}, "database": {"bundled": {"enabled": False}}}, "none"),
+        ({"persistence": {"storageClass": "fast"}, "database": {"url": MINE}}, MINE),
+        ({"replicaCount": 1, "database": {"bundled": {"enabled": True}}}, BUNDLED),
+    ],
+)
+def test_jobs_are_kept_on_a_volume_or_refused_with_a_note(helm, values, database):
+    objects = helm.render(LEAST | values)
+    env = Container.of_pod(objects).env
+    assert env.get("PACELANE_DATABASE") == database
+    bundled = objects.of("StatefulSet").get("pacelane-postgres")
+    assert bool(bundled) == ("PACELANE_DATABASE_PASSWORD" in env) == (database == BUNDLED)
+    if bundled:
+        [claim] = bundled["spec"]["volumeClaimTemplates"]
+        assert claim["spec"].get("storageClassName") == values.get("persistence", {}).get("storageClass")
+    notes = helm("install", "pacelane", CHART, "--dry-run=client", values=LEAST | values).stdout
+    assert ("Set database.bundled.enabled=true, or database.url" in notes) == (database == "none")
+
+
+@pytest.mark.parametrize(("query", "mode"), [("", "verify-full"), ("?sslmode=verify-ca", "verify-ca")])
+def test_a_postgres_of_ones_own_is_given_its_password_and_verified(helm, query, mode):
+    database = {"url": MINE + query, "passwordSecret": {"name": "db"}, "caSecret": {"name": "db"}}
+    objects = helm.render(LEAST | {"database": database})
+    objects.append(own_secret("db", password="p@ss", **{"ca.crt": "A certificate"}))
+    container = Container.of_pod(objects)
+    assert container.env["PACELANE_DATABASE"] == f"{MINE}?sslmode={mode}&sslrootcert=/etc/database-ca/ca.crt"
+    assert container.env["PACELANE_DATABASE_PASSWORD"] == "p@ss"
+    assert container.volumes["/etc/database-ca"] == {"ca.crt": "A certificate"}
+
+
+def test_the_network_policy_lets_only_the_gateway_reach_postgres(helm):
+    objects = helm.render(FULL)
+    gateway, postgres = ({"podSelector": objects.workload(n)["selector"]} for n in ("pacelane", "pacelane-postgres"))
+    policy, ports = objects.one("NetworkPolicy", "pacelane-postgres")["spec"], [{"port": 5432, "protocol": "TCP"}]
+    assert policy == postgres | {"policyTypes": ["Ingress", "Egress"], "ingress": [{"ports": ports, "from": [gateway]}]}
+    assert {"ports": ports, "to": [postgres]} in objects.one("NetworkPolicy")["spec"]["egress"]
+
+
 @pytest.mark.parametrize("shutdown", [None, 0, 1799.5, "${SHUTDOWN:-600}", "${SHUTDOWN:-1h}", "1h 30 Min", "1500ms"])
 def test_the_grace_period_outlasts_the_drain(helm, shutdown):
     objects = helm.render(with_config(timeouts={"shutdown": shutdown}))
@@ -159,8 +209,8 @@ def test_proxies_wait_longer_than_the_queue_and_expose_only_the_api(helm):
     annotations, longest = ingress["metadata"]["annotations"], Route().max_wait + Timeouts().first_token
 
     assert int(annotations[f"{NGINX}/proxy-read-timeout"]) > longest
-    assert int(annotations[f"{NGINX}/proxy-body-size"]) == Limits().max_body_bytes
-    assert annotations[f"{NGINX}/proxy-buffering"] == "off"
+    assert int(annotations[f"{NGINX}/proxy-body-size"]) > max(Limits().max_body_bytes, MAX_FILE_BYTES)
+    assert annotations[f"{NGINX}/proxy-buffering"] == annotations[f"{NGINX}/proxy-request-buffering"] == "off"
     assert int(rule["timeouts"]["request"].removesuffix("s")) > longest
     exposed = [("/v1", "Prefix"), ("/api", "Prefix"), ("/health", "Prefix"), ("/", "Exact")]
     assert [(path["path"], path["pathType"]) for path in ingress["spec"]["rules"][0]["http"]["paths"]] == exposed
@@ -174,13 +224,15 @@ def test_each_selector_picks_its_own_pods_even_with_the_longest_name(helm):
     agent = {"enabled": True, "nodes": {"a": "node-a", "b": "node-b"}}
     values = FULL | {"agent": agent, "serviceMonitor": {"enabled": True}, "podLabels": {"team": "ml"}}
     objects = helm.render(values, release="r" * 53)
-    pods = {name: objects.pod(name) for name in objects.of("Deployment") | objects.of("DaemonSet")}
+    sets = objects.of("StatefulSet")
+    assert all(len(name) <= 52 for name in sets)  # or Kubernetes cannot label its pods
+    pods = {name: objects.pod(name) for name in objects.of("Deployment") | objects.of("DaemonSet") | sets}
     services = objects.of("Service")
 
     def picked(selector, among):
         return [name for name, each in among.items() if selector.items() <= each["metadata"]["labels"].items()]
 
-    assert len(pods) == len(services) == 4
+    assert len(pods) == len(services) == 5
     for name, service in services.items():
         assert len(name) <= 63
         assert picked(service["spec"]["selector"], pods) == [name]
@@ -289,6 +341,20 @@ MISTAKES = {
     "redis.url would show its password": LEAST | {"redis": {"url": "redis://:secret@a:6379"}},
     "redis.password and redis.passwordSecret": LEAST | {"redis": {"password": "p", "passwordSecret": {"name": "a"}}},
     "redis.caSecret is for TLS": LEAST | {"redis": {"url": "redis://a", "caSecret": {"name": "a"}}},
+    "database.url must have the form": LEAST | {"database": {"url": "mysql://db/jobs"}},
+    "database.url would show its password": LEAST | {"database": {"url": "postgresql://me:se/cret@db/jobs"}},
+    "move that to database.password": LEAST | {"database": {"url": f"{MINE}?password=secret"}},
+    "database.url and database.bundled.enabled": LEAST | {"database": {"url": MINE} | FULL["database"]},
+    "database.password and database.passwordSecret": (
+        LEAST | {"database": {"password": "p", "passwordSecret": {"name": "a"}}}
+    ),
+    "secretEnv.PACELANE_DATABASE_PASSWORD and database.password are": (
+        LEAST | {"secretEnv": {"PACELANE_DATABASE_PASSWORD": "a"}, "database": {"password": "b"}}
+    ),
+    "database.caSecret is for a PostgreSQL of your own": LEAST | {"database": {"caSecret": {"name": "a"}}},
+    "upgrade with --reset-then-reuse-values": (
+        LEAST | {"database": {"passwordSecret": None, "caSecret": None, "bundled": {"enabled": True, "image": None}}}
+    ),
     "agent.token and agent.tokenSecret": LEAST | {"agent": {"token": "t", "tokenSecret": {"name": "a"}}},
     "terminationGracePeriodSeconds (610) would cut streams": LEAST | {"terminationGracePeriodSeconds": 610},
     "minReplicas (5) is more than": LEAST | {"autoscaling": {"enabled": True, "minReplicas": 5}},

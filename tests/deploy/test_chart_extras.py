@@ -61,7 +61,7 @@ def test_the_redis_prefix_is_set_only_when_given(helm, objects):
 def test_values_kept_from_a_chart_without_the_extras_still_render(helm):
     """`helm upgrade --reuse-values` leaves out every value that is new."""
     absent = dict.fromkeys(("hostAliases", "extraContainers", "initContainers", "extraObjects", "persistence"))
-    absent |= {"service": {"loadBalancerSourceRanges": None}}
+    absent |= {"database": None, "service": {"loadBalancerSourceRanges": None}}
     values = LEAST | {"redis": {"password": "fixed"}, "extraObjects": []}
     assert helm.render(values | absent) == helm.render(values)
 

@@ -120,7 +120,10 @@ def test_an_upgrade_replaces_only_the_pods_that_it_must(cluster):
     full = upgrade(FULL)
     assert {each["kind"] for each in full} >= {"DaemonSet", "HorizontalPodAutoscaler", "Ingress", "NetworkPolicy"}
 
-    assert set(upgrade(LEAST | {"replicaCount": 1}).of("Deployment")) == {"pacelane"}
+    alone = upgrade(LEAST | {"replicaCount": 1})
+    assert set(alone.of("Deployment")) == {"pacelane"}
+    # It has the jobs, so it stays, with its password, until it is turned off by name.
+    assert alone.pod("pacelane-postgres") == full.pod("pacelane-postgres")
 
     cluster.helm("uninstall", "pacelane", namespace)
     assert cluster.objects(namespace) == []
@@ -182,7 +185,9 @@ def test_a_new_release_gets_volumes_if_it_can_and_an_installed_one_stays_as_it_i
     def kinds_after_upgrade(namespace):
         cluster.helm("upgrade", "--install", "pacelane", CHART, namespace, values=LEAST)
         objects = cluster.objects(namespace)
-        return [kind for kind in ("Deployment", "StatefulSet") if "pacelane" in objects.of(kind)]
+        kinds = [kind for kind in ("Deployment", "StatefulSet") if "pacelane" in objects.of(kind)]
+        assert ("pacelane-postgres" in objects.of("StatefulSet")) == (kinds == ["StatefulSet"])
+        return kinds
 
     old, new = cluster.namespace("before-storage"), cluster.namespace("with-storage")
     assert kinds_after_upgrade(old) == ["Deployment"]

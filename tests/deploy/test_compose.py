@@ -15,10 +15,12 @@ from gateway.config.loading import parse
 from gateway.config.mistakes import ConfigError
 from gateway.simulator import words
 from scripts.testing import require
-from tests.deploy.containers import Container, bearer, image, stages, until_status
+from tests.deploy.containers import Container, assert_runs_a_job, bearer, image, stages, until_status
 from tests.deploy.processes import ROOT, run
+from tests.harness.postgres import Postgres
 
 KEY = "not-a-secret"
+SOCKETS = "/var/run/postgresql"
 
 
 @pytest.fixture
@@ -90,11 +92,37 @@ def test_each_routes_file_fits_the_services_of_its_profile(compose, profile):
         assert host.agent_token.get_secret_value() == services["agent"]["environment"]["PACELANE_AGENT_TOKEN"]
 
 
-async def test_the_gateway_service_passes_its_health_check_and_serves_a_request(compose, processes, engines):
+def test_only_the_gateway_can_reach_postgres(compose):
+    services = compose("--profile=*", PACELANE_API_KEY=KEY)
+    mounts = {name: {each["source"]: each["target"] for each in s.get("volumes", [])} for name, s in services.items()}
+    assert services["postgres"]["network_mode"] == "none"
+    assert {name for name in mounts if "postgres-socket" in mounts[name]} == {"gateway", "postgres"}
+    assert mounts["gateway"]["postgres-socket"] == mounts["postgres"]["postgres-socket"] == SOCKETS
+    assert mounts["postgres"]["postgres"] == "/var/lib/postgresql/data"
+
+
+def test_the_gateway_can_be_pointed_at_another_postgres(compose):
+    mine = {"PACELANE_DATABASE": "postgresql://me@db/jobs", "PACELANE_DATABASE_PASSWORD": "not-a-secret-either"}
+    assert mine.items() <= compose(**mine)["gateway"]["environment"].items()
+
+
+@pytest.fixture
+def postgres(compose):
+    """With the arguments that Compose gives it, and the database that the image would make."""
+    service = compose()["postgres"]
+    with Postgres.open(*service["command"][1:]) as server:
+        server.sql(f"CREATE DATABASE {service['environment']['POSTGRES_USER']}")
+        assert server.beside(*service["healthcheck"]["test"][1:]).returncode == 0
+        yield server
+
+
+async def test_the_gateway_service_is_healthy_and_serves_a_request_and_a_job(compose, processes, engines, postgres):
     services = compose(PACELANE_API_KEY=KEY)
     engine = await engines(dialect="ollama", model=services["ollama-pull"]["environment"]["OLLAMA_MODEL"])
     peers = {"ollama:11434": engine.port, "redis:6379": await processes.redis(*services["redis"]["command"][1:])}
     container = Container.of_service(services["gateway"])
+    url = container.env["PACELANE_DATABASE"].replace(SOCKETS, str(postgres.directory))
+    container.env |= {"PACELANE_DATABASE": url, "PGPORT": str(postgres.port)}
     _, _, *check, address, path = services["gateway"]["healthcheck"]["test"]
     assert address == f"127.0.0.1:{container.port}"
 
@@ -107,6 +135,7 @@ async def test_the_gateway_service_passes_its_health_check_and_serves_a_request(
         await until_status(
             gateway, KEY, lambda now: (now["ledger"]["kind"], now["ledger"]["connected"]) == ("redis", True)
         )
+        await assert_runs_a_job(gateway, KEY, "chat")
 
 
 def test_the_image_is_built_from_just_what_the_package_needs_and_runs_as_a_user():

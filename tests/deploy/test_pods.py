@@ -1,20 +1,15 @@
 """The chart's pods, run with the commands, variables and files that it renders."""
 
-import base64
-
+import pytest
 import trustme
 
 from gateway.simulator import words
-from tests.deploy.containers import Container, bearer, until_status
+from tests.deploy.containers import Container, assert_runs_a_job, bearer, own_secret, until_status
 from tests.deploy.helm import FULL, LEAST
-from tests.harness import free_port
+from tests.harness import free_port, jobs
+from tests.harness.postgres import Postgres
 
 pytest_plugins = ["tests.hardware.agent.standin"]
-
-
-def own_secret(name, **entries):
-    data = {key: base64.b64encode(value.encode()).decode() for key, value in entries.items()}
-    return {"kind": "Secret", "metadata": {"name": name}, "data": data}
 
 
 async def bundled_redis(objects, processes):
@@ -69,8 +64,39 @@ async def test_routes_keys_and_a_redis_with_tls_can_all_be_the_operators_own(hel
         assert (await gateway.chat("m", headers=bearer("ops"))).whole
 
 
+async def test_the_bundled_postgres_takes_the_password_of_the_secret_and_keeps_a_job(helm, processes, engines):
+    """Its volume was set up with another password, as after an uninstall."""
+    engine = await engines()
+    objects = helm.render(LEAST | {"database": {"password": "it's \\ p@ss/w:rd $HOME", "bundled": {"enabled": True}}})
+    container = Container.of_pod(objects, "pacelane-postgres")
+    [spec] = objects.pod("pacelane-postgres")["spec"]["containers"]
+
+    with Postgres.open(*container.command[1:]) as postgres:
+        postgres.sql(f"CREATE DATABASE {container.env['POSTGRES_USER']}")
+        for probe in ("startupProbe", "readinessProbe"):
+            result = postgres.beside(*spec[probe]["exec"]["command"], **container.env)
+            assert result.returncode == 0, result.stderr
+        peers = await bundled_redis(objects, processes)
+        peers |= {"ollama:11434": engine.port, "pacelane-postgres:5432": postgres.port}
+        async with Container.of_pod(objects).running(processes, peers) as gateway:
+            await assert_runs_a_job(gateway, LEAST["apiKey"], "m")
+
+
+@pytest.mark.parametrize("has_volume", [True, False])
+async def test_a_lone_pod_takes_jobs_only_if_they_would_outlive_it(helm, processes, engines, has_volume):
+    engine, key = await engines(), LEAST["apiKey"]
+    objects = helm.render(LEAST | {"replicaCount": 1, "persistence": {"enabled": has_volume}})
+    async with Container.of_pod(objects).running(processes, {"ollama:11434": engine.port}) as gateway:
+        if has_volume:
+            await assert_runs_a_job(gateway, key, "m")
+        else:
+            reply = await jobs.upload(gateway, jobs.lines(1), bearer(key))
+            assert (reply.status, reply.code) == (501, "jobs_disabled")
+            assert "database" in reply.error["message"]
+
+
 async def test_the_gateway_reaches_the_agent_with_the_generated_token(helm, processes, engines, nvml):
-    engine, objects = await engines(), helm.render(FULL)
+    engine, objects = await engines(), helm.render(FULL | {"database": {}})
     agent = Container.of_pod(objects, "pacelane-agent-volta")
     # What NVIDIA's runtime would add.
     nvml.install(2)

@@ -1,10 +1,14 @@
-"""The shipped proxy configs keep /metrics from clients, however it is spelt."""
+"""The shipped proxy configs keep /metrics from clients, however it is spelt, and pass a job's largest file."""
 
 import asyncio
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
 
+from gateway.jobs.nouns import MAX_FILE_BYTES
 from tests.deploy.test_rolling_restart import haproxy, nginx, start_proxy
+from tests.harness import jobs, until
 
 SPELLINGS = [
     "/metrics", "/metrics/", "//metrics", "///metrics//", "/metrics?a=1", "/metrics?%zz", "/%6detrics", "/%2Fmetrics",
@@ -32,3 +36,28 @@ async def test_metrics_are_closed(engines, front, processes, command, file):
                 assert await status_of(proxy.url, target, version) in (400, 404), (target, version)
         assert (await proxy.get("/v1/models?about=/metrics")).status == 200
         assert (await proxy.chat("chat")).whole
+
+
+@pytest.mark.parametrize(("command", "file"), [(nginx, "nginx.conf"), (haproxy, "haproxy.cfg")])
+async def test_the_largest_upload_is_passed_on_as_it_comes(processes, command, file):
+    piece, size, received = b"x" * 2**20, MAX_FILE_BYTES + len(jobs.form(b"")), 0
+
+    async def replica(request):
+        nonlocal received
+        async for data in request.content.iter_any():
+            received += len(data)
+        return web.Response()
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", replica)
+    async with Server(app) as server, await start_proxy(processes, command, file, [server] * 3) as proxy:
+        reader, writer = await asyncio.open_connection("127.0.0.1", proxy.url.rpartition(":")[2])
+        writer.write(f"POST /v1/files HTTP/1.1\r\nhost: localhost\r\ncontent-length: {size}\r\n\r\n".encode())
+        for _ in range(size // len(piece)):
+            writer.write(piece)
+            await writer.drain()
+        await until(lambda: received > size / 2)
+        writer.write(piece[: size % len(piece)])
+        assert (await reader.readline()).split()[1] == b"200"
+        writer.close()
+    assert received == size

@@ -19,6 +19,8 @@ secretEnv:
   BATCH_KEY: not-a-secret-either
 autoscaling:
   enabled: true
+database:
+  bundled: {enabled: true}
 ingress:
   enabled: true
   hosts: [llm.example.com]

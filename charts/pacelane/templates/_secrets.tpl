@@ -9,6 +9,11 @@
 {{- $_ := set $entries "PACELANE_REDIS_PASSWORD" (.password | default $entries.PACELANE_REDIS_PASSWORD | default (include "pacelane.random" (list $ "PACELANE_REDIS_PASSWORD"))) -}}
 {{- end -}}
 {{- end -}}
+{{- with .Values.database -}}
+{{- if or .password (and (include "pacelane.bundlesPostgres" $) (not (.passwordSecret).name)) -}}
+{{- $_ := set $entries "PACELANE_DATABASE_PASSWORD" (.password | default $entries.PACELANE_DATABASE_PASSWORD | default (include "pacelane.random" (list $ "PACELANE_DATABASE_PASSWORD"))) -}}
+{{- end -}}
+{{- end -}}
 {{- with .Values.agent -}}
 {{- if and .enabled (not .tokenSecret.name) -}}
 {{- $_ := set $entries "PACELANE_AGENT_TOKEN" (.token | default $entries.PACELANE_AGENT_TOKEN | default (include "pacelane.random" (list $ "PACELANE_AGENT_TOKEN"))) -}}
@@ -36,6 +41,15 @@
   valueFrom:
     secretKeyRef: {{- (last .).name | empty | ternary $own (last .) | toYaml | nindent 6 }}
 {{- end -}}
+{{- end -}}
+
+{{/* The Secrets' entries that hold a private CA, by the name of their volume, as JSON. */}}
+{{- define "pacelane.authorities" -}}
+{{- $found := dict -}}
+{{- range $server, $values := pick .Values "redis" "database" -}}
+{{- if (($values).caSecret).name }}{{ $_ := set $found (print $server "-ca") $values.caSecret }}{{ end -}}
+{{- end -}}
+{{- toJson $found -}}
 {{- end -}}
 
 {{/* (list $ ENTRY): changes with that entry. Variables are read only at start, so the pod has to be replaced. */}}

@@ -1,7 +1,7 @@
 {{/* Values that fit the schema and still cannot work. Every mistake is reported at once. */}}
 {{- define "pacelane.validate" -}}
 {{- $found := "" -}}
-{{- range list "routes" "keys" "redis" "names" "pods" "containers" "objects" "service" "traffic" -}}
+{{- range list "routes" "keys" "redis" "database" "names" "pods" "containers" "objects" "service" "traffic" -}}
 {{- $found = printf "%s\n%s" $found (include (print "pacelane.mistakes." .) $) -}}
 {{- end -}}
 {{- with regexFindAll `\S.*` $found -1 | uniq -}}
@@ -162,8 +162,9 @@
   agent.token and agent.tokenSecret are both set; keep one
 {{- end }}
 {{- $redis := dict "redis.password" .Values.redis.password "redis.passwordSecret" .Values.redis.passwordSecret.name }}
+{{- $database := dict "database.password" (.Values.database).password "database.passwordSecret" ((.Values.database).passwordSecret).name }}
 {{- $agent := dict "agent.token" .Values.agent.token "agent.tokenSecret" .Values.agent.tokenSecret.name }}
-{{- range $variable, $others := dict "PACELANE_API_KEY" (pick .Values "apiKey") "PACELANE_REDIS_PASSWORD" $redis "PACELANE_AGENT_TOKEN" $agent }}
+{{- range $variable, $others := dict "PACELANE_API_KEY" (pick .Values "apiKey") "PACELANE_REDIS_PASSWORD" $redis "PACELANE_DATABASE_PASSWORD" $database "PACELANE_AGENT_TOKEN" $agent }}
   {{- range $other, $value := $others }}
     {{- if and $value (get $.Values.secretEnv $variable) }}
       secretEnv.{{ $variable }} and {{ $other }} are both set; keep one
@@ -191,6 +192,30 @@
 {{- end }}
 {{- if and $redis.caSecret.name (not (hasPrefix "rediss://" $redis.url)) }}
   redis.caSecret is for TLS; give redis.url a rediss:// address
+{{- end }}
+{{- end -}}
+
+{{- define "pacelane.mistakes.database" -}}
+{{- with .Values.database }}
+  {{- if not (and .passwordSecret .caSecret (.bundled).image) }}
+    database lacks its defaults, which --reuse-values leaves out; upgrade with --reset-then-reuse-values
+  {{- end }}
+  {{- with .url }}
+    {{- if include "pacelane.bundlesPostgres" $ }}
+      database.url and database.bundled.enabled are both set; keep one
+    {{- end }}
+    {{- if regexMatch `://[^/]*:.*@|[?&]password=` . }}
+      database.url would show its password in the Deployment; move that to database.password or database.passwordSecret
+    {{- else if not (regexMatch `^postgres(ql)?://([^/?\s]*@)?(\[[^\]]+\]|[^/?:@\s]+)(:[0-9]+)?(/[^/?\s]*)?(\?\S*)?$` .) }}
+      database.url must have the form postgresql://user@host:5432/database
+    {{- end }}
+  {{- end }}
+  {{- if and .password (.passwordSecret).name }}
+    database.password and database.passwordSecret are both set; keep one
+  {{- end }}
+  {{- if and (.caSecret).name (not .url) }}
+    database.caSecret is for a PostgreSQL of your own; set database.url
+  {{- end }}
 {{- end }}
 {{- end -}}
 
@@ -231,8 +256,7 @@
 
 {{- define "pacelane.mistakes.containers" -}}
 {{- $names := list "gateway" }}
-{{- $volumes := list "config" "state" }}
-{{- if .Values.redis.caSecret.name }}{{ $volumes = append $volumes "redis-ca" }}{{ end }}
+{{- $volumes := include "pacelane.authorities" . | fromJson | keys | sortAlpha | concat (list "config" "state") }}
 {{- range .Values.extraVolumes }}{{ $volumes = append $volumes .name }}{{ end }}
 {{- range $value, $containers := pick .Values "extraContainers" "initContainers" }}
   {{- range $containers }}

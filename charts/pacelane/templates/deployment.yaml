@@ -18,6 +18,16 @@
 {{ . }}
 {{- end }}
 {{- end }}
+{{- with include "pacelane.databaseUrl" . }}
+- {name: PACELANE_DATABASE, value: {{ quote . }}}
+{{- with include "pacelane.secretVariable" (list $ "PACELANE_DATABASE_PASSWORD" ($.Values.database.passwordSecret | default dict)) }}
+{{ . }}
+{{- end }}
+{{- end }}
+{{- /* Or the gateway would keep them in its state folder, which goes with the pod. */}}
+{{- if not (include "pacelane.keepsJobs" .) }}
+- {name: PACELANE_DATABASE, value: none}
+{{- end }}
 {{- if .Values.agent.enabled }}
 {{ include "pacelane.secretVariable" (list . "PACELANE_AGENT_TOKEN" .Values.agent.tokenSecret) }}
 {{- end }}
@@ -30,6 +40,7 @@
 {{- /* `helm upgrade --reuse-values` from a chart that had no such value leaves it out. */ -}}
 {{- $persistence := .Values.persistence | default dict -}}
 {{- $persists := include "pacelane.persists" . -}}
+{{- $authorities := include "pacelane.authorities" . | fromJson -}}
 apiVersion: apps/v1
 kind: {{ include "pacelane.workloadKind" . }}
 metadata: {{- include "pacelane.metadata" (list . "gateway" $name) | nindent 2 }}
@@ -115,8 +126,8 @@ spec:
             {{- /* The whole directory: a subPath mount would never be updated. */}}
             - {name: config, mountPath: /etc/pacelane, readOnly: true}
             - {name: state, mountPath: /var/lib/pacelane}
-            {{- if .Values.redis.caSecret.name }}
-            - {name: redis-ca, mountPath: /etc/redis-ca, readOnly: true}
+            {{- range $volume, $_ := $authorities }}
+            - {name: {{ $volume }}, mountPath: /etc/{{ $volume }}, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -131,13 +142,11 @@ spec:
         - name: state
           emptyDir: {}
         {{- end }}
-        {{- with .Values.redis.caSecret }}
-        {{- if .name }}
-        - name: redis-ca
+        {{- range $volume, $_ := $authorities }}
+        - name: {{ $volume }}
           secret:
             secretName: {{ quote .name }}
             items: [{key: {{ quote .key }}, path: {{ quote .key }}}]
-        {{- end }}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

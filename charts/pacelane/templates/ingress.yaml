@@ -2,7 +2,9 @@
 {{- $limits := (include "pacelane.routes" . | fromYaml).limits -}}
 nginx.ingress.kubernetes.io/proxy-read-timeout: "{{ int .Values.ingress.timeoutSeconds }}"
 nginx.ingress.kubernetes.io/proxy-send-timeout: "{{ int .Values.ingress.timeoutSeconds }}"
-nginx.ingress.kubernetes.io/proxy-body-size: "{{ include "pacelane.bytes" (list $limits "max_body_bytes" 33554432) }}"
+{{- /* At least a job's largest file, with its form. The gateway holds other requests to max_body_bytes itself. */}}
+nginx.ingress.kubernetes.io/proxy-body-size: "{{ include "pacelane.bytes" (list $limits "max_body_bytes" 33554432) | max 210763776 }}"
+nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
 nginx.ingress.kubernetes.io/proxy-buffering: "off"
 {{- end -}}
 

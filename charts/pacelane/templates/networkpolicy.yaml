@@ -3,6 +3,7 @@
 {{- /* The ports of the chart's other pods, which only the gateway may reach. */ -}}
 {{- $helpers := dict -}}
 {{- if include "pacelane.bundlesRedis" . }}{{ $_ := set $helpers "redis" 6379 }}{{ end -}}
+{{- if include "pacelane.bundlesPostgres" . }}{{ $_ := set $helpers "postgres" 5432 }}{{ end -}}
 {{- /* Traffic to a host port may come from the node's address, so there the token is the only guard. */ -}}
 {{- if and .Values.agent.enabled .Values.agent.nodes }}{{ $_ := set $helpers "agent" 8401 }}{{ end -}}
 apiVersion: networking.k8s.io/v1
