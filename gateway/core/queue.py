@@ -123,6 +123,9 @@ class Queue:
         for waiter in self._lines.fronts(self._routes_wanting(scope), self.reservations.holders(scope)):
             if waiter.line in settled:  # the first that waits for the same thing still does
                 continue
+            if scope and self._still_follows(waiter, now):
+                settled.add(waiter.line)
+                continue
             lanes = scope or (route.all_lanes if (route := self._route_of(waiter.demand)) else ())
             if lanes and all(lane.removed or self.reservations.ahead_of(waiter, lane) for lane in lanes):
                 depths[among := None if scope else waiter.demand.route] += 1
@@ -142,6 +145,17 @@ class Queue:
                 return True  # its key's standing has changed, and with it the order
             moved_up = moved_up or decision.refusal is not None
         return moved_up
+
+    def _still_follows(self, waiter: Waiter, now: float) -> bool:
+        """Whether it is batch work whose leader has not let go of their prefix. The look at everyone is soon enough.
+
+        A job keeps a follower waiting for every slot, and deciding each at every event took three quarters of its CPU.
+        """
+        leader = waiter.leader
+        if not (leader and waiter.aside and waiter.demand.priority is Priority.LOW):
+            return False
+        lane = self._fleet.by_id.get(leader.lane)
+        return bool(lane and leader in lane.leases and (not lane.server.engine.shares_cache or leader.in_prefill(now)))
 
     def _gains_nothing(self, waiter: Waiter, changed: Collection[Lane], now: float) -> bool:
         """Whether the lanes that have changed are all full for it.
@@ -284,6 +298,7 @@ class Queue:
         """Moves it if it now waits for something else, or could no longer meet its target even on idle hardware."""
         alone = (option.loading.seconds + (option.newcomer.prefill_seconds or 0) for option in decision.options)
         late, aside = waiter.late or now + min(alone, default=0) > waiter.start_by, decision.aside
+        waiter.leader = decision.following.leader if decision.following else None
         if (late, aside) != (waiter.late, waiter.aside):
             self._move(waiter, late, aside, now, follows=decision.following is not None)
 

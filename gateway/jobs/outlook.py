@@ -15,6 +15,8 @@ from gateway.runtime.quotas import Quotas
 
 BYTES_PER_TOKEN = 4
 TYPICAL_PROMPT, TYPICAL_BATCH = 2000, 8  # tokens and streams, at which a lane's speeds are taken
+# The first results come late, as every slot begins at once. So the lanes' speeds count as this share of the rest, done.
+PRIOR_SHARE = 0.04
 WORKING = (State.UP, State.LOADING)
 
 
@@ -80,7 +82,8 @@ def _seconds_left(part: Part, route: Route, lanes: Sequence[Lane], slowness: dic
     reply = (route.usual_reply or TYPICAL_REPLY) if ENDPOINTS[part.endpoint] in GENERATING else 0
     left = _seconds_alone(lanes, part.bytes_left, part.lines_left * reply)
     if done := _seconds_alone(lanes, part.bytes_done, part.lines_done * reply):
-        slowness[part.model] = part.seconds / done
+        prior = PRIOR_SHARE * (left or 0)
+        slowness[part.model] = (part.seconds + prior) / (done + prior)
     if left is None:
         return part.seconds * part.lines_left / part.lines_done if part.lines_done else None
     return left * slowness.get(part.model, 1)

@@ -57,7 +57,7 @@ def _text(custom_id: str, response: dict[str, Any] | None, error: dict[str, str]
 
 
 def _tokens(record: Record, body: bytes) -> Tokens:
-    """Cached tokens are the reply's and not the record's, which has them even where a key may not see them."""
+    """The reply's cached tokens may be its own, from before a restart. The record's may be withheld from it."""
     try:
         usage = msgspec.json.decode(body, type=_Reply).usage or _Usage()
     except msgspec.ValidationError:
@@ -65,4 +65,5 @@ def _tokens(record: Record, body: bytes) -> Tokens:
     read = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
     written = usage.completion_tokens_details or usage.output_tokens_details or _Details()
     prompt, completion = record.used_tokens
-    return Tokens(prompt, believable(read.cached_tokens or 0), completion, believable(written.reasoning_tokens or 0))
+    cached = min(read.cached_tokens or 0, prompt if record.cached_tokens is None else record.cached_tokens)
+    return Tokens(prompt, believable(cached), completion, believable(written.reasoning_tokens or 0))

@@ -43,6 +43,7 @@ class Waiter:
     aside_until: float = 0  # when it last did
     is_blocked: bool = True  # it has passed over no lane that could take it
     moved_at: float = -math.inf  # when it last changed its line
+    leader: Lease | None = None  # the one that it now waits for
     follows_since: float | None = None  # when it first waited for a leader
     reserved: Lane | None = None
     reasons: dict[str, Reason] = field(default_factory=dict)  # the latest for each lane, by its name
