@@ -9,7 +9,7 @@ from litestar.params import FromPath, QueryParameter
 from gateway.http.admin import json, read_json
 from gateway.http.guards import AnyRequest, admin_key, gateway_of
 from gateway.jobs.nouns import Page
-from gateway.jobs.shapes import Order
+from gateway.jobs.shapes import NewJob
 from gateway.protocols import fields
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ async def jobs_and_owner(request: AnyRequest) -> tuple["Jobs", str]:
 @post("/", status_code=200)
 async def create(request: AnyRequest) -> Response[bytes]:
     jobs, owner = await jobs_and_owner(request)
-    return json(await jobs.create(owner, await read_json(request, partial(fields.read, kind=Order))))
+    return json(await jobs.create(owner, await read_json(request, partial(fields.read, kind=NewJob))))
 
 
 @get("/")

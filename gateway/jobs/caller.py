@@ -5,6 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from gateway.config.models import Key
+from gateway.core.fleet import breaker
+from gateway.core.fleet.inventory import Fleet
 from gateway.domain import Priority, Refusal, Run
 from gateway.jobs import results
 from gateway.jobs.nouns import ENDPOINTS, Line, Part, Result
@@ -15,10 +17,13 @@ from gateway.protocols.request import Request
 from gateway.relay.call import Call, Sink
 from gateway.relay.errors import error_body
 from gateway.relay.offload import off_loop_if_large
+from gateway.relay.routing import names_a_route
 from gateway.relay.serve import Requests, new_request_id
 from gateway.telemetry.record import Record
 
-MOST_TRIES = 3  # that a lane fails under. All but the first are made alone, so the line itself is then the cause.
+# That a lane fails under. All but the first are made alone, and the last once the lane's breaker has judged it, so the
+# line itself is then the cause.
+MOST_TRIES = breaker.FAILURES + 1
 # These say nothing of the line, and time or a reload may end them.
 PASSING = frozenset({
     "queue_full", "queue_timeout", "quota_exceeded", "no_lane_available", "shutting_down", "client_left",
@@ -50,10 +55,11 @@ class LineCaller:
         self._protocol = PROTOCOLS[ENDPOINTS[part.endpoint]]
         self._body = self._reply = b""
 
-    async def send(self, requests: Requests, text: bytes) -> Outcome:
+    async def send(self, requests: Requests, fleet: Fleet, text: bytes) -> Outcome:
+        self._fleet = fleet
         envelope = await off_loop_if_large(len(text), partial(envelope_of, text))
         self._body = bytes(envelope.body)
-        terms = {"x-pacelane-priority": "low", "x-pacelane-floor": "0", "x-request-id": self._part.job}
+        terms = {"x-pacelane-priority": "low", "x-request-id": self._part.job}
         record = await requests.serve(new_request_id(), self._protocol.api, terms, self)
         if retry := self._reason_to_retry(record):
             return retry
@@ -73,8 +79,11 @@ class LineCaller:
         return self._part.owner, self._key
 
     async def read(self, call: Call) -> Request:
-        call.run, call.start_within = self._run, 0
-        return await off_loop_if_large(len(self._body), partial(self._protocol, self._body))
+        call.run = self._run
+        request = await off_loop_if_large(len(self._body), partial(self._protocol, self._body))
+        if not names_a_route(self._fleet, request.model):  # an alias that a reload has removed
+            request.model = self._part.model
+        return request
 
     async def admit(self, priority: Priority) -> Sink:
         return self

@@ -7,21 +7,44 @@ prefix. A few first lines of further runs wait too, for any slot that comes free
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from gateway.config.models import Key
 from gateway.domain import Refusal, Run
 from gateway.jobs.caller import Broke, Later, LineCaller, Outcome
-from gateway.jobs.nouns import Line, Part, Result
+from gateway.jobs.nouns import Line, Name, Part, Result
+from gateway.jobs.outlook import Outlook
 from gateway.relay.serve import internal_error
 
 LEAST_OPENING = 2  # runs whose first line waits. Quick lines get more, or the store's delay would idle the lanes.
 MOST_SENT, MOST_SENT_BYTES = 512, 32 * 2**20  # of its lines that wait or run
+MOST_RUNS = 256  # that it has claimed
+CLAIM_AHEAD = 0.25  # seconds of work
+STUCK_AFTER = 1  # seconds for which a run has waited, beside an idle lane
 FIRST_REST, LONGEST_REST = 0.5, 15  # seconds, after a line has been turned away
 
 Send = Callable[[Part, Line, LineCaller], Awaitable[Outcome]]
+
+
+class _Rest:
+    """A pause that doubles each time that it is needed again."""
+
+    def __init__(self) -> None:
+        self._seconds = self._until = 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() >= self._until
+
+    def begin(self) -> None:
+        if self.is_over:
+            self._seconds = min(max(2 * self._seconds, FIRST_REST), LONGEST_REST)
+            self._until = time.monotonic() + self._seconds
+
+    def forget(self) -> None:
+        self._seconds = 0
 
 
 @dataclass(eq=False)
@@ -29,7 +52,13 @@ class _Run:
     unsent: deque[Line]
     began: float | None = None
     has_had_lane: bool = False
-    waiting: set[tuple[int, int]] = field(default_factory=set)  # the names of its lines that have had no lane yet
+    is_stuck: bool = False  # other runs may get a lane that it cannot, so they must not wait for it
+    waiting: set[Name] = field(default_factory=set)  # its lines that have had no lane yet
+    rest: _Rest = field(default_factory=_Rest)
+
+    @property
+    def is_unopened(self) -> bool:
+        return not (self.has_had_lane or self.is_stuck)
 
 
 @dataclass(eq=False)
@@ -44,18 +73,32 @@ class Feeder:
     """Owns the lines that have been claimed for it, until each has an outcome. `on_change` is called after any."""
 
     def __init__(self, send: Send, on_change: Callable[[], None]) -> None:
-        self.parts: dict[int, Part] = {}  # by number, in order. The runner sets these three.
-        self.key: Key | None = None
-        self.may_send = False
-        self.has_all = False  # the store had no more lines for it, when last asked
+        self.parts: dict[int, Part] = {}  # by number, in order
         self.results: list[Result] = []  # these two wait for the runner to store them
         self.suspects: list[Line] = []
         self.turned_away: str | None = None  # the error code, if that is what last happened to a line
         self._send, self._on_change = send, on_change
+        self._key: Key | None = None
+        self._may_send = False
+        self._has_all = False  # the store had no more lines for it, when last asked
         self._runs: list[_Run] = []  # those that have lines with no lane yet, in order
-        self._sent: dict[tuple[int, int], _Sent] = {}
-        self._rest, self._rest_until = 0.0, 0.0
+        self._sent: dict[Name, _Sent] = {}
+        self._rest = _Rest()
         self._ended_at: deque[float] = deque(maxlen=MOST_SENT)  # of its latest lines
+
+    def assign(self, parts: Sequence[Part], key: Key | None, outlook: Outlook) -> None:
+        """Tells it what it is to work on, about once a second. `outlook` is that of the first part."""
+        is_overtaken = bool(self.parts and parts) and parts[0].number not in self.parts
+        self.parts, self._key, self._has_all = {part.number: part for part in parts}, key, False
+        self._may_send = bool(parts) and not (outlook.obstacle or outlook.is_queued)
+        if outlook.is_forbidden:
+            self._withdraw(lambda sent: True)
+        if is_overtaken:  # the runner gives back what it no longer holds
+            self._withdraw(lambda sent: not sent.run.has_had_lane)
+            for run in self._runs:
+                run.unsent = run.unsent if run.has_had_lane else deque()
+        for run in self._runs if outlook.has_idle_lane else ():
+            run.is_stuck |= bool(run.waiting) and time.monotonic() - (run.began or 0) > STUCK_AFTER
 
     def lines(self) -> Iterator[Line]:
         yield from (line for run in self._runs for line in run.unsent)
@@ -65,69 +108,68 @@ class Feeder:
 
     @property
     def runs_wanted(self) -> int:
-        """How many to claim now: enough for a quarter of a second, so that a more urgent job is not kept waiting."""
-        if self.has_all or not self.may_send or self._has_suspect():
+        """How many to claim now. Quick lines are claimed several at a time, to spare the store."""
+        if self._has_all or not self._may_send or len(self._runs) >= MOST_RUNS or self._has_suspect():
             return 0
-        since = time.monotonic() - 0.25
+        since = time.monotonic() - CLAIM_AHEAD
         while self._ended_at and self._ended_at[0] < since:
             self._ended_at.popleft()
-        unopened = sum(not run.has_had_lane for run in self._runs)
-        enough = self._most_opening + len(self._ended_at)
-        return enough - unopened if unopened < self._most_opening + len(self._ended_at) // 2 else 0
+        spare = sum(run.is_unopened for run in self._runs) - self._most_opening
+        return len(self._ended_at) - spare if spare < len(self._ended_at) // 2 else 0
 
     def take(self, runs: list[list[Line]]) -> None:
         self._runs += (_Run(deque(lines)) for lines in runs)
-        self.has_all = not runs
+        self._has_all = not runs
 
-    def keep_only(self, held: Collection[tuple[int, int]]) -> None:
+    def forget_stored(self, results: int, suspects: int) -> None:
+        """The first so many of each are in the store now."""
+        del self.results[:results], self.suspects[:suspects]
+        self._has_all &= not suspects
+
+    def keep_only(self, held: Collection[Name]) -> None:
         """Withdraws its other lines: their job has ended, or its lease on them has."""
         for run in self._runs:
             run.unsent = deque(line for line in run.unsent if line.name in held)
-        for name, sent in self._sent.items():
-            if name not in held:
-                self._withdraw(sent)
+        self._withdraw(lambda sent: sent.line.name not in held)
 
-    async def withdraw_all(self) -> None:
-        self.may_send = False
-        self.keep_only(())
+    def stop(self) -> None:
+        self._may_send = False
+        self._withdraw(lambda sent: True)
+
+    async def until_idle(self) -> None:
         await asyncio.gather(*(sent.task for sent in self._sent.values()), return_exceptions=True)
-
-    def withdraw_sent(self) -> None:
-        """They go back to their runs."""
-        for sent in self._sent.values():
-            self._withdraw(sent)
 
     def feed(self) -> None:
         """Sends whatever may be sent now."""
         self._runs = [run for run in self._runs if run.unsent or run.waiting]
-        if (
-            not self.may_send
-            or time.monotonic() < self._rest_until
-            or any(each.line.tries for each in self._sent.values())
-        ):
+        if not (self._may_send and self._rest.is_over) or any(sent.line.tries for sent in self._sent.values()):
             return
-        suspect = next((run for run in self._runs if run.unsent and run.unsent[0].tries), None)
-        if suspect:
-            if not self._sent:
+        ready = [run for run in self._runs if run.unsent and run.rest.is_over]
+        if suspect := next((run for run in ready if run.unsent[0].tries), None):
+            if all(sent.run.is_stuck and sent.line.name in sent.run.waiting for sent in self._sent.values()):
                 self._send_next(suspect)
             return
-        opening = sum(bool(run.waiting) and not run.has_had_lane for run in self._runs)
+        opening = sum(bool(run.waiting) and run.is_unopened for run in self._runs)
         # At the end, the scheduler sees every line, so that it can share the last runs among idle slots.
-        is_ending = self.has_all and all(run.has_had_lane for run in self._runs)
-        for run in self._runs:
+        is_ending = self._has_all and not any(run.is_unopened for run in self._runs)
+        for run in ready:
             if run.has_had_lane:
                 while run.unsent and (is_ending or not run.waiting) and self._has_room_for(run.unsent[0]):
                     self._send_next(run)
-            elif not run.waiting and opening < self._most_opening and self._has_room_for(run.unsent[0]):
+            elif (
+                not run.waiting and (run.is_stuck or opening < self._most_opening) and self._has_room_for(run.unsent[0])
+            ):
                 self._send_next(run)
-                opening += 1
+                opening += run.is_unopened
 
     @property
     def _most_opening(self) -> int:
         return LEAST_OPENING + min(len(self._ended_at), len(self._sent)) // 2
 
     def _has_suspect(self) -> bool:
-        return any(line.tries for line in self.lines())
+        """One that is being turned away does not count, or it would keep every other line from being claimed."""
+        unsent = (run.unsent[0] for run in self._runs if run.unsent and run.rest.is_over)
+        return any(line.tries for line in (*unsent, *(sent.line for sent in self._sent.values())))
 
     def _has_room_for(self, line: Line) -> bool:
         size = line.size + sum(sent.line.size for sent in self._sent.values())
@@ -140,7 +182,7 @@ class Feeder:
         run.began = run.began or time.monotonic()
         run.waiting.add(line.name)
         hint = Run(run.began, line.fork, 0 if run.has_had_lane else len(run.unsent))
-        caller = LineCaller(part, line, hint, self.key, partial(self._admitted, line, run))
+        caller = LineCaller(part, line, hint, self._key, partial(self._admitted, line, run))
         task = asyncio.ensure_future(self._send(part, line, caller))
         self._sent[line.name] = sent = _Sent(line, run, caller, task)
         task.add_done_callback(lambda _: self._ended(sent))
@@ -151,36 +193,38 @@ class Feeder:
             run.has_had_lane = True
             self._on_change()
 
-    def _withdraw(self, sent: _Sent) -> None:
-        if not sent.caller.is_withdrawn:
-            sent.caller.is_withdrawn = True
-            sent.task.cancel()
+    def _withdraw(self, which: Callable[[_Sent], bool]) -> None:
+        """Such lines are dropped. Those that the store still has are claimed again."""
+        for sent in self._sent.values():
+            if which(sent) and not sent.caller.is_withdrawn:
+                sent.caller.is_withdrawn = True
+                sent.task.cancel()
 
     def _ended(self, sent: _Sent) -> None:
         line, run = sent.line, sent.run
         del self._sent[line.name]
         run.waiting.discard(line.name)
         outcome = _outcome_of(sent.task)
-        if isinstance(outcome, Later):
-            run.unsent.appendleft(line)
-            if run not in self._runs:
-                self._runs.insert(0, run)
-            if not sent.caller.is_withdrawn:
-                self._rest_after(outcome.code)
-        elif isinstance(outcome, Broke):
-            self.suspects.append(line)
-            self._rest_after(None)
-        else:
+        if isinstance(outcome, Result):
             self.results.append(outcome)
             self._ended_at.append(time.monotonic())
-            self.turned_away, self._rest = None, 0
+            self.turned_away = None
+            self._rest.forget()
+        elif isinstance(outcome, Broke):
+            self.suspects.append(line)
+            self._rest.begin()
+        elif not sent.caller.is_withdrawn:
+            self._send_later(line, run, outcome.code)
         self._on_change()
 
-    def _rest_after(self, code: str | None) -> None:
-        self.turned_away = code
-        if (now := time.monotonic()) >= self._rest_until:
-            self._rest = min(max(2 * self._rest, FIRST_REST), LONGEST_REST)
-            self._rest_until = now + self._rest
+    def _send_later(self, line: Line, run: _Run, code: str) -> None:
+        """All rest, in case the cause is common to them. Their rest stays short while any line is answered."""
+        self.turned_away, run.is_stuck = code, True
+        run.unsent.appendleft(line)
+        if run not in self._runs:
+            self._runs.insert(0, run)
+        run.rest.begin()
+        self._rest.begin()
 
 
 def _outcome_of(task: asyncio.Task[Outcome]) -> Outcome:

@@ -17,6 +17,8 @@ ENDPOINTS = {f"/v1/{api}": api for api in (Api.CHAT, Api.COMPLETIONS, Api.EMBEDD
 INPUT, OUTPUT = "batch", "batch_output"  # the purposes of files
 ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
+Name = tuple[int, int]  # of a line: its part and its position
+
 
 def new_id(prefix: str) -> str:
     """Ids sort by age, so that a list can go on after one that has been deleted."""
@@ -117,7 +119,7 @@ class Line(Struct, kw_only=True, gc=False):
     tries: int = 0  # that a lane has failed under
 
     @property
-    def name(self) -> tuple[int, int]:
+    def name(self) -> Name:
         return self.part, self.position
 
 

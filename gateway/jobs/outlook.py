@@ -1,7 +1,8 @@
 """What lies before a key's jobs: which may run now, why the others wait, and when each will end."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.config.expiry import in_words
@@ -26,24 +27,41 @@ class Outlook(NamedTuple):
     obstacle: str | None = None  # in words for its owner and the admin
     is_queued: bool = False  # behind an earlier part of the same key
     ends_at: float | None = None
+    has_idle_lane: bool = False
+    is_forbidden: bool = False  # so that even the lines which it has sent must stop
 
 
-def key_obstacle(fleet: Fleet, quotas: Quotas, owner: str) -> str | None:
-    """Why the key can send nothing."""
+def _why_forbidden(fleet: Fleet, owner: str) -> str | None:
+    """Why the key may send nothing."""
+    if not fleet.config.jobs.enabled:
+        return "Jobs are turned off."
     if (key := fleet.config.keys.get(owner)) is None:
         return "Its key is no longer in routes.yaml." if owner or fleet.config.keys else None
-    if key.has_expired(time.time()):
-        return "Its key has expired."
-    if key.quota:
+    return "Its key has expired." if key.has_expired(time.time()) else None
+
+
+def _spent_quota(fleet: Fleet, quotas: Quotas, owner: str) -> str | None:
+    if (key := fleet.config.keys.get(owner)) and key.quota:
         spent, renews = quotas.standing(owner, key.quota)
         if spent >= key.quota.tokens:
             return f"Its key's quota is spent, and renews at {in_words(renews)}."
     return None
 
 
-def of_parts(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> list[Outlook]:
-    """`parts` are all those of one key, in order. One is queued while earlier ones have all of its lanes."""
-    if parts and (obstacle := key_obstacle(fleet, quotas, parts[0].owner)):
+def of_all(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> Iterator[tuple[Part, Outlook]]:
+    """`parts` are in the order in which each key's are to run."""
+    by_owner = defaultdict(list)
+    for part in parts:
+        by_owner[part.owner].append(part)
+    for own in by_owner.values():
+        yield from zip(own, _of_one_key(fleet, quotas, own), strict=True)
+
+
+def _of_one_key(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> list[Outlook]:
+    """A part is queued while earlier ones have all of its lanes."""
+    if obstacle := _why_forbidden(fleet, parts[0].owner):
+        return [Outlook(obstacle, is_forbidden=True)] * len(parts)
+    if obstacle := _spent_quota(fleet, quotas, parts[0].owner):
         return [Outlook(obstacle)] * len(parts)
     now, outlooks = time.time(), []
     free_at: dict[Lane, float | None] = {}  # None if that is not known
@@ -52,17 +70,21 @@ def of_parts(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> list[Outloo
         try:
             route, lanes = _working_lanes(fleet, part)
         except Refusal as refusal:
-            outlooks.append(Outlook(refusal.message))
+            outlooks.append(Outlook(refusal.message, is_forbidden=refusal.status == 403))
             continue
         starts = [at for lane in lanes if (at := free_at.get(lane, now)) is not None]
         seconds = _seconds_left(part, route, lanes, slowness)
         ends_at = min(starts) + seconds if starts and seconds is not None else None
-        outlooks.append(Outlook(None, all(lane in free_at for lane in lanes), ends_at))
+        outlooks.append(
+            Outlook(None, all(lane in free_at for lane in lanes), ends_at, any(lane.idle for lane in lanes))
+        )
         free_at |= {near: ends_at for lane in lanes for near in lane.around}
     return outlooks
 
 
 def _working_lanes(fleet: Fleet, part: Part) -> tuple[Route, list[Lane]]:
+    if part.model not in fleet.names:
+        raise Refusal(404, "model_not_found", f"There is no route `{part.model}` now.")
     route = route_for(fleet, fleet.config.keys.get(part.owner), part.model)
     if lanes := _lanes_of(fleet, route):
         return route, lanes

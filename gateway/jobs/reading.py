@@ -17,6 +17,7 @@ from gateway.protocols.surrogates import without_lone_surrogates
 
 MOST_PROBLEMS = 20
 MOST_MODELS = 1000
+MOST_NUMBERED = 10 * MAX_LINES  # lines, with the blank ones
 LONGEST_MODEL = 256  # characters
 JSONL = "A job's file is JSON Lines: one request on each line, as a JSON object."
 # What a file that is something else begins with.
@@ -90,7 +91,7 @@ class Reading:
         self._open_line.clear()
         self._start, self._number = start + len(whole), self._number + 1
         text = whole.removeprefix(codecs.BOM_UTF8)  # of any line, as files get joined
-        if self.has_given_up or not text.strip():
+        if self.has_given_up or not (text.strip() or self._number > MOST_NUMBERED):
             return
         try:
             self._check_limits(text)
@@ -107,8 +108,8 @@ class Reading:
             code, message = "invalid_json_line", what
         elif len(text.rstrip(b"\r\n")) > self._max_line_bytes:
             code, message = "invalid_request", f"The line is over the limit of {self._max_line_bytes} bytes."
-        elif len(self._line_of_id) >= MAX_LINES:
-            code, message = "invalid_request", f"A file may have {MAX_LINES:,} requests. Split it."
+        elif len(self._line_of_id) >= MAX_LINES or self._number > MOST_NUMBERED:
+            code, message = "invalid_request", f"A file may have {MAX_LINES:,} requests, and few blank lines. Split it."
         elif len(self.by_model) > MOST_MODELS:
             code, message = "invalid_request", f"A file may name {MOST_MODELS:,} models. Split it."
         else:

@@ -35,6 +35,7 @@ class _Reply(Struct):
 
 def replied(line: Line, request: Envelope, record: Record, body: bytes) -> Result:
     is_answer = record.error is None
+    body = body.decode(errors="replace").encode()  # or one bad byte would make the whole file unreadable
     if is_answer and ENDPOINTS[request.url] is Api.RESPONSES:
         body = with_required_fields(body, bytes(request.body))  # clients validate results, as they do not live replies
     on_one_line = Raw(msgspec.json.format(body, indent=-1) if b"\n" in body or b"\r" in body else body)

@@ -6,16 +6,16 @@ Lines pass between the store and the feeders in one task only, so what each side
 import asyncio
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gateway.domain import Refusal
 from gateway.jobs import outlook
 from gateway.jobs.caller import LineCaller, Outcome
-from gateway.jobs.checker import check_new_jobs
+from gateway.jobs.checker import Checker
 from gateway.jobs.feeder import Feeder
 from gateway.jobs.nouns import Line, Part
+from gateway.jobs.outlook import Outlook
 from gateway.jobs.store import files, jobs, lines
 from gateway.jobs.store.database import Database, Unavailable
 from gateway.relay.serve import Requests, internal_error
@@ -30,10 +30,11 @@ TIDY_SECONDS = 10
 class Runner:
     def __init__(self, database: Database, driver: Driver, quotas: Quotas, requests: Requests) -> None:
         self._database, self._driver, self._quotas, self._requests = database, driver, quotas, requests
+        self.checker = Checker(database, driver.fleet)
         self._holder = secrets.token_hex(8)
         self._feeders: dict[tuple[str, str], Feeder] = {}  # by key and model
         self._survey_at = self._renew_at = 0.0
-        self._is_stopping = self._is_checking = False
+        self._is_stopping = self._has_files_to_check = False
         self._lines_changed, self._job_created, self._file_deleted = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -61,13 +62,13 @@ class Runner:
         """Its lines are withdrawn at once. They can be run again, and people are shut out until the gateway is back."""
         self._is_stopping = True
         for feeder in self._feeders.values():
-            feeder.may_send = False
-            feeder.withdraw_sent()
+            feeder.stop()
 
     async def close(self) -> None:
         """Call it once `run` has been cancelled."""
+        self.stop()
         for feeder in self._feeders.values():
-            await feeder.withdraw_all()
+            await feeder.until_idle()
         if self._renew_at:
             with suppress(Unavailable):
                 await self._store_outcomes()
@@ -96,19 +97,18 @@ class Runner:
         for feeder in list(self._feeders.values()):
             if results := feeder.results[:]:
                 await self._database.run(lines.settle, results)
-                del feeder.results[: len(results)]
+                feeder.forget_stored(len(results), 0)
             if suspects := feeder.suspects[:]:
                 await self._database.run(lines.give_back, self._holder, [line.name for line in suspects], tries=1)
-                del feeder.suspects[: len(suspects)]
-                feeder.has_all = False
+                feeder.forget_stored(0, len(suspects))
 
     async def _survey(self) -> None:
         self._survey_at = time.monotonic() + SURVEY_SECONDS
         parts = await self._database.run(jobs.unfinished_parts)
-        if parts or self._feeders or self._is_checking:
+        if parts or self._feeders or self._has_files_to_check:
             await self._renew_lease()
             await self._agree_on_lines()
-        self._assign(parts)
+        self._assign([] if self._is_stopping else parts)
 
     async def _renew_lease(self) -> None:
         if time.monotonic() >= self._renew_at:
@@ -123,49 +123,41 @@ class Runner:
             await self._database.run(lines.give_back, self._holder, unknown)
 
     def _assign(self, parts: list[Part]) -> None:
-        """Gives each feeder its parts, and tells it whether they may run."""
-        fleet, by_owner = self._driver.fleet, defaultdict(list)
-        for part in parts:
-            by_owner[part.owner].append(part)
-        for feeder in self._feeders.values():
-            feeder.parts, feeder.may_send, feeder.has_all = {}, False, False
-        for owner, own in by_owner.items():
-            for part, ahead in zip(own, outlook.of_parts(fleet, self._quotas, own), strict=True):
-                if (owner, part.model) not in self._feeders:
-                    self._feeders[owner, part.model] = Feeder(self._send, self._lines_changed.set)
-                feeder = self._feeders[owner, part.model]
-                if not feeder.parts:
-                    feeder.key = fleet.config.keys.get(owner)
-                    feeder.may_send = not (ahead.obstacle or ahead.is_queued or self._is_paused)
-                feeder.parts[part.number] = part
-        self._feeders = {name: each for name, each in self._feeders.items() if each.parts or any(each.lines())}
-
-    @property
-    def _is_paused(self) -> bool:
-        return self._is_stopping or not self._driver.fleet.config.jobs.enabled
+        fleet = self._driver.fleet
+        by_feeder: dict[tuple[str, str], list[tuple[Part, Outlook]]] = {name: [] for name in self._feeders}
+        for part, ahead in outlook.of_all(fleet, self._quotas, parts):
+            by_feeder.setdefault((part.owner, part.model), []).append((part, ahead))
+        for name, own in by_feeder.items():
+            feeder = self._feeders[name] = self._feeders.get(name) or Feeder(self._send, self._lines_changed.set)
+            feeder.assign([part for part, _ in own], fleet.config.keys.get(name[0]), own[0][1] if own else Outlook())
+            if not (own or any(feeder.lines())):
+                del self._feeders[name]
 
     async def _send(self, part: Part, line: Line, caller: LineCaller) -> Outcome:
         text = await self._database.run(files.read_range, part.input_file, line.start, line.size)
-        return await caller.send(self._requests, text)
+        return await caller.send(self._requests, self._driver.fleet, text)
 
     # Files
 
     async def _check(self) -> None:
-        if not self._is_paused and await self._database.run(jobs.any_to_check):
+        if self._is_stopping or not self._driver.fleet.config.jobs.enabled:
+            return
+        self._has_files_to_check = await self._database.run(jobs.any_to_check)
+        if self._has_files_to_check:
             await self._renew_lease()
-            self._is_checking = True
-            try:
-                await check_new_jobs(self._database, self._driver.fleet, self._holder, self.jobs_changed)
-            finally:
-                self._is_checking = False
+            await self.checker.check_all(self._holder, self.jobs_changed)
 
     async def _tidy(self) -> None:
-        """It runs even where jobs have been turned off, so that no text outlasts its time."""
-        while await self._database.run(lines.expire_some):
-            self.jobs_changed()
-        await self._database.run(jobs.forget_old)
+        """It runs even where jobs are turned off, so that no text outlasts its time. What makes room comes first."""
+        await self._sweep()
+        await self._database.run(jobs.end_overdue)
         while await self._database.run(files.remove_expired):
             pass
+        await self._sweep()
+        while await self._database.run(lines.expire_some):
+            self.jobs_changed()
+
+    async def _sweep(self) -> None:
         if await self._database.run(files.any_deleted):
             await self._database.erase_deleted_keys()
             while await self._database.run(files.sweep_chunks):

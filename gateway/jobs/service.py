@@ -9,7 +9,7 @@ from gateway.jobs import outlook, shapes
 from gateway.jobs.nouns import File, Job, Page, Part, Status, new_id
 from gateway.jobs.outlook import Outlook
 from gateway.jobs.runner import Runner
-from gateway.jobs.shapes import Json, Order
+from gateway.jobs.shapes import Json, NewJob
 from gateway.jobs.store import files, jobs
 from gateway.jobs.store.database import Database
 from gateway.jobs.upload import Upload
@@ -59,17 +59,17 @@ class Jobs:
 
     # Jobs. With no `owner`, a job may be any key's, and is shown as to an admin.
 
-    async def create(self, owner: str, order: Order) -> Json:
-        order.check_endpoint()
-        settings, now, window = self._fleet.config.jobs, time.time(), order.window_seconds
-        asked = order.output_expires_after
+    async def create(self, owner: str, new: NewJob) -> Json:
+        new.check_endpoint()
+        settings, now, window = self._fleet.config.jobs, time.time(), new.window_seconds
+        asked = new.output_expires_after
         job = Job(
             id=new_id("batch_"),
             owner=owner,
-            endpoint=order.endpoint,
-            input_file=order.input_file_id,
-            completion_window=order.completion_window,
-            labels=order.metadata,
+            endpoint=new.endpoint,
+            input_file=new.input_file_id,
+            completion_window=new.completion_window,
+            labels=new.metadata,
             created_at=now,
             due_at=now + window,
             expires_at=now + max(window, settings.expire_after),
@@ -101,18 +101,15 @@ class Jobs:
             own = ahead.get(job.id, []) if job.status is Status.IN_PROGRESS else []
             ends = [each.ends_at for _, each in own]
             ends_at = max(filter(None, ends)) if ends and all(ends) else None
-            batch = shapes.batch_object(job, ends_at, self._waiting_for(own))
+            batch = shapes.batch_object(job, ends_at, self._waiting_for(own) or self.runner.checker.waiting_for(job))
             shown.append(batch if owner is not None else _for_admin(batch, job))
         return shown
 
     def _outlooks(self, parts: Sequence[Part]) -> dict[str, list[tuple[Part, Outlook]]]:
         """By job."""
-        by_owner, by_job = defaultdict(list), defaultdict(list)
-        for part in parts:
-            by_owner[part.owner].append(part)
-        for own in by_owner.values():
-            for part, each in zip(own, outlook.of_parts(self._fleet, self._quotas, own), strict=True):
-                by_job[part.job].append((part, each))
+        by_job = defaultdict(list)
+        for part, each in outlook.of_all(self._fleet, self._quotas, parts):
+            by_job[part.job].append((part, each))
         return by_job
 
     def _waiting_for(self, own: Sequence[tuple[Part, Outlook]]) -> str | None:

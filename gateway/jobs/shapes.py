@@ -22,7 +22,7 @@ class ExpiresAfter(Struct):
     anchor: Literal["created_at"] = "created_at"
 
 
-class Order(Struct):
+class NewJob(Struct):
     """The body of POST /v1/batches."""
 
     input_file_id: str

@@ -23,6 +23,7 @@ class Upload:
         self._size = 0
 
     async def begin(self) -> None:
+        await self._database.run(files.check_room, self._file.owner, self._settings.max_stored_bytes)
         await self._database.run(files.create, self._file, files.UPLOADING)
 
     async def write(self, data: bytes) -> None:

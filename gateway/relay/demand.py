@@ -56,6 +56,8 @@ def first_demand(
     """
     terms, key = route.settings, asker.key
     floor, start_within, promised = (asker.floor, asker.start_within, key) if final else (None, None, None)
+    if asker.run:  # nobody watches a line of a job, or any step of one
+        floor = start_within = 0
     pausable = asker.pausable and may_pause(terms, key)
     max_wait = max(terms.max_wait, LINE_MAX_WAIT) if asker.run else terms.max_wait
     return Demand(

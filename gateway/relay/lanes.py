@@ -20,8 +20,6 @@ from gateway.runtime.driver import Driver
 from gateway.runtime.lease import HeldLease
 from gateway.telemetry import record
 
-MAY_BE_ITS_DOING = (Kind.BROKEN, Kind.TIMEOUT, Kind.ERROR, Kind.UNREADABLE, Kind.POOL)
-
 
 async def serve_on_lanes(
     driver: Driver, call: Call, request: Request, route: Route, sink: Sink, part: str | None
@@ -130,14 +128,13 @@ class _Attempts:
     async def _use(self, held: HeldLease) -> None:
         entry = self.report.attempt_began(held, continues=self.answer.continuation is not None)
         self.sink.admitted(held.lane.timeouts.heartbeat)
-        attempt = Attempt(held, self.answer, self.sink)
+        attempt, on_trial = Attempt(held, self.answer, self.sink), held.lane.breaker.on_trial
         try:
             await next_stage()
             resume = await attempt.run(self.call.trace.start_attempt(self.call.headers))
         except Fault as fault:
             entry.outcome = fault.summary
-            died_at_once = fault.kind is Kind.UNREACHABLE and fault.hung_up_first
-            self.call.record.broke_a_lane |= fault.kind in MAY_BE_ITS_DOING or died_at_once
+            self.call.record.broke_a_lane |= _may_be_its_doing(fault, on_trial)
             held.outcome = Failed(fault.kind, fault.summary, _prompt_only(attempt.usage))
             self.retries.failed(held.lane, fault, held.resume() if held.progress.events else None)
         except BaseException:
@@ -210,6 +207,13 @@ class _Attempts:
         if self.answer.committed:
             return self.retries.broken("no other lane could take it over")
         return self.retries.explained(refusal)
+
+
+def _may_be_its_doing(fault: Fault, on_trial: bool) -> bool:
+    if fault.kind is Kind.ERROR:
+        return not on_trial  # a lane on trial has given the same to a request that is known to be good
+    died_at_once = fault.kind is Kind.UNREACHABLE and fault.hung_up_first
+    return died_at_once or fault.kind in (Kind.BROKEN, Kind.TIMEOUT, Kind.UNREADABLE, Kind.POOL)
 
 
 def _prompt_only(usage: Usage) -> Usage:

@@ -170,7 +170,7 @@ async def test_an_upload_that_is_refused_leaves_no_file(engines, serve):
     assert b" 413 " in await reader.readline()
     writer.close()
     assert (await gateway.get("/v1/files")).json["data"] == []
-    assert (await upload(gateway, b"x" * 3 * 2**20)).status == 200
+    assert (await upload(gateway, b"x" * 3 * 10**6)).status == 200
 
 
 async def test_an_expired_job_keeps_its_answers_and_everything_goes_when_its_time_is_up(engines, serve):

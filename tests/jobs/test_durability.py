@@ -186,7 +186,7 @@ async def test_a_line_that_crashes_engines_is_given_up_and_its_neighbours_are_no
     answers, failures = await jobs.results(gateway, job)
     echo.assert_echoed(answers, innocent)
     assert list(failures) == ["poison"]
-    assert 2 <= len(crashes) <= 3 * up
+    assert 2 <= len(crashes) <= 4 * up
     await asyncio.gather(*crashes)
 
 

@@ -84,6 +84,7 @@ def test_a_bad_line_is_named_and_not_quoted(second, code, param):
         (json.dumps(line("a", "Müller"), ensure_ascii=False).encode("cp1252"), "not UTF-8"),
         (gzip.compress(jsonl(lines(3))), "compressed"),
         (b"\n \n", "no requests"),
+        pytest.param(b"\n" * 600_000, "few blank lines", id="blank"),
         (jsonl([line("a", "x" * 5000), line("b")]), "over the limit of 2000 bytes"),
     ],
 )

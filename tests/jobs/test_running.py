@@ -1,12 +1,13 @@
 """The order in which lines run, what that saves, and the estimate of a job's end."""
 
+import asyncio
 import random
 import time
 from itertools import groupby
 
 import pytest
 
-from gateway.simulator import Curve
+from gateway.simulator import Curve, Fault
 from tests.harness import chat_config
 from tests.harness.jobs import ended, line, lines, results, submit, until_answered, until_job
 
@@ -95,3 +96,66 @@ async def test_the_estimate_is_within_a_fifth_from_a_fifth_of_the_way(engines, f
         estimates.append((time.time(), now["estimated_completion_at"]))
     end = (await ended(gateway, job, timeout=600))["completed_at"]
     assert all(abs(estimate - end) <= 0.2 * (end - at) + 2 for at, estimate in estimates), (estimates, end)
+
+
+@pytest.mark.parametrize("status", [401, 502])
+async def test_a_lane_that_fails_every_request_makes_lines_wait_and_not_fail(engines, front, status):
+    engine = await engines(slots=1, curve=Curve({1: 10}))
+    gateway = await front(engine)
+    job = await until_answered(gateway, await submit(gateway, lines(20)), 2)
+    engine.fault = Fault("status", status=status, message="No")
+    await asyncio.sleep(150)
+    engine.fault = None
+    answers, failures = await results(gateway, job)
+    assert (len(answers), len(failures)) == (20, 0)
+
+
+async def test_lines_that_need_a_lane_which_is_down_hold_up_no_others(engines, front):
+    small, large = await engines(context=2048, slots=2), await engines()
+    gateway = await front(small, large)
+    await large.kill()
+    await gateway.until_state("b", "down")
+    long = [line(f"long-{number}", f"l{number} " * 6000) for number in range(8)]
+    job = await submit(gateway, [*lines(30), *long])
+    await ended(gateway, await submit(gateway, lines(5)))
+    assert (await until_answered(gateway, job, 30))["request_counts"]["completed"] == 30
+    await large.start()
+    assert len((await results(gateway, job))[0]) == 38
+
+
+async def test_a_model_that_a_silent_server_may_have_is_judged_once_that_answers(engines, serve):
+    engine = await engines()
+    await engine.kill()
+    gateway = await serve({"lanes": {"a": engine}})
+    right, wrong = [await submit(gateway, lines(3, model=model)) for model in ("m@20", "typo")]
+    await until_job(gateway, wrong, lambda now: now["waiting_for"])
+    await engine.start()
+    assert [(await ended(gateway, job))["status"] for job in (right, wrong)] == ["completed", "failed"]
+
+
+async def test_a_job_goes_on_when_its_alias_is_removed(engines, serve):
+    engine = await engines(slots=1, curve=Curve({1: 10}))
+    gateway = await serve(chat_config(engine, aliases=["gpt"]))
+    job = await until_answered(gateway, await submit(gateway, lines(30, model="gpt")), 2)
+    await gateway.reload(chat_config(engine))
+    assert len((await results(gateway, job))[0]) == 30
+
+
+async def test_the_lines_of_a_revoked_key_stop_though_they_have_been_sent(engines, serve):
+    engine, admin = await engines(slots=1, curve=Curve({1: 2})), {"ops": {"key": "ops-secret", "admin": True}}
+    both, tax = chat_config(engine, keys=admin | {"tax": {"key": "tax-secret"}}), {"authorization": "Bearer tax-secret"}
+    gateway = await serve(both, headers={"authorization": "Bearer ops-secret"})
+    job = await until_answered(gateway, await submit(gateway, lines(20, "rule " * 1500), tax), 3, tax)
+    await gateway.reload(chat_config(engine, keys=admin))
+    await asyncio.sleep(40)
+    assert (await gateway.get("/admin/jobs")).json["jobs"][0]["request_counts"]["completed"] <= 5
+    await gateway.reload(both)
+    assert len((await results(gateway, job, tax))[0]) == 20
+
+
+async def test_no_step_of_a_line_is_refused_for_starting_late(engines, serve):
+    config = chat_config(await engines(slots=1, curve=Curve({1: 5})), start_within=0.5, late="refuse")
+    config["routes"]["outer"] = {"steps": [{"name": "draft", "route": "chat"}, {"route": "chat"}]}
+    gateway = await serve(config)
+    await gateway.chat("chat")
+    assert len((await results(gateway, await submit(gateway, lines(6, model="outer"))))[0]) == 6

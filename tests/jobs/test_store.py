@@ -1,5 +1,6 @@
 """The store's version, and who may open it."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 
@@ -63,3 +64,16 @@ async def test_a_folder_is_one_gateways_alone(tmp_path):
 def test_an_address_that_is_no_postgresql_is_refused_without_its_password(text):
     with pytest.raises(ValueError, match=r"^Write it as postgresql://user@host:5432/database\.$"):
         postgresql_url(text, None)
+
+
+@pytest.mark.virtual_clock
+async def test_a_gateway_that_was_locked_out_does_not_take_the_file_when_its_owner_restarts(tmp_path):
+    owner, other = (Database(tmp_path / "jobs.sqlite3") for _ in range(2))
+    await owner.run(jobs.unfinished_parts)
+    with pytest.raises(Unavailable):
+        await other.run(jobs.unfinished_parts)
+    await asyncio.sleep(60)
+    await owner.close()
+    with pytest.raises(Unavailable):
+        await other.run(jobs.unfinished_parts)
+    await other.close()

@@ -3,6 +3,8 @@
 import asyncio
 import fcntl
 import logging
+import math
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,6 +28,7 @@ SQLITE_PRAGMAS = ("auto_vacuum = FULL", "journal_mode = WAL", "synchronous = FUL
 POSTGRESQL_DEFAULTS = {"connect_timeout": "5", "keepalives_idle": "5", "tcp_user_timeout": "15000"}
 POSTGRESQL_SETTINGS = ("lock_timeout = '20s'", "idle_in_transaction_session_timeout = '15s'")
 CREATION_LOCK = int.from_bytes(b"pacelane")  # any number that other programs are unlikely to lock
+HANDOVER_SECONDS = 30  # for a gateway that is ending to let go of its file
 DISK_FULL = ("SQLITE_FULL", "53100")  # as SQLite and PostgreSQL name it
 
 
@@ -55,6 +58,7 @@ class Database:
         self._thread = ThreadPoolExecutor(1, "jobs")
         self._engine: Engine | None = None
         self._lock: IO[bytes] | None = None
+        self._gives_up_at = math.inf  # on getting that lock
 
     async def run(self, work: Callable[Concatenate[Connection, P], T], *arguments: P.args, **named: P.kwargs) -> T:
         """Runs `work` as one transaction. Raises its own Refusal, or `Unavailable`."""
@@ -77,9 +81,9 @@ class Database:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
         except (SQLAlchemyError, OSError, tables.NewerFormat) as error:
-            refusal = _unavailable(error)
+            refusal, words = _unavailable(error)
         if refusal.message != self.trouble:
-            log.warning("%s", refusal.message)
+            log.warning("the store of jobs cannot be used: %s", words)
         self.trouble = refusal.message
         raise refusal
 
@@ -117,10 +121,15 @@ class Database:
         """Two gateways may have different keys of the same name, so they must not see each other's files."""
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock = self._lock or path.with_suffix(".lock").open("ab")
+        taken = OSError("another Pacelane has it. Give each its own --state-dir")
+        if time.monotonic() > self._gives_up_at:  # or it would take the file when that one restarts
+            raise taken
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise OSError("another Pacelane has it. Give each its own --state-dir") from None
+            self._gives_up_at = min(self._gives_up_at, time.monotonic() + HANDOVER_SECONDS)
+            raise taken from None
+        self._gives_up_at = math.inf
         path.touch(0o600)
         path.chmod(0o600)  # a restored copy may have another mode. SQLite gives its journal the same.
 
@@ -153,10 +162,13 @@ def _set_up(statements: list[str], driver: Any, _: object) -> None:
     driver.commit()
 
 
-def _unavailable(error: Exception) -> Unavailable:
-    """Only the first line of the driver's words is kept, since later ones may quote a row."""
+def _unavailable(error: Exception) -> tuple[Unavailable, str]:
+    """And the words for the log. A driver's may name a host and a user, and after their first line may quote a row."""
     cause = error.orig if isinstance(error, DBAPIError) else error
-    if (getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)) in DISK_FULL:
-        return Unavailable(507, "store_full", "The disk of the store of jobs is full. Delete files, or make room.")
     words = (getattr(cause, "strerror", None) or str(cause)).partition("\n")[0].rstrip(".")
-    return Unavailable(503, "store_unavailable", f"The store of jobs cannot be used: {words}.", retry_after=2)
+    if (getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)) in DISK_FULL:
+        return Unavailable(
+            507, "store_full", "The disk of the store of jobs is full. Delete files, or make room."
+        ), words
+    why = "The gateway's log says why" if isinstance(error, SQLAlchemyError) else words[:1].upper() + words[1:]
+    return Unavailable(503, "store_unavailable", f"The store of jobs cannot be used. {why}.", retry_after=2), words

@@ -17,6 +17,7 @@ from gateway.jobs.nouns import ID, File, Page
 from gateway.jobs.store.tables import chunks, file_keys, files, jobs, rows_as
 
 CHUNK_BYTES = 64 * 1024  # of every chunk of an upload but its last
+FILE_OVERHEAD = 4096  # bytes that each file counts for besides its own, so that empty ones are limited too
 NONCE_BYTES = 12
 SWEPT_CHUNKS = 256  # in one transaction, so that a large file holds nothing up
 ABANDONED_SECONDS = 3600  # after its last chunk, an upload's gateway is taken to have died
@@ -59,7 +60,8 @@ def end_upload(connection: Connection, file: File, filename: str, expires_at: fl
 
 
 def check_room(connection: Connection, owner: str, most_stored: int, more: int = 0) -> None:
-    stored = connection.scalar(select(func.sum(files.c.bytes)).where(files.c.owner == owner, files.c.state != DELETED))
+    taken = func.sum(files.c.bytes + FILE_OVERHEAD)
+    stored = connection.scalar(select(taken).where(files.c.owner == owner, files.c.state != DELETED))
     if (stored or 0) + more > most_stored:
         message = f"This key's files may take {most_stored:,} bytes, by `jobs.max_stored_bytes`. Delete some."
         raise Refusal(413, "storage_limit", message)

@@ -1,7 +1,7 @@
 """Jobs, from their creation to their end."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 import msgspec
@@ -78,9 +78,9 @@ def any_to_check(connection: Connection) -> bool:
     return bool(connection.scalar(select(exists().where(jobs.c.status == Status.VALIDATING))))
 
 
-def claim_to_check(connection: Connection, holder: str) -> tuple[Job, int] | None:
+def claim_to_check(connection: Connection, holder: str, besides: Collection[str]) -> tuple[Job, int] | None:
     """A job whose file nobody else is checking, and the number of that file's chunks."""
-    is_free = jobs.c.holder.is_(None) | (jobs.c.holder == holder)
+    is_free = (jobs.c.holder.is_(None) | (jobs.c.holder == holder)) & jobs.c.id.not_in(besides)
     query = select(jobs).where(jobs.c.status == Status.VALIDATING, is_free).order_by(jobs.c.due_at).limit(1)
     for job in rows_as(Job, connection.execute(query.with_for_update(skip_locked=True))):
         _change(connection, job, holder=holder)
@@ -142,7 +142,11 @@ def drop_parts(connection: Connection, which: ColumnElement[bool]) -> None:
     connection.execute(delete(parts).where(which))
 
 
-def forget_old(connection: Connection) -> None:
+def end_overdue(connection: Connection) -> None:
+    """Expires jobs that never had their files checked, and forgets those that have been kept for long enough."""
+    unchecked = select(jobs).where(jobs.c.status == Status.VALIDATING, jobs.c.expires_at < time.time())
+    for job in rows_as(Job, connection.execute(unchecked.with_for_update(skip_locked=True))):
+        end(connection, job, Status.EXPIRED)
     connection.execute(delete(jobs).where(jobs.c.ended_at + jobs.c.keep_seconds < time.time()))
 
 

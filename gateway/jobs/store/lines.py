@@ -8,16 +8,16 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 
 from gateway.jobs import results
-from gateway.jobs.nouns import Job, Line, Part, Result, Status, Tokens
+from gateway.jobs.nouns import Job, Line, Name, Part, Result, Status, Tokens
 from gateway.jobs.order import MAX_RUN
 from gateway.jobs.store import files, jobs, tables
-from gateway.jobs.store.tables import IS_HELD, holders, lines, parts, rows_as
-
-Name = tuple[int, int]
+from gateway.jobs.store.tables import IS_HELD, IS_TRIED, holders, lines, parts, rows_as
 
 LEASE_SECONDS = 15
 PACE_MEMORY = 3600  # seconds of a part's work, after which its pace then counts for a third
@@ -58,10 +58,10 @@ def claim(connection: Connection, holder: str, wanted: Sequence[Part], runs: int
     A line that a lane has failed under comes first and by itself, unless another such is being tried.
     """
     numbers = [part.number for part in wanted]
-    tried = lines.c.part.in_(numbers) & (lines.c.tries > 0)
+    tried = lines.c.part.in_(numbers) & IS_TRIED
     if not connection.scalar(select(exists().where(tried, IS_HELD))):
         for line in rows_as(Line, connection.execute(select(lines).where(tried).order_by(lines.c.tries).limit(1))):
-            taken = _take(connection, holder, line.part, [line.position])
+            taken = _take(connection, holder, line.part, lines.c.position == line.position)
             return [taken] if taken else []
     claimed: list[list[Line]] = []
     for number in numbers:
@@ -71,23 +71,21 @@ def claim(connection: Connection, holder: str, wanted: Sequence[Part], runs: int
 
 
 def _claim_runs(connection: Connection, holder: str, part: int, most: int) -> list[list[Line]]:
-    free = select(lines.c.run, lines.c.position).where(lines.c.part == part, _IS_FREE, lines.c.tries + 0 == 0)
-    first_runs: dict[int, list[int]] = defaultdict(list)
-    for run, position in connection.execute(free.order_by(lines.c.position).limit(most + MAX_RUN)):
-        first_runs[run].append(position)
-    whole = list(first_runs.values())  # but for the last, which the limit may have cut
-    wanted = whole[: min(most, max(len(whole) - 1, 1))] if sum(map(len, whole)) == most + MAX_RUN else whole[:most]
-    by_run: dict[int, list[Line]] = defaultdict(list)
-    for line in _take(connection, holder, part, [position for run in wanted for position in run]) if wanted else ():
-        by_run[line.run].append(line)
-    return list(by_run.values())
+    """The runs to which the first so many free lines belong."""
+    is_fresh = (lines.c.part == part) & _IS_FREE & ~IS_TRIED
+    runs = connection.scalars(select(lines.c.run).where(is_fresh).order_by(lines.c.position).limit(most)).all()
+    if not runs:
+        return []
+    within = lines.c.position.between(runs[0], runs[-1] + MAX_RUN) & (lines.c.run <= runs[-1])
+    taken = _take(connection, holder, part, within & is_fresh)
+    return [list(run) for _, run in groupby(taken, attrgetter("run"))]
 
 
-def _take(connection: Connection, holder: str, part: int, positions: list[int]) -> list[Line]:
+def _take(connection: Connection, holder: str, part: int, which: ColumnElement[bool]) -> list[Line]:
     """Those of them that are still free, in order."""
     _lock_job_of(connection, part)
-    taking = update(lines).where(lines.c.part == part, lines.c.position.in_(positions), _IS_FREE).values(holder=holder)
-    return sorted(rows_as(Line, connection.execute(taking.returning(lines))), key=lambda line: line.position)
+    taking = update(lines).where(lines.c.part == part, which, _IS_FREE).values(holder=holder)
+    return sorted(rows_as(Line, connection.execute(taking.returning(lines))), key=attrgetter("position"))
 
 
 def release(connection: Connection, names: Iterable[Name], held: ColumnElement[bool], tries: int = 0) -> None:

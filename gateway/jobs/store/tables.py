@@ -20,6 +20,7 @@ from sqlalchemy import (
     Text,
     insert,
     inspect,
+    literal_column,
     select,
     update,
 )
@@ -92,7 +93,8 @@ holders = _table("holders", Column("id", Text, primary_key=True), Column("until"
 
 IS_HELD = lines.c.holder.is_not(None)
 Index("pacelane_held_lines", lines.c.holder, sqlite_where=IS_HELD, postgresql_where=IS_HELD)
-Index("pacelane_tried_lines", lines.c.part, lines.c.tries)
+IS_TRIED = lines.c.tries > literal_column("0")  # written out, as a partial index must match the query's text
+Index("pacelane_tried_lines", lines.c.part, sqlite_where=IS_TRIED, postgresql_where=IS_TRIED)
 
 
 class NewerFormat(Exception):
