@@ -22,7 +22,7 @@ LEAST_OPENING = 2  # runs whose first line waits. Quick lines get more, or the s
 MOST_SENT, MOST_SENT_BYTES = 512, 32 * 2**20  # of its lines that wait or run
 MOST_RUNS = 256  # that it has claimed
 CLAIM_AHEAD = 0.25  # seconds of work
-STUCK_AFTER = 1  # seconds for which a run has waited, beside an idle lane
+STUCK_AFTER = 1  # seconds for which a run has waited, beside an idle lane and with no line running
 FIRST_REST, LONGEST_REST = 0.5, 15  # seconds, after a line has been turned away
 
 Send = Callable[[Part, Line, LineCaller], Awaitable[Outcome]]
@@ -97,7 +97,7 @@ class Feeder:
             self._withdraw(lambda sent: not sent.run.has_had_lane)
             for run in self._runs:
                 run.unsent = run.unsent if run.has_had_lane else deque()
-        for run in self._runs if outlook.has_idle_lane else ():
+        for run in self._runs if outlook.has_idle_lane and not self._is_running else ():
             run.is_stuck |= bool(run.waiting) and time.monotonic() - (run.began or 0) > STUCK_AFTER
 
     def lines(self) -> Iterator[Line]:
@@ -151,7 +151,7 @@ class Feeder:
             return
         opening = sum(bool(run.waiting) and run.is_unopened for run in self._runs)
         # At the end, the scheduler sees every line, so that it can share the last runs among idle slots.
-        is_ending = self._has_all and not any(run.is_unopened for run in self._runs)
+        is_ending = self._has_all and all(run.has_had_lane for run in self._runs)
         for run in ready:
             if run.has_had_lane:
                 while run.unsent and (is_ending or not run.waiting) and self._has_room_for(run.unsent[0]):
@@ -165,6 +165,10 @@ class Feeder:
     @property
     def _most_opening(self) -> int:
         return LEAST_OPENING + min(len(self._ended_at), len(self._sent)) // 2
+
+    @property
+    def _is_running(self) -> bool:
+        return any(name not in sent.run.waiting for name, sent in self._sent.items())
 
     def _has_suspect(self) -> bool:
         """One that is being turned away does not count, or it would keep every other line from being claimed."""

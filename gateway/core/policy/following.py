@@ -96,8 +96,8 @@ def _on_lane_of(option: Option, followers: Followers, now: float) -> Following |
     saved = (newcomer.prefill_seconds or 0) - (seconds or 0)
     wait = Following(warm, leader, match.length)
     # A second copy of the prefix would let half of the followers decode beside the others, and all of its own.
-    lost = _lost_batching(option) if saved else 0
     own_followers = demand.run.followers if demand.run else 0
+    lost = _lost_batching(option, hopeful=own_followers > 0) if saved else 0
     is_dearer = lost and saved < lost * (math.ceil(followers(wait.topic) / 2) + own_followers)
     return wait if warm.obstacle and not is_dearer else None
 
@@ -107,12 +107,16 @@ def _can_lead(match: Match, group: str, priority: Priority) -> bool:
     return match.entry is not None and match.entry.prompt.group == group and match.entry.prompt.priority >= priority
 
 
-def _lost_batching(option: Option) -> float:
-    """The hardware's seconds by which its decoding is dearer after the leader than in a free slot beside it."""
+def _lost_batching(option: Option, hopeful: bool) -> float:
+    """The hardware's seconds by which its decoding is dearer after the leader than in a free slot beside it.
+
+    To the `hopeful`, a batch that has not been measured costs nothing more. A job would otherwise never try it.
+    """
     lane, batch = option.lane, len(option.lane.leases)
     if option.obstacle or lane.server.engine.shares_cache:
         return 0
     before, after = (lane.profile.curve.predict(streams, 0) for streams in (batch, batch + 1))
     if not (before and after):
         return 0
-    return option.newcomer.waiter.expected_tokens * max(before.likely / batch - (after.likely - before.likely), 0)
+    added = 0 if hopeful and not lane.profile.curve.is_measured(batch + 1) else after.likely - before.likely
+    return option.newcomer.waiter.expected_tokens * max(before.likely / batch - added, 0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease, LeaseState, Prefill
+from gateway.core.model.cache import LEAST_MISS
 from gateway.core.model.loading import READY, Loading
 from gateway.core.model.prefill import SHORT_PROMPT, plan_prefill, work_lost
 from gateway.core.model.reserves import first_reserve
@@ -162,6 +163,14 @@ def _after_other_prefill(newcomer: Newcomer, phase: Phase, room: Room) -> tuple[
     ends = timeline.stall(lane)
     if not phase.start and newcomer.leader and newcomer.leader.in_prefill(timeline.now):
         return max(ends, SHORTEST_PHASE), Reason(Code.CACHE, lane.name, "its prefix is being read")
+    if (
+        not phase.start
+        and demand.run
+        and demand.run.followers
+        and any(_is_reading(each, timeline.now) for each in phase.leases(lane))
+    ):
+        # Slots go to the followers of what has been read, or every slot would open a document and overfill the cache.
+        return max(ends, SHORTEST_PHASE), Reason(Code.STALL, lane.name, "another document is being read")
     if phase.start or not (others := ends - timeline.settling(lane)):
         return phase.start, None
     if newcomer.floor and (step := room.steps.get(lane)):
@@ -173,6 +182,10 @@ def _after_other_prefill(newcomer: Newcomer, phase: Phase, room: Room) -> tuple[
     if waits:
         return ends, Reason(Code.STALL, lane.name, f"{others:.2f} s of prefill is in progress", ends)
     return 0, None
+
+
+def _is_reading(lease: Lease, now: float) -> bool:
+    return lease.in_prefill(now) and lease.state.prefill.uncached >= LEAST_MISS
 
 
 def price(victim: Lease, now: float) -> float:
