@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import pytest
 
 from gateway.simulator import Fault
 from tests.harness import chat_config, jobs, until
-from tests.harness.shared import admin_headers
 from tests.jobs import echo
 
 OPS = {"key": "the-operators-key", "admin": True}
@@ -23,9 +23,8 @@ async def kill_and_start(gateway):
     await gateway.start()
 
 
-async def until_waiting(gateway, job, headers=None):
-    """Wait until the job says why it stands still, and return that."""
-    return (await jobs.until_job(gateway, job, lambda now: now["waiting_for"], headers))["waiting_for"]
+async def until_waiting(gateway, job, reason):
+    await jobs.until_job(gateway, job, lambda now: reason in (now["waiting_for"] or ""))
 
 
 async def test_kills_lose_nothing_and_take_back_no_result(engines, serve):
@@ -54,14 +53,14 @@ async def test_kills_lose_nothing_and_take_back_no_result(engines, serve):
 
 @pytest.fixture
 async def on_small_disk(engines, serve):
-    """A gateway whose state folder is a disk of 8 MiB, its engine, and that folder as the gateway sees it."""
+    """A gateway whose state folder is a disk of 48 MiB, its engine, and that folder as the gateway sees it."""
     private = ["unshare", "--user", "--map-root-user", "--mount"]
     if subprocess.run([*private, "true"], capture_output=True).returncode != 0:
         pytest.skip("this machine gives a process no mounts of its own")
     engine = await echo.start(engines)
     gateway = await serve(chat_config(engine))
     gateway.end_process()
-    mount = 'mount -t tmpfs -o size=8m,mode=700 tmpfs "$0" && exec "$@"'
+    mount = 'mount -t tmpfs -o size=48m,mode=700 tmpfs "$0" && exec "$@"'
     await gateway.start(under=[*private, "sh", "-c", mount, gateway.state_dir])
     return gateway, engine, Path(f"/proc/{gateway.process.pid}/root{gateway.state_dir}")
 
@@ -72,17 +71,28 @@ async def test_a_full_disk_refuses_uploads_and_holds_a_job_until_there_is_room(o
     job = await jobs.submit(gateway, lines)
     await hold.reached()
     with pytest.raises(OSError, match="No space"):
-        (folder / "filler").write_bytes(bytes(8 * 2**20))
+        (folder / "filler").write_bytes(bytes(shutil.disk_usage(folder).total))
 
-    assert (await jobs.upload(gateway, echo.lines(30_000))).status == 507
     hold.release()
-    await until(lambda: "full" in gateway.log)
+    await until_waiting(gateway, job, "is full")
+    assert (await jobs.upload(gateway, lines)).status == 507
     assert (await gateway.chat("chat")).whole
 
     (folder / "filler").unlink()
     await echo.assert_completes(gateway, job, lines)
     [kept] = (await gateway.get("/v1/files?purpose=batch")).json["data"]
     assert kept["id"] == job["input_file_id"]
+
+
+async def test_uploads_leave_the_room_that_it_takes_to_delete_them(on_small_disk):
+    gateway, _, folder = on_small_disk
+    large = bytes(10 * 2**20)
+    file = (await jobs.upload(gateway, large)).json
+    assert (await jobs.upload(gateway, large * 5)).status == 507
+    async with gateway.open("DELETE", f"/v1/files/{file['id']}") as reply:
+        assert reply.status == 200
+    await until(lambda: shutil.disk_usage(folder).used < len(large) / 2, describe=lambda: gateway.log[-2000:])
+    assert (await jobs.upload(gateway, large)).status == 200
 
 
 @pytest.mark.parametrize("crash", [False, True])
@@ -125,7 +135,7 @@ async def test_a_job_waits_while_its_key_is_revoked(engines, configure, revoked)
     hold.release()
 
     async def waiting():
-        listed = (await gateway.get("/admin/jobs", admin_headers(config))).json["jobs"]
+        listed = (await gateway.get("/admin/jobs")).json["jobs"]
         return [each for each in listed if each["id"] == job["id"] and "key" in (each["waiting_for"] or "")]
 
     [standing] = await until(waiting)
@@ -146,7 +156,7 @@ async def test_a_job_waits_for_a_lane_that_dies_again_and_again(engines, front):
         await hold.reached(timeout=300)
         await engine.kill()
         await asyncio.sleep(20)
-        assert "lane" in await until_waiting(gateway, job)
+        await until_waiting(gateway, job, "No lane")
         hold.release()
         hold = echo.Hold(engine, after=10)
         await engine.start()

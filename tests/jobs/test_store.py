@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from gateway.jobs.store import jobs, tables
@@ -47,6 +48,17 @@ async def test_a_migration_is_whole_or_undone_and_a_newer_store_is_left_alone(pl
             )
     with pytest.raises(Unavailable, match="has format 2"):
         await use(place)
+
+
+async def test_a_backup_of_postgresql_puts_off_erasing_keys_and_not_the_jobs(postgres):
+    database = Database(postgresql_url(postgres.url, None))
+    await database.run(jobs.unfinished_parts)
+    with psycopg.connect(postgres.url) as backup:
+        backup.execute("LOCK TABLE pacelane_file_keys IN ACCESS SHARE MODE")  # as pg_dump does
+        with pytest.raises(Unavailable):
+            await asyncio.wait_for(database.erase_deleted_keys(), 10)
+    await database.erase_deleted_keys()
+    await database.close()
 
 
 async def test_a_folder_is_one_gateways_alone(tmp_path):

@@ -1,6 +1,7 @@
 """The connection to the store, and the one thread that uses it."""
 
 import asyncio
+import errno
 import fcntl
 import logging
 import math
@@ -29,7 +30,7 @@ POSTGRESQL_DEFAULTS = {"connect_timeout": "5", "keepalives_idle": "5", "tcp_user
 POSTGRESQL_SETTINGS = ("lock_timeout = '20s'", "idle_in_transaction_session_timeout = '15s'")
 CREATION_LOCK = int.from_bytes(b"pacelane")  # any number that other programs are unlikely to lock
 HANDOVER_SECONDS = 30  # for a gateway that is ending to let go of its file
-DISK_FULL = ("SQLITE_FULL", "53100")  # as SQLite and PostgreSQL name it
+DISK_FULL = {"sqlite_errorname": "SQLITE_FULL", "sqlstate": "53100", "errno": errno.ENOSPC}  # by an error's attribute
 
 
 class Unavailable(Refusal):
@@ -134,14 +135,16 @@ class Database:
         path.chmod(0o600)  # a restored copy may have another mode. SQLite gives its journal the same.
 
     def _erase(self) -> None:
-        statement = f"VACUUM FULL {tables.file_keys.name}" if self.is_shared else "PRAGMA wal_checkpoint(TRUNCATE)"
         with self._open().connect() as connection:
-            driver: Any = connection.connection.driver_connection  # neither statement can run in a transaction
             if self.is_shared:
-                connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(statement)
+                # Every job waits behind this rewrite, which waits behind a backup. So it gives up, until the next try.
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '1s'")
+                connection.exec_driver_sql(f"CLUSTER {tables.file_keys.name} USING {tables.file_keys.name}_pkey")
+                connection.commit()
             else:
+                driver: Any = connection.connection.driver_connection  # this cannot run in a transaction
                 with suppress(driver.OperationalError):  # a full disk; the next deletion tries again
-                    driver.execute(statement)
+                    driver.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _close(self) -> None:
         if self._engine:
@@ -166,9 +169,8 @@ def _unavailable(error: Exception) -> tuple[Unavailable, str]:
     """And the words for the log. A driver's may name a host and a user, and after their first line may quote a row."""
     cause = error.orig if isinstance(error, DBAPIError) else error
     words = (getattr(cause, "strerror", None) or str(cause)).partition("\n")[0].rstrip(".")
-    if (getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None)) in DISK_FULL:
-        return Unavailable(
-            507, "store_full", "The disk of the store of jobs is full. Delete files, or make room."
-        ), words
+    if any(getattr(cause, attribute, None) == code for attribute, code in DISK_FULL.items()):
+        message = "The disk of the store of jobs is full. Delete files, or make room."
+        return Unavailable(507, "store_full", message), words
     why = "The gateway's log says why" if isinstance(error, SQLAlchemyError) else words[:1].upper() + words[1:]
     return Unavailable(503, "store_unavailable", f"The store of jobs cannot be used. {why}.", retry_after=2), words

@@ -4,7 +4,9 @@ Neither database can be made to write over all that it has stored of a file. So 
 deleting that is what destroys the text.
 """
 
+import errno
 import os
+import shutil
 import time
 from collections.abc import Sequence
 
@@ -19,7 +21,8 @@ from gateway.jobs.store.tables import chunks, file_keys, files, jobs, rows_as
 CHUNK_BYTES = 64 * 1024  # of every chunk of an upload but its last
 FILE_OVERHEAD = 4096  # bytes that each file counts for besides its own, so that empty ones are limited too
 NONCE_BYTES = 12
-SWEPT_CHUNKS = 256  # in one transaction, so that a large file holds nothing up
+SWEPT_CHUNKS = 64  # in one transaction, so that a large file holds nothing up
+SPARED_BYTES = 32 * 2**20  # of SQLite's disk. Deleting writes to its journal, so a full one could never be emptied.
 ABANDONED_SECONDS = 3600  # after its last chunk, an upload's gateway is taken to have died
 UPLOADING, READY, DELETED = "uploading", "ready", "deleted"
 
@@ -36,6 +39,7 @@ def create(connection: Connection, file: File, state: str) -> None:
 
 def append(connection: Connection, file_id: str, pieces: Sequence[bytes]) -> None:
     """Each piece becomes a chunk."""
+    _spare_the_disk(connection)
     grown = {"bytes": files.c.bytes + sum(map(len, pieces)), "chunks": files.c.chunks + len(pieces)}
     cipher = _cipher(connection, file_id)
     end = connection.execute(update(files).where(files.c.id == file_id).values(grown).returning(files.c.chunks))
@@ -134,6 +138,12 @@ def sweep_chunks(connection: Connection) -> bool:
     else:
         connection.execute(delete(chunks).where(own, chunks.c.number < first + SWEPT_CHUNKS))
     return True
+
+
+def _spare_the_disk(connection: Connection) -> None:
+    path = connection.engine.url.database if connection.dialect.name == "sqlite" else None
+    if path and shutil.disk_usage(path).free < SPARED_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _shred(connection: Connection, which: ColumnElement[bool]) -> bool:
