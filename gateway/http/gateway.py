@@ -71,6 +71,7 @@ class Gateway:
         self.driver.configure(config)
         self.capacity.limits = config.limits
         self.history.configure(config.limits)
+        self.jobs.note_reload()
         self._findings = (float("-inf"), [])
 
     def stop(self) -> None:

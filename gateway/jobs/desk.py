@@ -64,6 +64,11 @@ class Desk:
                     self._running = self._driver.spawn(self._jobs.runner.run())
         return self._jobs
 
+    def note_reload(self) -> None:
+        """So that a key that it has revoked sends no further line."""
+        if self._jobs:
+            self._jobs.runner.jobs_changed()
+
     def stop(self) -> None:
         self._is_stopping = True
         if self._jobs:

@@ -125,7 +125,7 @@ async def test_a_job_follows_its_route_to_another_lane_at_a_reload(engines, fron
 
 @pytest.mark.parametrize("revoked", [{}, {"tax": TAX | {"expires": "2020-01-01"}}], ids=["removed", "expired"])
 async def test_a_job_waits_while_its_key_is_revoked(engines, configure, revoked):
-    engine, lines = await echo.start(engines), echo.lines(200)
+    engine, lines = await echo.start(engines), echo.lines(100)
     config = chat_config(engine, keys={"ops": OPS, "tax": TAX})
     gateway, hold = await configure(config), echo.Hold(engine, after=10)
     job = await jobs.submit(gateway, lines, AS_TAX)
@@ -141,7 +141,7 @@ async def test_a_job_waits_while_its_key_is_revoked(engines, configure, revoked)
     [standing] = await until(waiting)
     await gateway.until_idle()
     assert (standing["status"], standing["request_counts"]["failed"]) == ("in_progress", 0)
-    assert echo.asked(engine).total() < len(lines) / 2
+    assert echo.asked(engine).total() < 40  # those that ran or waited at the reload
 
     await gateway.reload(config)
     await echo.assert_completes(gateway, job, lines, AS_TAX)
