@@ -84,7 +84,8 @@ class Caches:
     def note_slice(self, grant: Grant, done: int, total: int, read: int) -> None:
         if grant.reuse.found_by_slice is None:
             grant.reuse.found_by_slice, grant.reuse.first_slice = max(done - read, 0), done
-        if done == prefill.checkpoint_at(grant, total):
+        most = reuse.tokens_before(grant.reuse.fork, (grant.demand.prompt.length, total))[1]
+        if 0 < prefill.checkpoint_at(grant, total) <= done <= most:
             grant.reuse.checkpoint = grant.reuse.fork
 
     def note_follower(self, leader: Grant, length: int) -> None:

@@ -130,9 +130,15 @@ class LlamaCpp(Engine):
         return len(await self._tokenize(model, text, special=False)) or None
 
     async def tokens_of(self, body: Body, api: Api) -> list[int]:
-        if api is Api.COMPLETIONS and isinstance(prompt := field(body, "prompt"), str):
-            return await self._tokenize(body["model"], prompt, special=True)
-        return await self._tokenize(body["model"], await self._render(body), special=True) if api is Api.CHAT else []
+        return await self.tokens_up_to(body, api, "")
+
+    async def tokens_up_to(self, body: Body, api: Api, text: str) -> list[int]:
+        if api not in (Api.CHAT, Api.COMPLETIONS):
+            return []
+        prompt = await self._render(body) if api is Api.CHAT else field(body, "prompt")
+        if not isinstance(prompt, str) or (start := prompt.rfind(text)) < 0:
+            return []
+        return await self._tokenize(body["model"], prompt[: start + len(text)], special=True)
 
     async def _tokenize(self, model: str, text: str, special: bool) -> list[int]:
         request = {"model": model, "content": text, "add_special": special, "parse_special": True}

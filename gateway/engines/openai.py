@@ -128,6 +128,10 @@ class Engine:
         """The prompt's exact tokens, on an engine that `slices`. Empty if they cannot be had."""
         return []
 
+    async def tokens_up_to(self, body: Body, api: Api, text: str) -> list[int]:
+        """The same, as far as the end of the last place where the prompt has this text."""
+        return []
+
     async def read_prefix(self, model: str, tokens: list[int], timeout: float, afresh: bool) -> int | None:
         """Has these tokens cached, and returns how many had to be read, if the engine says. `afresh` reads all."""
         raise NotImplementedError

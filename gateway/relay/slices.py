@@ -10,6 +10,7 @@ import time
 from gateway.core.messages import Limitation
 from gateway.core.model.cache import LEAST_MISS
 from gateway.core.model.prefill import TILE
+from gateway.core.model.reuse import tokens_before
 from gateway.domain import Kind
 from gateway.engines.faults import Fault
 from gateway.relay import resuming
@@ -17,6 +18,7 @@ from gateway.relay.answer import Answer
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease
 
+LANDMARK = 200  # bytes before a fork, by which it is found in the rendered prompt
 PATH_IS_CLOSED = (200, 401, 403, 404, 405, 501)  # as a proxy answers; a fault with 200 is a page that is not JSON
 
 
@@ -24,7 +26,7 @@ async def prefill(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
     """Prefills all but the end of the prompt. Where slices fail, the rest is left to the request itself."""
     try:
         tokens = await _tokens_to_slice(held, asked)
-        if tokens and await _prefill_slices(held, tokens, answer):
+        if tokens and await _prefill_slices(held, asked, tokens, answer):
             return
     except Fault as fault:
         if not fault.status:
@@ -36,10 +38,11 @@ async def prefill(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
 
 
 async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
-    if held.slice_tokens:
-        if not await resuming.survives_repeats(held):
+    if held.slice_tokens and not await resuming.survives_repeats(held):
+        held.limited(Limitation.NO_SLICES)
+        if not held.may_need_checkpoint:
             return []
-    elif not held.watcher.engine.survives_repeats(held.lane.model) and held.lease.state.prefill.cached >= LEAST_MISS:
+    if not held.watcher.engine.survives_repeats(held.lane.model) and held.lease.state.prefill.cached >= LEAST_MISS:
         return []  # such an engine is sent a prefix only with its cache off
     try:
         tokens = await held.watcher.engine.tokens_of(asked.body, asked.request.api)
@@ -50,13 +53,15 @@ async def _tokens_to_slice(held: HeldLease, asked: Outgoing) -> list[int]:
     return [] if held.lane.context and len(tokens) >= held.lane.context else tokens
 
 
-async def _prefill_slices(held: HeldLease, tokens: list[int], answer: Answer) -> bool:
+async def _prefill_slices(held: HeldLease, asked: Outgoing, tokens: list[int], answer: Answer) -> bool:
     """Sends the slices. Returns False if one was not kept, since going on would prefill the prompt over and over."""
     engine, lane = held.watcher.engine, held.lane
     # A prefix shorter than what is cached would make the engine drop the rest. A resume knows its last slice.
     done = held.lease.state.prefill.cached if held.reuse.resumes else held.reuse.at_most
     first = True
     while end := _next_end(held, len(tokens), done, first):
+        if end == held.checkpoint_at(len(tokens)):
+            end = await _tokens_before_fork(held, asked, tokens) or end
         before, done, began = done, end, time.monotonic()
         afresh = first and (held.reuse.skips_cache or not engine.survives_repeats(lane.model))
         read = await engine.read_prefix(lane.model, tokens[:done], lane.timeouts.first_token, afresh)
@@ -73,6 +78,20 @@ async def _prefill_slices(held: HeldLease, tokens: list[int], answer: Answer) ->
             break
         first = False
     return True
+
+
+async def _tokens_before_fork(held: HeldLease, asked: Outgoing, tokens: list[int]) -> int:
+    """By the engine's own count, or 0. The estimate errs low, and every follower would read the difference."""
+    offset = held.reuse.fork
+    least, most = tokens_before(offset, (held.demand.prompt.length, len(tokens)))
+    for piece in asked.request.text.pieces:
+        if offset <= len(data := piece.encode(errors="replace")):
+            landmark = data[max(offset - LANDMARK, 0) : offset].decode(errors="ignore").strip()
+            head = await held.watcher.engine.tokens_up_to(asked.body, asked.request.api, landmark)
+            count = len(head) - 1  # the last token may merge with what follows
+            return count if least <= count <= min(most, len(tokens) - 1) and head[:count] == tokens[:count] else 0
+        offset -= len(data)
+    return 0
 
 
 def _next_end(held: HeldLease, total: int, done: int, first: bool) -> int:

@@ -74,7 +74,12 @@ def _takes_prefixes(lane: Lane, demand: Demand) -> bool:
 
 def can_checkpoint(lane: Lane, demand: Demand) -> bool:
     """Whether the lane needs a checkpoint at a fork, and can be given one."""
-    return lane.cache.rewind < REWINDS and _takes_prefixes(lane, demand)
+    return _wants_checkpoint(lane, demand) and _takes_prefixes(lane, demand)
+
+
+def _wants_checkpoint(lane: Lane, demand: Demand) -> bool:
+    """A job does not wait to learn that a model cannot rewind, since every slot would read a document twice first."""
+    return lane.cache.rewind < REWINDS or bool(demand.run and demand.run.followers)
 
 
 def may_need_checkpoint(grant: Grant) -> bool:
@@ -86,9 +91,11 @@ def may_need_checkpoint(grant: Grant) -> bool:
 
 
 def checkpoint_at(grant: Grant, tokens: int) -> int:
-    """How many of a prompt's tokens to prefill by themselves, so that its fork has a checkpoint. Usually none."""
+    """The least of a prompt's tokens that lie before its fork, if that is to have a checkpoint. Usually none."""
     fork, checkpoint = grant.reuse.fork, grant.reuse.checkpoint
-    if not fork or (checkpoint and 0 <= fork - checkpoint <= NEAR_CHECKPOINT) or grant.lane.cache.rewind >= REWINDS:
+    if not fork or (checkpoint and 0 <= fork - checkpoint <= NEAR_CHECKPOINT):
+        return 0
+    if not _wants_checkpoint(grant.lane, grant.demand):
         return 0
     before = reuse.tokens_before(fork, (grant.demand.prompt.length, tokens))[0]
     return before if before >= LEAST_MISS else 0

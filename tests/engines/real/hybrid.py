@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 
 WIDTH, HIDDEN, HEADS, KERNEL = 32, 64, 1, 3
+SPACE = "Ġ"  # as the tokenizer writes one
 KEY_HEADS = [0, HEADS, 0, HEADS]  # by layer; a layer with none is recurrent
 
 
@@ -15,7 +16,7 @@ def write_hybrid(path, tokenizer_from):
     for name, field in source.fields.items():
         if name.startswith("tokenizer.") and field.contents() != "":
             writer.add_key_value(name, field.contents(), *field.types[:2])
-    vocabulary = len(source.fields["tokenizer.ggml.tokens"].data)
+    tokens = source.fields["tokenizer.ggml.tokens"].contents()
     writer.add_context_length(4096)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(HIDDEN)
@@ -25,8 +26,10 @@ def write_hybrid(path, tokenizer_from):
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_shortconv_l_cache(KERNEL)
     random = np.random.default_rng(0)
-    for name, shape in _shapes(vocabulary).items():
+    for name, shape in _shapes(len(tokens)).items():
         weights = np.ones(shape) if name.endswith("norm") else random.normal(0, 0.2, shape)
+        if name == "token_embd":  # so that it never writes part of a character, which llama.cpp answers with an error
+            weights[[not token.lstrip(SPACE).isascii() for token in tokens]] = 0
         writer.add_tensor(f"{name}.weight", weights.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -5,7 +5,7 @@ import asyncio
 from scripts import engines
 from scripts.models import NAME
 from tests.engines.real.hybrid import write_hybrid
-from tests.harness import chat_config, user
+from tests.harness import chat_config, jobs, user
 from tests.relay.pausing import LOW
 
 STONES = " stone" * 300  # tokens
@@ -48,6 +48,17 @@ async def test_a_hybrid_gets_a_checkpoint_at_the_fork(model, own, serve, tmp_pat
         reads.append(sorted(map(tokens_read, replies))[:-1])
     assert min(reads[0]) > 500, "the first document shows that the model cannot rewind"
     assert max(reads[1]) < 100
+
+
+async def test_a_job_reads_even_its_first_document_once_on_a_hybrid(model, own, serve, tmp_path):
+    engine = own(engines.llama_cpp("--model", write_hybrid(tmp_path / "hybrid.gguf", model.gguf), slots=1))
+    gateway = await serve(chat_config({"url": engine.url}))
+    lines = [jobs.line(f"q{n}", f"{STONES * 6} Question {n}?", max_tokens=2) for n in range(4)]
+    job = await jobs.ended(gateway, await jobs.submit(gateway, jobs.jsonl(lines)))
+    usages = [result["response"]["body"]["usage"] for result in await jobs.read(gateway, job["output_file_id"])]
+    reads = sorted(usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert len(reads) == 4
+    assert reads[-2] < 50
 
 
 async def test_on_ollama_questions_take_the_one_slot_document_by_document(ollama, serve):
