@@ -286,6 +286,7 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     own_floor: bool = False  # set by the request itself, and so always strict
     priority: Priority = Priority.NORMAL
     key: str = ""
+    user: str = ""  # who it takes turns as, among its key's users
     max_streams: int | None = None  # the key's limit
     set_aside: int = POOL_OUTPUT  # more once it has overflowed a pool
     only: frozenset[str] | None = None  # each a `Lane.kin`: the lanes that can honour all of it

@@ -14,6 +14,7 @@ from gateway.jobs.reading import envelope_of
 from gateway.protocols import PROTOCOLS
 from gateway.protocols.reply_id import id_of_reply
 from gateway.protocols.request import Request
+from gateway.relay.attribution import TAG, as_header
 from gateway.relay.call import Call, Sink
 from gateway.relay.errors import error_body
 from gateway.relay.offload import off_loop_if_large
@@ -60,6 +61,7 @@ class LineCaller:
         envelope = await off_loop_if_large(len(text), partial(envelope_of, text))
         self._body = bytes(envelope.body)
         terms = {"x-pacelane-priority": "low", "x-request-id": self._part.job}
+        terms[TAG] = as_header((self._part.labels or {}).get("tag", ""))
         record = await requests.serve(new_request_id(), self._protocol.api, terms, self)
         if retry := self._reason_to_retry(record):
             return retry

@@ -96,6 +96,7 @@ class Part(Struct, kw_only=True):
     owner: str
     endpoint: str
     input_file: str
+    labels: dict[str, str] | None = None  # its job's
     model: str
     lines_left: int
     bytes_left: int  # of prompts, without what each shares with the line before it

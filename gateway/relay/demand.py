@@ -96,6 +96,7 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
         why_not_resumed=resumable_on(request).why_not,
         max_tokens=request.max_tokens,
         id=call.record.id,
+        user="" if call.run else call.record.user or "",  # a job's lines keep the order that it gave them
         uses_cache=field(request.body, "cache_prompt") is not False,
         api=request.api,
         prompt=prompt,

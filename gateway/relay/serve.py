@@ -12,6 +12,7 @@ from gateway.core.fleet.route import Route
 from gateway.domain import Api, Priority, Refusal, shutting_down, without_frames
 from gateway.protocols.reply_id import LONGEST_ID
 from gateway.protocols.request import Request
+from gateway.relay.attribution import tag_in, user_in_body, user_in_headers
 from gateway.relay.call import PRIORITIES, Call, Sink
 from gateway.relay.relay import Relay
 from gateway.runtime.driver import Driver
@@ -81,7 +82,9 @@ class Requests:
         try:
             call.key_name, call.key = caller.authenticate()
             call.cache_group = self._fleet.config.cache_group_of(call.key_name, call.key)
+            record.user, record.tag = user_in_headers(headers), tag_in(headers)
             request = await caller.read(call)
+            record.user = record.user or user_in_body(request.body)
             record.api, record.stream = request.api, request.stream
             route, suffix = await self.relay.resolve(call, request.model)
             call.read_terms(headers, request.body, suffix)

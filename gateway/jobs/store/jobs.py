@@ -69,7 +69,7 @@ def of_all_keys(connection: Connection, most_unfinished: int, most_ended: int) -
 
 def unfinished_parts(connection: Connection, owner: str | None = None) -> list[Part]:
     """In the order in which they are to run."""
-    query = select(parts, jobs.c.owner, jobs.c.endpoint, jobs.c.input_file).join(jobs)
+    query = select(parts, jobs.c.owner, jobs.c.endpoint, jobs.c.input_file, jobs.c.labels).join(jobs)
     query = query if owner is None else query.where(jobs.c.owner == owner)
     return rows_as(Part, connection.execute(query.order_by(jobs.c.due_at, parts.c.number)))
 
