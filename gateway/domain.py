@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 OWN_ROUTE = "(probe)"  # what status shows as the route of the gateway's own requests
+OUTSIDE_ROUTE = "(outside)"  # that of the leases which stand in for outside work
 POOL_OUTPUT = 1024  # tokens of output set aside in a context pool when a request starts
 FLOOR_TOKENS = 16  # a floor applies to replies of at least this many tokens
 # OpenSSL's X509_V_ERR codes for an issuer that is unknown, and for a certificate that signed itself.

@@ -185,10 +185,11 @@ def _lanes(lanes: list[Json]) -> Table:
         judged = [s for s in lane["streams"] if s["speed"] is not None and s["tokens"] >= FLOOR_TOKENS]
         behind = any(stream["speed"] < stream["floor"] for stream in judged)
         states = [state for state, _, _ in _outages(lane)] or ["up"]
+        outside = f"+{count} outside" if (count := lane.get("outside_streams")) else ""
         grid.add_row(
             text(lane["name"], "bold"),
             text(", ".join(states), STYLES.get(states[0], "yellow")),
-            f"{len(lane['streams'])}/{lane['slots'] or '-'}",
+            f"{len(lane['streams'])}{outside}/{lane['slots'] or '-'}",
             ("~" if lane["speed"]["source"] == "declared" else "") + speed(lane["speed"]["decode"]),
             f"{lane['floor']:g}" if lane["floor"] else "-",
             text(speed(min((stream["speed"] for stream in judged), default=None)), "bold red" if behind else ""),

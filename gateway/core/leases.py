@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 
 from gateway.core.caches import Caches
+from gateway.core.fleet import outside
 from gateway.core.fleet.inventory import Fleet
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease, Prefill
-from gateway.core.messages import Finished, Grant, Limitation, Outcome, Paused, Replicas
+from gateway.core.fleet.outside import Census
+from gateway.core.messages import Dropped, Finished, Grant, Limitation, Outcome, Paused, Replicas
 from gateway.core.model import prefill
+from gateway.core.model.speed.profile import Profile
 from gateway.core.model.speed.sampler import SpeedSampler
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy.options import Option, lease_for
@@ -18,6 +21,7 @@ from gateway.core.policy.shares import Group
 from gateway.domain import CacheChange, KeyReservation, PauseRequest, Reservation, Way
 
 ANSWER_WITHIN = 3  # seconds after which another replica is taken to have declined a preemption
+LONGEST_DOUBT = 10  # seconds of a profile's lessons that are unlearned, at most, when outside work is found
 
 
 class Leaving:
@@ -120,6 +124,8 @@ class LeaseBook:
             del self.own[lease]
             lane.leases.remove(lease)
             lane.idle_since = now
+            if not isinstance(outcome, Dropped) or outcome.sent:
+                lane.lead.outside.note_end(lease, isinstance(outcome, Finished), now)
             self.streams[lease.key] -= 1
             self.leaving.discard(lease)
             group = self._group_of.pop(lease)
@@ -158,7 +164,8 @@ class LeaseBook:
         self.sampler.disturb(lane, now, prefill=True)
         self.caches.note_slice(grant, done, total, read)
         others = (each for near in (lane, *lane.neighbours) for each in near.leases if each is not lease)
-        alone = not any(each.in_prefill(now) for each in others) and lane.stopped_prefill[1] < now - seconds
+        alone = not any(each.in_prefill(now) or each.is_outside for each in others)
+        alone = alone and lane.stopped_prefill[1] < now - seconds
         size = state.prefill.slice_tokens
         if size and alone and read >= prefill.TILE and seconds > 0:
             size = prefill.slice_at(read / seconds)
@@ -190,6 +197,38 @@ class LeaseBook:
 
     def give_up_floor(self, lease: Lease) -> None:
         lease.state.floor = 0
+
+    # Outside work
+
+    def take_census(self, lane: Lane, census: Census | None, now: float) -> bool:
+        """None if the engine no longer tells. Returns whether the lane's outside streams have changed."""
+        before, batch, state = lane.outside.streams or 0, (lane, *lane.mates), lane.outside
+        if census is None:
+            state.streams = None
+        else:
+            ours = [lease for each in batch for lease in each.gateway_leases]
+            is_sure = state.take(census, ours, sum(bool(each.silence.asked) for each in batch), now)
+            if not state.streams and (is_sure or now - state.clean_at > LONGEST_DOUBT):
+                state.clean_profiles, state.clean_at = {each.id: each.profile.snapshot() for each in batch}, now
+        streams = state.streams or 0
+        if streams == before:
+            return False
+        lane.leases[:] = lane.gateway_leases + [outside.stand_in(lane.id, now) for _ in range(min(streams, lane.slots))]
+        if streams:
+            self.sampler.note_outside(lane)
+            self._unlearn(lane)
+        return True
+
+    def _unlearn(self, lane: Lane) -> None:
+        """Outside work is found only after it has begun, so what was timed since the last clean census is suspect."""
+        for each in (lane, *lane.mates):
+            if snapshot := lane.outside.clean_profiles.pop(each.id, None):
+                profile = Profile.restored(snapshot)
+                if profile.identity == each.profile.identity:
+                    profile.tokenizer = each.profile.tokenizer
+                    profile.count = profile.count and each.profile.count + 1  # so that it is saved again
+                    each.profile = profile
+                    self._fleet.update(each, each.facts)
 
     # The other replicas'
 
@@ -234,6 +273,7 @@ class LeaseBook:
                 lane.leases.remove(old)
             if not new:
                 lane.cache.end(either.name)
+                lane.lead.outside.note_end(either, False, now)
                 lane.idle_since = now
             if new:
                 lane.leases.append(new)

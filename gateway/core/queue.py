@@ -16,7 +16,7 @@ from gateway.core.fleet.route import DEFAULT_SETTINGS, Route
 from gateway.core.leases import LeaseBook
 from gateway.core.model.reserves import resume_by
 from gateway.core.model.timeline import UNKNOWN_STEP, Timeline
-from gateway.core.policy import following, repair, reservations, spells, swaps, tiers, tuning
+from gateway.core.policy import following, outside, repair, reservations, spells, swaps, tiers, tuning
 from gateway.core.policy.following import Following
 from gateway.core.policy.limits import unable
 from gateway.core.policy.options import Newcomer, Option, choose, earliest
@@ -215,7 +215,7 @@ class Queue:
                 obstacles[lane] = reason
                 continue
             only_now = is_large and len(options) - ready >= tuning.ENOUGH_OPTIONS
-            option = self._option_on(Newcomer.of(waiter, lane, tier.floor, len(self.waiters)), only_now, now)
+            option = self._option_on(Newcomer.of(waiter, lane, tier.floor, len(self.waiters)), route, only_now, now)
             obstacles.pop(lane, None)
             deferral = swaps.deferral(option, self._lines, now) or spells.deferral(option, tier.lanes, now)
             if reason := deferral or option.obstacle:
@@ -239,7 +239,7 @@ class Queue:
             obstacles[best.lane] = Reason(Code.PAUSING, best.lane.name, "other work is being paused for it")
         return Decision(None, best, options, obstacles)
 
-    def _option_on(self, newcomer: Newcomer, only_now: bool, now: float) -> Option:
+    def _option_on(self, newcomer: Newcomer, route: Route, only_now: bool, now: float) -> Option:
         """With `only_now`, no option that starts later or preempts anyone is worked out."""
         lane, waiter = newcomer.lane, newcomer.waiter
         if reserved := self.reservations.ahead_of(waiter, lane):
@@ -248,6 +248,7 @@ class Queue:
             option = earliest(newcomer, Timeline(lane, now), only_now=True)
         else:
             option = repair.best_option(newcomer, now, self._book.leaving)
+            option = outside.despite(option, route, now, self._book.leaving) if option.obstacle else option
         if self._book.others_wait and reservations.is_reserved_elsewhere(lane, waiter):
             held = Reason(Code.HELD, lane.name, "held for an earlier request on another replica")
         elif self.reservations.is_claimed(lane, waiter):

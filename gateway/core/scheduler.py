@@ -15,6 +15,7 @@ from gateway.core.fleet.energy import EnergyMeter
 from gateway.core.fleet.inventory import Fleet, SavedProfiles
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease
+from gateway.core.fleet.outside import Census
 from gateway.core.fleet.server import ServerReport
 from gateway.core.leases import LeaseBook
 from gateway.core.messages import (
@@ -224,6 +225,13 @@ class Scheduler:
             self._supervisor.refresh(self.fleet.lanes.values(), now)
         if self.fleet.has_finished_lanes:
             self._agenda.add(REBUILD, now)
+        return self._advance(now)
+
+    def census_taken(self, lane: Lane, census: Census | None, now: float) -> list[Command]:
+        """The lane's engine has counted its requests, or with None, no longer does."""
+        if self.book.take_census(lane, census, now):
+            self._watch_floors(lane, now)
+            self.queue.touch(lane)
         return self._advance(now)
 
     def disturbed(self, lane: Lane, now: float) -> list[Command]:

@@ -23,6 +23,8 @@ from gateway.engines.wording import (
 from gateway.protocols.errors import BadReply, ErrorReply
 from gateway.protocols.sse import PROXY_ERROR
 
+PAGE_IS_CLOSED = (200, 401, 403, 404, 405, 501)  # as a proxy answers; a fault with 200 is a page that is not JSON
+
 
 class Fault(Exception):
     """`summary` is safe to log. `text` and `body` are the lane's own words, which can quote a prompt."""

@@ -1,6 +1,6 @@
 """llama.cpp's llama-server, with one model or in router mode.
 
-Only /props and /v1/models are probed: /slots waits for the running batch, and it and /metrics wake a sleeping model.
+Health checks ask only for /props and /v1/models. /slots waits for the running batch, and wakes a sleeping model.
 """
 
 import re
@@ -9,6 +9,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from urllib.parse import quote
+
+import msgspec
 
 from gateway.core.fleet.server import Naming
 from gateway.domain import GENERATING, Api, Facts, Feature, Kind
@@ -28,6 +30,11 @@ THINKING_TEMPLATE = re.compile(r"<think>|\[THINK]|enable_thinking|reasoning_cont
 QUANTIZATION = re.compile(r"(?<![a-z0-9])(i?q\d(?:_[a-z0-9]+)*|b?f16|f32|mxfp4)(?![a-z0-9])", re.IGNORECASE)
 
 
+class Slot(msgspec.Struct):
+    is_processing: bool = False
+    state: int = 0  # in its place, in ik_llama.cpp; 0 is idle
+
+
 class LlamaCpp(Engine):
     name = "llama.cpp"
     naming = Naming.LISTED
@@ -36,6 +43,7 @@ class LlamaCpp(Engine):
     serves_pages_while_busy = True
     counts = may_continue = caches = skips_cache = keeps_prompts = slices = True
     counts_each_choice = True
+    census_page, census_keeps_awake = "/slots", True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:
@@ -62,8 +70,7 @@ class LlamaCpp(Engine):
         loaded = status.get("value") == "loaded"
         if loaded:
             try:
-                path = f"/props?model={quote(model, safe='')}&autoload=false"  # or asking would load it
-                self._last_loaded[model] = await self.connection.json(path)
+                self._last_loaded[model] = await self.connection.json(self._page_of(model, "/props"))
             except Fault as fault:
                 loaded = fault.kind in (Kind.TIMEOUT, Kind.BUSY, Kind.LOCAL)
         arguments = status.get("args") or []
@@ -99,6 +106,16 @@ class LlamaCpp(Engine):
         self._contexts[self._key(model)] = facts.context
         return facts
 
+    def _page_of(self, model: str, path: str) -> str:
+        """A router would load the model to answer, unless it is told not to."""
+        return f"{path}?model={quote(model, safe='')}&autoload=false" if self._router else path
+
+    async def _count_requests(self, model: str, may_be_asleep: bool) -> int:
+        if may_be_asleep and (await self.connection.json(self._page_of(model, "/props"))).get("is_sleeping"):
+            return 0
+        page = await self.connection.fetch(self._page_of(model, self.census_page))
+        return sum(slot.is_processing or slot.state != 0 for slot in msgspec.json.decode(page, type=list[Slot]))
+
     def _key(self, model: str) -> str:
         return model if self._router else ""  # a lone model answers to any name
 
@@ -106,6 +123,7 @@ class LlamaCpp(Engine):
         return self._caches.setdefault(self._key(model), Cache("", survives_repeats=False))
 
     def forget(self) -> None:
+        super().forget()
         self._caches.clear()
 
     def on_close(self, model: str) -> OnClose:

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
+import msgspec
+
 from gateway.core.fleet.server import Naming, Traits
-from gateway.domain import Api, Facts, Prompt
+from gateway.domain import Api, Facts, Kind, Prompt
 from gateway.engines.connection import Connection
+from gateway.engines.faults import PAGE_IS_CLOSED, Fault
 from gateway.engines.wording import ANY_SERVER
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
@@ -66,6 +69,8 @@ class Engine:
     counts = False  # it has a tokenizer to ask
     may_continue = False  # whether `continues` can ever be true
     may_sleep = False  # it can be put to sleep between two surveys, and a request would then hang or kill it
+    census_page = ""  # where it tells how many requests it has
+    census_keeps_awake = False  # to ask counts as work, and so puts off its model's sleep
     limit_must_fit = False  # it refuses a token limit that the context has no room for
     counts_each_choice = False  # with `n` choices, its usage is that of one
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early
@@ -73,6 +78,7 @@ class Engine:
     def __init__(self, connection: Connection) -> None:
         self.attach(connection)
         self.launches: dict[str, Launch] = {}  # by model, as of the last survey; for those whose file it names
+        self._no_census: set[str] = set()  # the models for which that page is closed
         self.failed_resumes: set[tuple[str, str]] = set()  # each a model and its build
         self.paused_prompts: deque[Prompt] = deque(maxlen=PAUSED_PROMPTS)  # unless it `survives_repeats`
 
@@ -93,6 +99,22 @@ class Engine:
 
     async def require_awake(self) -> None:
         """Raises a Fault if an engine that `may_sleep` is asleep now."""
+
+    def has_census(self, model: str) -> bool:
+        return bool(self.census_page) and model not in self._no_census
+
+    async def census(self, model: str, may_be_asleep: bool) -> int:
+        """The requests that it runs or queues in the model's batch, whoever sent them. It wakes no model."""
+        try:
+            return await self._count_requests(model, may_be_asleep)
+        except (Fault, msgspec.DecodeError, LookupError) as error:
+            if isinstance(error, Fault) and error.status not in PAGE_IS_CLOSED:
+                raise
+            self._no_census.add(model)
+            raise Fault(Kind.UNSUPPORTED, f"does not count its requests at {self.census_page}") from None
+
+    async def _count_requests(self, model: str, may_be_asleep: bool) -> int:
+        raise NotImplementedError
 
     def is_loaded(self, card: Card) -> bool:
         """A model whose state is unknown counts as loaded: only a loaded one is measured and held to a floor."""
@@ -172,6 +194,7 @@ class Engine:
 
     def forget(self) -> None:
         """The server has been down, and may be back with other settings."""
+        self._no_census.clear()
 
 
 def context_of(card: Mapping[str, Any]) -> int | None:

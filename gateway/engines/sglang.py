@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from gateway.domain import GENERATING, Api, Facts, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
@@ -23,10 +25,20 @@ SALTS_FROM = (1, 0)  # the first version known to heed `cache_salt`; some older 
 CONTINUING_FLAGS = ("continue_final_message", "add_generation_prompt")
 
 
+class RankLoad(msgspec.Struct):
+    num_running_reqs: int
+    num_waiting_reqs: int = 0
+
+
+class Loads(msgspec.Struct):
+    loads: list[RankLoad]
+
+
 class Sglang(FixedContextEngine):
     truncates = False  # but for --allow-auto-truncate
     caches = shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
+    census_page = "/v1/loads"  # its metrics are off by default, and lag by many steps
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:
@@ -65,7 +77,12 @@ class Sglang(FixedContextEngine):
                     return None
         return {}
 
+    async def _count_requests(self, model: str, may_be_asleep: bool) -> int:
+        ranks = msgspec.json.decode(await self.connection.fetch(self.census_page), type=Loads).loads
+        return sum(rank.num_running_reqs + rank.num_waiting_reqs for rank in ranks)
+
     def forget(self) -> None:
+        super().forget()
         self._info = None
 
     def ask_running_count(self, body: Body) -> None:

@@ -20,6 +20,7 @@ from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
 
 SLOTS_LIFE = 600  # seconds for which a lowered slot count stands, since a full pool makes requests wait too
+STALE_AFTER = 2  # seconds with no step, after which its gauges are not believed: they stay up when a request is aborted
 CACHE_METRIC = "vllm:cache_config_info"
 SLEEP_METRIC = "vllm:engine_sleep_state"
 WAITING_METRIC = "vllm:num_requests_waiting_by_reason"
@@ -74,6 +75,7 @@ class Vllm(Engine):
     serves_pages_while_busy = True
     caches = shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
+    census_page = "/metrics"
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:
@@ -81,6 +83,7 @@ class Vllm(Engine):
         self._version: str | None = None
         self._pool: int | None = None
         self._load = Load()
+        self._steps, self._stepped_at = 0, 0.0  # as the last census found them
         self._most_running = 0  # it has at least so many slots
         self._slots, self._slots_until = self.default_slots, 0.0
         self._sleep_pages: tuple[str, ...] = SLEEP_PAGES  # those that it may have
@@ -152,7 +155,18 @@ class Vllm(Engine):
             self._slots = self.default_slots
         self._load = load
 
+    async def _count_requests(self, model: str, may_be_asleep: bool) -> int:
+        page = (await self.connection.fetch(self.census_page)).decode(errors="replace")
+        if LOAD_METRICS[0] not in page:  # with --disable-log-stats
+            raise LookupError
+        load = _load_in(_samples(page, LOAD_METRICS))
+        if load.steps not in (self._steps, self._load.steps) or not load.steps:
+            self._stepped_at = time.monotonic()
+        self._steps = load.steps
+        return load.running + load.waiting if time.monotonic() - self._stepped_at < STALE_AFTER else 0
+
     def forget(self) -> None:
+        super().forget()
         self._load, self._most_running, self._slots = Load(), 0, self.default_slots
         self._version, self._sleep_pages, self.may_sleep = None, SLEEP_PAGES, False
 

@@ -28,6 +28,7 @@ class Seen(NamedTuple):
     facts: Facts | None
     speed: float | None  # one stream alone, measured or declared
     floors: dict[str, float]  # by the name of each route that lists it
+    called_directly: bool | None = None  # None if its engine does not tell
 
 
 class Finding(NamedTuple):
@@ -64,6 +65,7 @@ def find(
         findings += _vram_overcommitted(here, known)
         for lane in here:
             findings += _kernel_unsupported(lane, known)
+            findings += _outside_work(lane)
             findings += (*_below_floor(lane), *_experts(lane), *_on_cpu(lane), *_shared_context(lane))
     return sorted(findings, key=lambda finding: not finding.warning)
 
@@ -203,13 +205,25 @@ def _kernel_unsupported(lane: Seen, cards: Cards) -> Iterator[Finding]:
         yield Finding("kernel_unsupported", lane.name, message, True)
 
 
+def _outside_work(lane: Seen) -> Iterator[Finding]:
+    if lane.called_directly:
+        message = (
+            "its engine is running requests that did not come through the gateway, which can break floors and are in "
+            "nobody's usage; point their clients at the gateway, and let only the gateway reach the engine"
+        )
+        yield Finding("outside_work", lane.name, message, True)
+
+
 def _below_floor(lane: Seen) -> Iterator[Finding]:
     speed = lane.speed
     if speed and (missed := [f"`{route}` ({floor:g})" for route, floor in lane.floors.items() if floor > speed]):
         message = (
             f"one stream alone gets {speed:.4g} tok/s, under the floor of {_some(missed)}, so it serves there only "
-            "when no lane can keep the floor; lower the floor, give it a route of its own, or run a faster model"
+            "when no lane can keep the floor; "
         )
+        if lane.called_directly is None:
+            message += "a likely cause is clients that call its engine directly, unseen; if none does, "
+        message += "lower the floor, give it a route of its own, or run a faster model"
         yield Finding("below_floor", lane.name, message, True)
 
 

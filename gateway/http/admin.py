@@ -48,6 +48,7 @@ async def read_json(request: AnyRequest, parser: Callable[[bytes], T]) -> T:
 @get("/status")
 async def status(request: AnyRequest) -> Response[bytes]:
     gateway = gateway_of(request)
+    await gateway.driver.census.refresh(gateway.driver.fleet.lanes.values())
     findings = [finding._asdict() for finding in (*gateway.journal.findings(), *gateway.findings())]
     return json(gateway.status() | {"findings": findings, "requests": gateway.journal.latest(SHOWN_RECORDS)})
 
@@ -108,7 +109,7 @@ async def lane_action(request: AnyRequest) -> Response[Any]:
     if action == "calibrate":
         return Stream(_calibration(gateway, lanes), media_type="application/x-ndjson")
     await gateway.driver.drain(name, action == "drain")
-    streams = sum(len(lane.leases) + lane.paused_answers for lane in (*lanes, *fleet.finishing(name)))
+    streams = sum(len(lane.gateway_leases) + lane.paused_answers for lane in (*lanes, *fleet.finishing(name)))
     return json({"lane": name, "state": lanes[0].state, "streams": streams})
 
 

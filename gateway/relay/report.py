@@ -46,7 +46,7 @@ class Report:
     def attempt_ended(self, held: HeldLease, entry: record.Attempt) -> None:
         usage, stream, lease = held.outcome.usage, held.progress, held.lease
         entry.seconds = time.monotonic() - lease.admitted_at
-        entry.prompt_tokens = usage.prompt
+        entry.prompt_tokens, entry.outside_streams = usage.prompt, stream.outside
         self._note_cache(held, entry)
         entry.tokens = usage.completion or max(round(stream.tokens), stream.events)
         _estimate_uncounted(held, entry)

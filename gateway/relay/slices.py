@@ -12,14 +12,13 @@ from gateway.core.model.cache import LEAST_MISS
 from gateway.core.model.prefill import TILE
 from gateway.core.model.reuse import tokens_before
 from gateway.domain import Kind
-from gateway.engines.faults import Fault
+from gateway.engines.faults import PAGE_IS_CLOSED, Fault
 from gateway.relay import resuming
 from gateway.relay.answer import Answer
 from gateway.relay.outgoing import Outgoing
 from gateway.runtime.lease import HeldLease
 
 LANDMARK = 200  # bytes before a fork, by which it is found in the rendered prompt
-PATH_IS_CLOSED = (200, 401, 403, 404, 405, 501)  # as a proxy answers; a fault with 200 is a page that is not JSON
 
 
 async def prefill(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
@@ -31,7 +30,7 @@ async def prefill(held: HeldLease, asked: Outgoing, answer: Answer) -> None:
     except Fault as fault:
         if not fault.status:
             raise
-        if fault.status in PATH_IS_CLOSED:
+        if fault.status in PAGE_IS_CLOSED:
             held.watcher.engine.stop_slicing(held.lane.model)
     held.limited(Limitation.NO_SLICES)
     held.watcher.check_soon()  # its facts tell the scheduler whether to plan slices again

@@ -13,6 +13,7 @@ from gateway.config.models import Config
 from gateway.core.explain import explain
 from gateway.core.fleet.device import Setback
 from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.outside import Census
 from gateway.core.fleet.route import Route
 from gateway.core.fleet.server import ServerReport
 from gateway.core.messages import (
@@ -38,6 +39,7 @@ from gateway.core.policy import tiers
 from gateway.core.scheduler import Scheduler
 from gateway.domain import Api, Demand, Priority, Purpose, Wants
 from gateway.runtime import synthetic
+from gateway.runtime.census import CensusTaker
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.hosts import Hosts
 from gateway.runtime.lease import HeldLease
@@ -64,6 +66,7 @@ class Driver:
         self.ready = asyncio.Event()  # the first round of health checks has ended
         self._tasks = Tasks()
         self.discovery = Discovery(self._tasks, self._server_reported, self._reconfigure)
+        self.census = CensusTaker(self._tasks, self.discovery, ledger, self._census_taken)
         self.hosts = Hosts(self._reconfigure, self._energy_used, self._gpu_set_back)
         self._config = config
         self._waiting: dict[Demand, asyncio.Future[Start | Refuse]] = {}
@@ -166,7 +169,7 @@ class Driver:
                 raise answer.refusal
             if await (held := self._held[answer.grant]).confirm():
                 return held
-            demand = demand.again()  # another replica was first
+            demand = demand.again()  # another replica was first, or outside work
 
     async def _ask(self, demand: Demand, on_wait: Callable[[Wait], None]) -> Start | Refuse:
         answer: asyncio.Future[Start | Refuse] = self._loop.create_future()
@@ -199,7 +202,11 @@ class Driver:
         self.scheduler.sent(grant, self._now())
 
     async def confirm(self, grant: Grant) -> bool:
-        return await self.ledger.confirm(grant.lease)
+        if not await self.ledger.confirm(grant.lease):
+            return False
+        if (is_clear := await self.census.confirm(grant.lane, grant.lease)) is not None:
+            self.sent(grant)
+        return is_clear is not False
 
     def limited(self, grant: Grant, limitation: Limitation, why: str) -> None:
         self.ledger.progressed()
@@ -266,6 +273,9 @@ class Driver:
 
     def _server_reported(self, report: ServerReport) -> None:
         self._carry_out(self.scheduler.server_reported(report, self._now()))
+
+    def _census_taken(self, lane: Lane, census: Census | None) -> None:
+        self._carry_out(self.scheduler.census_taken(lane, census, self._now()))
 
     def _gpu_set_back(self, setback: Setback) -> None:
         self._carry_out(self.scheduler.gpu_set_back(setback, self._now()))

@@ -55,7 +55,7 @@ class HeldLease:
         return resume is not None and resume.checked == self.lane.id
 
     async def confirm(self) -> bool:
-        """Whether the other replicas agree. If not, or if cancelled, the lease has been released."""
+        """Whether the other replicas and the census agree. If not, or if cancelled, it has been released."""
         confirmed = False
         try:
             confirmed = await self._lessor.confirm(self._grant)

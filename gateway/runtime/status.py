@@ -29,7 +29,7 @@ def status(driver: Driver) -> dict[str, Any]:
     queued = Counter(waiter.demand.route for waiter in queue)
     paused = Counter(waiter.demand.route for waiter in queue if waiter.demand.resume)
     shown = heapq.nsmallest(SHOWN_WAITERS, queue, lambda waiter: waiter.order)
-    lanes = [lane for lane in fleet.by_id.values() if lane.leases or not lane.removed]
+    lanes = [lane for lane in fleet.by_id.values() if not lane.removed or lane.gateway_leases]
     return {
         "ledger": {"kind": driver.ledger.kind, "connected": driver.ledger.connected},
         "hosts": driver.hosts.status(lane.placement for lane in lanes),
@@ -46,16 +46,17 @@ def findings(driver: Driver) -> list[Finding]:
     for lane in fleet.lanes.values():
         engine = lane.server.engine.name if lane.server.report.identified else None
         speed, certain = lane.profile.solo_speed(0, time.monotonic())
-        seen.append(
-            Seen(lane.name, lane.settings, engine, lane.facts, speed if certain else None, _floors(lane, fleet.routes))
-        )
+        outside, floors = lane.lead.outside, _floors(lane, fleet.routes)
+        is_called_directly = bool(outside.streams) or outside.recurs(time.monotonic())
+        called = is_called_directly if outside.streams is not None else None
+        seen.append(Seen(lane.name, lane.settings, engine, lane.facts, speed if certain else None, floors, called))
     return find(driver.hosts.with_links(fleet.config), seen, driver.hosts.cards(), driver.discovery.names.resolved)
 
 
 def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:
     profile, sparsity, gpus = lane.profile, lane.limits.sparsity, lane.placement.gpus
     floor = max(_floors(lane, driver.fleet.routes).values(), default=0)
-    heard_at = {lease: _heard_at(lease, driver, now) for lease in lane.leases}
+    heard_at = {lease: _heard_at(lease, driver, now) for lease in lane.gateway_leases}
     silent = lane.silence.since if lane.silence.asked else None
     context = min(TYPICAL_PROMPT, profile.curve.longest)
     alone = profile.curve.predict(1, context)
@@ -101,7 +102,8 @@ def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:
         "joules_per_token": profile.joules_per_token,
         "pause_price": lane.cache.loss,
         "cache": {"capacity": lane.cache.capacity},
-        "streams": [_stream(lease, heard_at[lease], now) for lease in lane.leases],
+        "streams": [_stream(lease, heard_at[lease], now) for lease in heard_at],
+        "outside_streams": lane.lead.outside.streams,
         "paused": lane.paused_answers,
     }
 

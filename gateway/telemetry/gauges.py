@@ -39,6 +39,7 @@ GAUGES: dict[str, tuple[str, Reading]] = {
     "queue.depth": ("Requests waiting on this replica", _routes("queued")),
     "queue.paused": ("Those of them that have been paused", _routes("paused")),
     "streams": ("Leases on the lane, of all replicas", _lanes(lambda lane: len(lane["streams"]))),
+    "lane.outside_streams": ("Requests that bypass the gateway", _lanes(lambda lane: lane["outside_streams"])),
     "lane.slots": ("Requests that the lane takes at once", _lanes(lambda lane: lane["slots"])),
     "lane.state": ("1 for the state that the lane is in", _states),
     "lane.loaded": ("Whether its model is loaded", _lanes(lambda lane: lane["loaded"])),

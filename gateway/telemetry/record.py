@@ -70,6 +70,7 @@ class Attempt(Struct, gc=False):
     estimated_tokens: int = 0  # written besides `tokens`, unseen and uncounted
     prompt_cut: bool = False
     read_again: int = 0  # tokens that the pause before it had lost
+    outside_streams: int = 0  # the most that were seen on its hardware meanwhile
     outcome: str = CANCELLED
     pause_cause: str | None = None
     paused_for: str | None = None  # the id of the request that it gave way to
@@ -133,6 +134,7 @@ class Record(Struct, dict=True):
     predicted_speed: float | None = None
     speed: float | None = None
     floor_kept: bool | None = None
+    outside_streams: int = 0  # the most beside any attempt
     start_within: float | None = None
     start_kept: bool | None = None
     good: bool | None = None  # whole, started in time, and its floor kept
@@ -227,6 +229,7 @@ class Record(Struct, dict=True):
                 self.estimated_completion_tokens += attempt.written_before + attempt.tokens + attempt.estimated_tokens
             self.read_again += attempt.read_again
             self.restarts += attempt.restarted
+            self.outside_streams = max(self.outside_streams, attempt.outside_streams)
             self.prompt_cut = self.prompt_cut or attempt.prompt_cut
         if not answer:
             return

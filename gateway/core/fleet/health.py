@@ -17,7 +17,7 @@ def note_failure(grant: Grant, failure: Failed, now: float) -> Demand | None:
     """
     lane = grant.lane
     if failure.kind is Kind.BUSY:
-        lane.breaker.note_busy(len(lane.leases) - 1, now)
+        lane.breaker.note_busy(len(lane.gateway_leases) - 1, now)
     elif failure.kind is Kind.POOL:
         lane.overflowed = bool(lane.context)
     elif failure.kind in LANES_OWN_FAULTS and lane.breaker.failed(failure.summary):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gateway.config import models
 from gateway.core.fleet.breaker import Breaker
 from gateway.core.fleet.lease import Lease
+from gateway.core.fleet.outside import Outside
 from gateway.core.fleet.server import Server, server_name
 from gateway.core.model.cache import PromptCache
 from gateway.core.model.sparsity import MAX_TOUCHED, MAX_TOUCHED_OFFLOADED, Sparsity
@@ -116,7 +117,8 @@ class Lane:
     urgent: bool = False  # one of its routes has a floor or a start target
     removed: bool = False  # from the config; it stays until its streams have ended
     # The lease book's:
-    leases: list[Lease] = field(default_factory=list)  # of all replicas
+    leases: list[Lease] = field(default_factory=list)  # of all replicas, and stand-ins for outside work
+    outside: Outside = field(default_factory=Outside)  # only a `lead` has any
     reservations: list[Reservation] = field(default_factory=list)  # of the other replicas
     paused: set[str] = field(default_factory=set)  # the ids of this replica's requests that wait to resume from it
     stopped_prefill: tuple[float, float] = (0, 0)  # when one was last preempted, and by when its step will have ended
@@ -234,7 +236,21 @@ class Lane:
 
     @property
     def in_use(self) -> bool:
-        return bool(self.leases or self.paused)
+        return bool(self.paused or self.gateway_leases)
+
+    @property
+    def gateway_leases(self) -> list[Lease]:
+        return [lease for lease in self.leases if not lease.is_outside]
+
+    @property
+    def lead(self) -> "Lane":
+        """The one of its batch that has the outside work, since an engine does not count that by model."""
+        return min((self, *self.mates), key=lambda lane: lane.id) if self.mates else self
+
+    @property
+    def outside_nearby(self) -> int:
+        """The outside streams on its hardware."""
+        return sum(lane.outside.streams or 0 for lane in (self, *self.neighbours))
 
     @property
     def has_free_slot(self) -> bool:

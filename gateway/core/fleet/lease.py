@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gateway.domain import POOL_OUTPUT, Priority, Way
+from gateway.domain import OUTSIDE_ROUTE, POOL_OUTPUT, Priority, Way
 
 OVERDUE, OVERDUE_GRACE = 1.1, 0.25  # a prefill is overdue after so many times its predicted time, and so many seconds
 
@@ -69,6 +69,11 @@ class Lease(Struct, frozen=True, eq=False):
     def name(self) -> str:
         """Unique among replicas."""
         return f"{self.request} {self.id}"
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it only stands in for a request that did not come through the gateway."""
+        return self.route == OUTSIDE_ROUTE
 
     @property
     def prompt_tokens(self) -> int:

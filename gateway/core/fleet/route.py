@@ -47,6 +47,9 @@ class Route:
         able = (lane for lane in self.all_lanes if Api.EMBEDDINGS not in lane.limits.lacks and lane.name not in besides)
         return next((ModelTie(lane.model_name) for lane in able), ModelTie("", or_any_member=True))
 
+    def serves_below_floor(self, demand: Demand) -> bool:
+        return not demand.own_floor and self.settings.below_floor == "serve"
+
     def expected_tokens(self, demand: Demand) -> float:
         """How long an attempt's answer is likely to be. Clients set limits far above what is written."""
         limit = demand.max_tokens

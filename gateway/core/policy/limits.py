@@ -133,18 +133,20 @@ def room_in(phase: Phase, demand: Demand, floor: float, prompt: int, waiting: in
 
 
 def _with_blockers(reason: Reason, phase: Phase, demand: Demand, in_the_way: Iterable[Lane]) -> Reason:
-    """Adds what a reader would not expect to be in the way: a probe, or less urgent work that cannot be preempted."""
+    """Adds what a reader would not expect to be in the way: a probe, outside work, or lesser work that runs on."""
     if phase.start:  # only the first phase's reason is told
         return reason
-    probes, runs_on, message = 0, [], reason.message
+    probes, outside, runs_on, message = 0, 0, [], reason.message
     for lane in in_the_way:
-        probes += phase.load(lane).probes
+        probes, outside = probes + phase.load(lane).probes, outside + (lane.outside.streams or 0)
         lesser = (
             lease for lease in phase.leases(lane) if lease.priority < demand.priority and lease.route != OWN_ROUTE
         )
         runs_on += [lease.state.why_not_resumed for lease in lesser if lease.state.way is Way.RUN_ON]
     if runs_on:
         message += f"; {len(runs_on)} of lower priority cannot be paused, as {runs_on[0]}"
+    if outside:
+        message += f"; {outside} did not come through the gateway"
     if probes:
         message += (
             "; one stream is the gateway's own probe"

@@ -229,9 +229,19 @@ def cost(option: Option, now: float, most_cached: int, measured: Lane | None) ->
     if waiter.demand.priority is Priority.LOW:
         per_token = prefill / newcomer.prefill.uncached or 1 / tuning.ASSUMED_PREFILL
         seconds += tuning.REREAD_WEIGHT * per_token * (most_cached - newcomer.prefill.cached)
+    seconds += tuning.LOST_FLOOR * _risk_from_outside(option, now)
     # At one lane's speed for all, since a faster lane's pool fills no more slowly.
     settling = (measured or option.lane).profile.prefill_seconds(newcomer.prefill.uncached) or 0
     return seconds + tuning.CROWDING_WEIGHT * settling * _crowding(option.lane, now)
+
+
+def _risk_from_outside(option: Option, now: float) -> float:
+    """The chance that outside work will come during its answer, where one more stream would break its floor."""
+    lane, floor = option.lane, option.newcomer.floor
+    if not (floor and (chance := lane.lead.outside.chance_within(option.decode_seconds, now))):
+        return 0
+    step = lane.profile.curve.predict(1 + max(len(lane.leases) + (not option.start), 1), 0)
+    return chance if step is None or step.likely * floor > 1 else 0
 
 
 def _crowding(lane: Lane, now: float) -> float:
@@ -269,7 +279,8 @@ def choose(options: Sequence[Option], now: float) -> tuple[Option, float]:
             seconds += impatience * (now - max(waiter.waiting_since, waiter.aside_until))
         elif option.obstacle and option.lane is waiter.reserved:
             seconds *= tuning.KEEP_RESERVATION
-        return missed_promises(option, now), seconds, option.lane.placement.spans_boards, len(option.lane.leases)
+        missed = missed_promises(option, now) + (option.newcomer.floor < waiter.demand.floor)
+        return missed, seconds, option.lane.placement.spans_boards, len(option.lane.leases)
 
     ranks = [rank(option) for option in options]
     best = min(range(len(options)), key=ranks.__getitem__)

@@ -35,7 +35,7 @@ def choose_tier(route: Route, demand: Demand, now: float, has_queued: bool = Fal
                 return Tier(lanes, demand.floor, known_able=lane)
     if after_trial:
         return after_trial
-    if demand.floor and not demand.own_floor and route.settings.below_floor == "serve":
+    if demand.floor and route.serves_below_floor(demand):
         relaxed = {lane: unable(lane, demand, 0, now) for lane in route.all_lanes}
         speeds = {
             lane: lane.profile.solo_speed(lane.prompt_tokens(demand), now)[0] or 0

@@ -51,6 +51,11 @@ SWAP_PATIENCE = 30  # for which a request that would evict a model lets that mod
 SWAP_MARGIN = 2  # of its start target, for their answers to end
 RESTART = 12  # for which waiters stay when their lane goes down: 10, and the time to notice its return
 
+# Outside work
+
+OUTSIDE_PATIENCE = 10  # for which it is waited for: about one reply
+LOST_FLOOR = 30  # the cost of a floor that it breaks
+
 # Caches
 
 ASSUMED_PREFILL = 200  # tokens a second, on a lane that has not been timed

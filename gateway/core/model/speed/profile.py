@@ -1,6 +1,7 @@
 """What has been measured about one lane's speed."""
 
 import math
+import pickle
 from bisect import bisect
 from collections import deque
 from statistics import median_high
@@ -72,6 +73,15 @@ class Profile:
         self._sharing_expiry = Expiry(FIRST_SHARING_MAX_AGE_SAMPLES)
 
         self.joules = self.metered = 0.0  # energy, and the tokens written with it
+
+    def snapshot(self) -> bytes:
+        """All of it, for this process alone. One is taken each second, and `deepcopy` is ten times as slow."""
+        return pickle.dumps(self)
+
+    @staticmethod
+    def restored(snapshot: bytes) -> "Profile":
+        profile: Profile = pickle.loads(snapshot)
+        return profile
 
     @property
     def tokens_per_event(self) -> float:

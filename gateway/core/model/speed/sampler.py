@@ -1,7 +1,7 @@
 """Turns what live streams do into samples for a lane's profile.
 
-A decode sample is an interval in which nothing started, ended or read a prompt on the lane's hardware. Streams in
-a batch step together, so one of them, the witness, is enough to time it.
+A decode sample is an interval in which nothing started, ended or read a prompt on the lane's hardware, and no
+outside work ran there. Streams in a batch step together, so one of them, the witness, is enough to time it.
 """
 
 import math
@@ -67,6 +67,7 @@ class StreamProgress:
     last_at: float = 0
     loaded: bool = True  # the model was, when it began
     clean: bool = True  # the model was loaded, and no other prompt was read beside this one
+    outside: int = 0  # the most outside streams that have run beside it
     prefill: float | None = None  # seconds, if clean
     bystander: Mark | None = None  # a running stream, by which this prompt's stall is measured
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=SAMPLES_KEPT))
@@ -100,6 +101,10 @@ class SpeedSampler:
     def discard(self, now: float) -> None:
         for sampler in self._lanes.values():
             sampler.discard(until=now + AFTER_STALL_SECONDS)
+
+    def note_outside(self, lane: Lane) -> None:
+        for each in (lane, *lane.neighbours):
+            self._of(each).note_outside()
 
     def written(self, lane: Lane) -> float:
         return self._of(lane).written
@@ -140,7 +145,8 @@ class _LaneSampler:
         stream.tokens_per_event = self.lane.profile.tokens_per_event
         stream.loaded = self.lane.is_loaded_with(lease.context)
         self.disturb(now, prefill=True)
-        stream.clean = stream.loaded and self._other_prefill(now, besides=lease) is None
+        stream.outside = self.lane.outside_nearby
+        stream.clean = stream.loaded and not stream.outside and self._other_prefill(now, besides=lease) is None
         if stream.clean:
             stream.bystander = self._bystander()
             self._reading.append(stream)
@@ -180,6 +186,14 @@ class _LaneSampler:
         self._reading.clear()
         for stream in self._streams:
             stream.clean = stream.loaded = False
+
+    def note_outside(self) -> None:
+        """Outside work has been found, and nobody knows when it began. So nothing that is under way counts."""
+        self._mark, streams = None, self.lane.outside_nearby
+        self._reading.clear()
+        for stream in self._streams:
+            stream.clean, stream.prefill, stream.outside = False, None, max(stream.outside, streams)
+            stream.samples.clear()
 
     def advance(self, stream: StreamProgress, first: bool, now: float) -> bool:
         """Times the tokens that have just been added to the stream. True if admission has news."""
@@ -230,6 +244,8 @@ class _LaneSampler:
 
     def _can_witness(self, stream: StreamProgress, first: bool, now: float) -> bool:
         if now < self._blind_until or now < self._stalled_until or stream.lease.slots > 1:
+            return False
+        if stream.outside and self.lane.outside_nearby:
             return False
         return not first or len(self._streams) == 1  # a first token may be out of step with a running batch
 
@@ -312,7 +328,7 @@ class _LaneSampler:
     def _learn_unwatched(self, stream: StreamProgress, scale: float, usage: Usage, now: float) -> bool:
         """For a reply that may be written partly in silence. Returns whether its samples proved sound."""
         profile, lease, written = self.lane.profile, stream.lease, usage.completion or 0
-        if stream.loaded and written >= FLOOR_TOKENS and lease.state.step:
+        if stream.loaded and not stream.outside and written >= FLOOR_TOKENS and lease.state.step:
             time_enough_for = lease.tokens_at(now)
             profile.suspect |= time_enough_for > CHANGE_FACTOR * written + MIN_SAMPLE_TOKENS
         if not written or abs(scale - 1) > MISCOUNT_TO_DISCARD:
