@@ -1,6 +1,7 @@
 """Real llama.cpp, with and without Pacelane, timed at the client. Lanes are as `pacelane init` writes them.
 
 floors: two lanes on the same cores. The floor is a third of the way from the speed of two streams to that of one.
+outside: two lanes on cores of their own, and such a floor. A third of the requests go straight to the first engine.
 experts: a mixture of experts, to which people come in bursts. Their floor and start target suit a whole burst at once.
 """
 
@@ -113,6 +114,34 @@ async def floors(session, urls, options):
     print(row("Direct", floor, *await load(session, urls, options)), end="\n\n")
 
 
+async def outside(session, urls, options):
+    """Requests come at random, at a rate that keeps the lanes half busy."""
+    dice = random.Random(-1)
+    solo = statistics.median([(await ask(session, url, SHORT, 64, dice)).speed for url in urls * 2])
+    pairs = [await asyncio.gather(*(ask(session, url, SHORT, 64, dice) for _ in range(2))) for url in urls]
+    pair = statistics.median(result.speed for both in pairs for result in both)
+    floor = round(pair + (solo - pair) * options.between, 1)
+    print(f"One stream gets {solo:.1f} tok/s, and two on a lane {pair:.1f} each. The floor is {floor}.\n")
+    print("| | Floors kept | Total tok/s | First token, median | Prediction error, median and p90 |")
+    print("|---|---|---|---|---|")
+
+    async def play(name, url_of):
+        dice, began, asks = random.Random(options.seed), time.monotonic(), {True: [], False: []}
+        while len(asks[False]) < options.requests:
+            await asyncio.sleep(dice.expovariate(solo / 64))
+            url = urls[0] if (bypasses := dice.random() < 1 / 3) else url_of(len(asks[False]))
+            request = ask(session, url, SHORT, dice.randint(32, 96), random.Random(dice.random()))
+            asks[bypasses].append(asyncio.create_task(request))
+        results, _ = await asyncio.gather(asyncio.gather(*asks[False]), asyncio.gather(*asks[True]))
+        print(row(name, floor, results, time.monotonic() - began), flush=True)
+
+    lanes = {name: lane | {"gpus": [gpu]} for gpu, (name, lane) in enumerate(lanes_by_init(urls).items())}
+    async with pacelane(lanes, floor=floor) as gateway:
+        await play("Pacelane", lambda _: gateway.url)
+    await play("In turn", lambda number: urls[number % len(urls)])
+    print()
+
+
 async def bursts(session, url, count, dice):
     """Each burst comes when the one before has been answered."""
     results, began = [], time.monotonic()
@@ -151,31 +180,36 @@ async def with_session(measure, urls, options):
         await measure(session, urls, options)
 
 
-def run(measure, model, options, servers, slots):
-    cores = sorted(os.sched_getaffinity(0))
+def run(measure, model, options, servers, slots, apart=False):
+    cores, lanes = sorted(os.sched_getaffinity(0)), []
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores)
-        os.sched_setaffinity(0, cores[-engines.THREADS :])  # the engines inherit it
-        lanes = [stack.enter_context(engines.llama_cpp("--model", model, *FLAGS, slots=slots)) for _ in range(servers)]
-        os.sched_setaffinity(0, cores[: -engines.THREADS] or cores)
+        for number in range(servers):
+            free = cores[: len(cores) - number * apart * engines.THREADS]
+            os.sched_setaffinity(0, free[-engines.THREADS :])  # the engine inherits it
+            lanes.append(stack.enter_context(engines.llama_cpp("--model", model, *FLAGS, slots=slots)))
+        os.sched_setaffinity(0, free[: -engines.THREADS] or cores)
         print(f"## {measure.__name__}, on {model.name}\n", flush=True)
         asyncio.run(with_session(measure, [lane.url for lane in lanes], options))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=("floors", "experts"))
+    parser.add_argument("--only", choices=("floors", "outside", "experts"))
+    parser.add_argument("--seed", type=int, default=0, help="for outside")
     parser.add_argument("--model", type=Path, help="a GGUF file; default SmolLM2-135M for floors, Granite for experts")
-    parser.add_argument("--requests", type=int, default=40, help="for floors")
+    parser.add_argument("--requests", type=int, default=40, help="for floors and outside")
     parser.add_argument("--long", type=int, default=200, help="words in a long prompt; a quarter are long")
     parser.add_argument(
         "--between", type=float, default=1 / 3, help="0 puts the floor at two streams' speed, 1 at one's"
     )
     parser.add_argument("--bursts", type=int, default=3, help=f"for experts; each is of {CLIENTS} requests")
     options = parser.parse_args()
-    if options.only != "experts":
+    if options.only in (None, "floors"):
         run(floors, options.model or models.smollm2().gguf, options, servers=2, slots=2)
-    if options.only != "floors":
+    if options.only in (None, "outside"):
+        run(outside, options.model or models.smollm2().gguf, options, servers=2, slots=4, apart=True)
+    if options.only in (None, "experts"):
         run(experts, options.model or granite.granite(), options, servers=1, slots=CLIENTS)
 
 

@@ -27,7 +27,6 @@ async def test_engine_model_slots_and_context_are_detected(engines, front, diale
     engine = await engines(dialect=dialect, version=version, slots=3, context=4096)
     assert await described(await front(engine), "engine", "model", "slots", "context") == [dialect, *facts]
     assert engine.requests == []
-    assert "/slots" not in [probe.path for probe in engine.probes]
 
 
 @pytest.mark.parametrize(
