@@ -229,6 +229,9 @@ class Resume(NamedTuple):
     waited: float = 0  # seconds in the queue between them
     wasted: float = 0  # prompts' worth of reading that its pauses are expected to have lost
     restarts: int = 0
+    asked_floor: float = 0  # for display, as the demand drops a floor that is lost
+    cause: PauseCause | None = None  # of the last pause
+    for_request: str = ""  # the id of the request that it then gave way to
 
 
 class OwnRoute(NamedTuple):
@@ -304,6 +307,10 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     def reuses_prefixes(self) -> bool:
         """It uses the cache, and its prompt's hashes tell what it would find there. No hash covers media."""
         return self.uses_cache and Feature.IMAGES not in self.needs and Feature.AUDIO not in self.needs
+
+    @property
+    def asked_floor(self) -> float:
+        return self.resume.asked_floor if self.resume else self.floor
 
     def again(self) -> "Demand":
         return replace(self, retry=True)

@@ -109,7 +109,7 @@ def view(status: Json, in_full: bool = False) -> Iterator[RenderableType]:
             yield limited(lane["name"], limit)
     if status["queue"]:
         waiters = status["queue"] if in_full else status["queue"][:WAITERS_SHOWN]
-        yield from ("", _queue(waiters, in_full))
+        yield from ("", _queue(waiters, lanes, in_full))
         if status["queued"] > len(waiters):
             yield text(f"and {status['queued'] - len(waiters)} more", "dim")
     if status["findings"]:
@@ -151,6 +151,9 @@ def _trouble(status: Json) -> Iterator[Text]:
             yield text(
                 f"{name} is slow{when}: {speed(alone)} tok/s alone, under a floor of {lane['floor']:g}", "yellow"
             )
+        elif not outages and (behind := _behind(lane)):
+            slowest = speed(min(stream["speed"] for stream in behind))
+            yield text(f"{name} is slow: {len(behind)} under the floor, down to {slowest} tok/s", "yellow")
     for host in status["hosts"]:
         if host["agent"] and host["agent"]["state"] == "silent":
             yield text(f"The agent on {host['name']} is silent since {_since(host['agent']['since'], now)}", "yellow")
@@ -177,13 +180,21 @@ def _outages(lane: Json) -> list[tuple[str, float, str]]:
     return outages
 
 
+def _judged(lane: Json) -> list[Json]:
+    """Its streams that are long enough for a floor to apply."""
+    return [each for each in lane["streams"] if each["speed"] is not None and each["tokens"] >= FLOOR_TOKENS]
+
+
+def _behind(lane: Json) -> list[Json]:
+    return [stream for stream in _judged(lane) if stream["speed"] < stream["floor"]]
+
+
 def _lanes(lanes: list[Json]) -> Table:
     numbers = ("Streams", "Alone", "Floor", "Slowest")
     residency = RESIDENCY if any(map(_shares_server, lanes)) else ()
     grid = table("Lane", "State", *numbers, *residency, "Model", "Where", numbers=numbers + residency[1:])
     for lane in lanes:
-        judged = [s for s in lane["streams"] if s["speed"] is not None and s["tokens"] >= FLOOR_TOKENS]
-        behind = any(stream["speed"] < stream["floor"] for stream in judged)
+        judged, behind = _judged(lane), _behind(lane)
         states = [state for state, _, _ in _outages(lane)] or ["up"]
         outside = f"+{count} outside" if (count := lane.get("outside_streams")) else ""
         grid.add_row(
@@ -221,7 +232,12 @@ def _place(host: str, gpus: list[int] | None) -> str:
     return host if gpus is None else f"{host} {','.join(map(str, gpus)) or 'CPU'}"
 
 
-def _queue(waiters: list[Json], in_full: bool) -> Table:
+def _whose(request: Json) -> str:
+    return str(request["route"] + (f" ({request['key']})" if request["key"] else ""))
+
+
+def _queue(waiters: list[Json], lanes: list[Json], in_full: bool) -> Table:
+    running = {stream["id"]: _whose(stream) for lane in lanes for stream in lane["streams"]}
     grid = table("Waiting", "Floor", "For", "Why", numbers=("Floor", "For"))
     for waiter in waiters:
         reasons = [f"{reason['lane']}: {reason['message']}" for reason in waiter["reasons"]] or [waiter["cause"] or ""]
@@ -233,9 +249,10 @@ def _queue(waiters: list[Json], in_full: bool) -> Table:
         if pause := waiter["paused"]:
             where = f" on {pause['lane']}" if pause["lane"] else ""
             when = f"after {pause['tokens']} tokens" if pause["tokens"] else "while reading"
-            reasons.insert(0, f"paused{where} {_duration(pause['seconds'])} ago, {when}")
+            whom = f", for {running.get(pause['for'], pause['for'])}" if pause.get("for") else ""
+            reasons.insert(0, f"paused{where} {_duration(pause['seconds'])} ago, {when}{whom}")
         grid.add_row(
-            text(waiter["route"] + (f" ({waiter['key']})" if waiter["key"] else ""), "bold"),
+            text(_whose(waiter), "bold"),
             f"{waiter['floor']:g}" if waiter["floor"] else "-",
             _duration(waiter["waited"]),
             Text("\n").join(map(text, reasons)),

@@ -54,6 +54,9 @@ class Stream(msgspec.Struct):
     times: list[float | None]  # admitted_at, start_by, protected_until, begins_at, counted_at; None is never
     first_at: float | None
     resume_by: float | None
+    asked_floor: float = 0
+    written_before: int = 0
+    answer_began: float | None = None
 
 
 # Those of its fields that are copied as they are.
@@ -70,6 +73,8 @@ _TERMS = (
     "set_aside",
     "context",
     "loss",
+    "asked_floor",
+    "written_before",
 )
 _STATE = ("floor", "step", "stoppable", "way", "why_not_resumed", "watched", "tokens")
 
@@ -110,6 +115,7 @@ def write_lease(lease: Lease, offset: float) -> str:
         times=[None if time == math.inf else time + offset for time in times],
         first_at=_shifted(state.first_at, offset),
         resume_by=_shifted(lease.resume_by, offset),
+        answer_began=_shifted(lease.answer_began, offset),
     )
     return msgspec.json.encode(stream).decode()
 
@@ -130,6 +136,7 @@ def read_lease(value: str, offset: float) -> Lease:
         start_by=start_by,
         protected_until=protected_until,
         resume_by=_shifted(stream.resume_by, -offset),
+        answer_began=_shifted(stream.answer_began, -offset),
         **{name: getattr(stream, name) for name in _TERMS},
     )
 

@@ -127,7 +127,8 @@ class HeldLease:
 
     def resume(self, restarts: bool = False) -> Resume:
         """For the next demand of a request that is being paused now."""
-        return resume_after(self._grant, time.monotonic(), restarts)
+        resume, pause = resume_after(self._grant, time.monotonic(), restarts), self.pause
+        return resume._replace(cause=pause.cause, for_request=pause.for_request) if pause else resume
 
     def release_after(self, task: asyncio.Task[None]) -> None:
         """Puts off `release` until the task has ended, as the engine is still at work."""

@@ -135,19 +135,28 @@ def _heard_at(lease: Lease, driver: Driver, now: float) -> float:
     return now - REPORT_LAG if driver.ledger.connected else lease.state.counted_at
 
 
-def _stream(lease: Lease, heard_at: float, now: float) -> dict[str, Any]:
+def _speed(lease: Lease, heard_at: float) -> float | None:
+    """A floor is judged over the whole answer, pauses included. With none, the speed is that of this attempt."""
+    began, tokens = lease.state.first_at, lease.state.tokens
+    if lease.asked_floor and lease.answer_began is not None:
+        began, tokens = lease.answer_began, lease.written_before + tokens
     # Time counts on once the next token is due, so that a stream that stands still is seen to slow down.
     until = max(lease.state.counted_at, heard_at - lease.state.step)
-    elapsed = 0 if lease.state.first_at is None else until - lease.state.first_at
+    elapsed = 0 if began is None else until - began
+    return (tokens - 1) / elapsed if lease.state.watched and elapsed > 0.05 else None
+
+
+def _stream(lease: Lease, heard_at: float, now: float) -> dict[str, Any]:
     return {
         "id": lease.request,
         "route": lease.route,
         "key": lease.key or None,
         "priority": Priority(lease.priority).name.lower(),
-        "floor": lease.state.floor,
+        "floor": lease.asked_floor,
+        "defended": bool(lease.state.floor),
         "sliced": bool(lease.state.prefill.slice_tokens),
-        "tokens": round(lease.tokens_at(now)),
-        "speed": (lease.state.tokens - 1) / elapsed if lease.state.watched and elapsed > 0.05 else None,
+        "tokens": lease.written_before + round(lease.tokens_at(now)),
+        "speed": _speed(lease, heard_at),
         "predicted_speed": 1 / lease.state.step if lease.state.step else None,
         "reserve": reserve(lease, lease.state.step, now) if lease.state.floor else None,
         "age": now - lease.admitted_at,
@@ -174,7 +183,7 @@ def _waiter(waiter: Waiter, lanes_by_id: Mapping[str, Lane], most_reasons: int, 
         "route": demand.route if isinstance(demand.route, str) else OWN_ROUTE,
         "key": demand.key or None,
         "priority": demand.priority.name.lower(),
-        "floor": demand.floor,
+        "floor": demand.asked_floor,
         "start_within": demand.start_within,
         "late": waiter.late or now > waiter.start_by,
         "waited": resume.waited + now - resume.paused_at if resume else now - demand.arrived,
@@ -186,7 +195,13 @@ def _waiter(waiter: Waiter, lanes_by_id: Mapping[str, Lane], most_reasons: int, 
 
 
 def _pause(resume: Resume, lane: Lane | None, now: float) -> dict[str, Any]:
-    return {"lane": lane and lane.name, "seconds": now - resume.paused_at, "tokens": resume.written}
+    return {
+        "lane": lane and lane.name,
+        "seconds": now - resume.paused_at,
+        "tokens": resume.written,
+        "cause": resume.cause,
+        "for": resume.for_request or None,
+    }
 
 
 def _wall_time(moment: float) -> float:

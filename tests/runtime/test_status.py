@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from gateway.cli.status import view
 from gateway.simulator import Curve, Fault
 
 pytestmark = pytest.mark.virtual_clock
@@ -81,3 +82,28 @@ async def test_a_waiter_has_the_reason_of_each_of_many_lanes(engines, front):
     for request in requests:
         request.cancel()
     assert (len(waiter["reasons"]), waiter["unlisted_reasons"]) == (22, 0)
+
+
+async def test_a_floor_that_is_given_up_is_still_shown_and_outlasts_a_pause(engines, front):
+    engine = await engines(slots=1, curve=Curve({1: 50}))
+    gateway = await front(engine)
+    terms = {"x-pacelane-floor": "30", "x-pacelane-priority": "low"}
+    async with gateway.running("chat", max_tokens=300, headers=terms) as slowed:
+        await slowed.read(20)
+        assert (await only_lane(gateway))["streams"][0]["defended"]
+        engine.curve = Curve({1: 5})
+        await slowed.read(120)
+        (stream,) = (await only_lane(gateway))["streams"]
+        assert (stream["floor"], stream["defended"]) == (30, False) and stream["speed"] < 10
+        assert any("is slow" in str(line) for line in view(await gateway.status()))
+
+        engine.curve = Curve({1: 50})
+        async with gateway.running("chat", max_tokens=1000) as urgent:
+            (waiter,) = (await gateway.status())["queue"]
+        assert (waiter["floor"], waiter["paused"]["cause"]) == (30, "priority")
+        assert waiter["paused"]["for"] == urgent.headers["x-request-id"]
+
+        await slowed.read(waiter["paused"]["tokens"] + 40)
+        (stream,) = (await only_lane(gateway))["streams"]
+        assert stream["tokens"] == pytest.approx(waiter["paused"]["tokens"] + 40, abs=2)
+        assert stream["floor"] == 30 and stream["speed"] < 10  # as its client has had it

@@ -64,6 +64,10 @@ class Lease(Struct, frozen=True, eq=False):
     protected_until: float = 0  # before this, only a floor's defence may preempt it
     restartable: bool = False  # it can still give way by a restart, should it turn out not to resume
     loss: float = 1  # the share of its prefill so far that a preemption is expected to lose
+    # For display:
+    asked_floor: float = 0  # whether or not it is defended
+    written_before: int = 0  # tokens of its answer, in the attempts that were paused
+    answer_began: float | None = None  # when the first of those came
 
     @property
     def name(self) -> str:

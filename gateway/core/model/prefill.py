@@ -147,6 +147,7 @@ def resume_after(grant: Grant, now: float, restarts: bool = False) -> Resume:
         waited=earlier.waited + lease.admitted_at - earlier.paused_at if earlier else 0,
         wasted=before.wasted + lease.loss * read / max(lease.prompt_tokens, 1),
         restarts=before.restarts + restarts,
+        asked_floor=lease.asked_floor,
     )
     if restarts:
         return kept

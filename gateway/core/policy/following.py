@@ -49,9 +49,7 @@ def better_than(best: Option, options: Sequence[Option], followers: Followers, n
     seconds = min(lead / impatience - waiter.waited_by_choice(now), slack := _slack(best, wait.option, now))
     if seconds <= 0 or slack < wait.option.start or _risks_promise(wait, best, now):
         return None
-    message = (
-        f"{wait.option.lane.name} has its prefix in a running request, which is waited for, {seconds:.1f} s at most"
-    )
+    message = f"a running request has its prefix, and is waited for, {seconds:.1f} s at most"
     return wait._replace(
         option=wait.option._replace(obstacle=Reason(Code.CACHE, wait.option.lane.name, message, seconds))
     )

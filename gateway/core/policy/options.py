@@ -106,7 +106,7 @@ def earliest(newcomer: Newcomer, timeline: Timeline, only_now: bool = False) -> 
             step, settling = room.steps.get(lane), min(timeline.settling(lane), max(stall - fits_at, 0))
             return Option(newcomer, obstacle, start, first_token, step, room.loading, stall, settling=settling)
     # A prefill that can begin, and never end, would only be preempted again.
-    obstacle = obstacle or Reason(Code.STALL, lane.name, "no reserve would last for its prefill")
+    obstacle = obstacle or Reason(Code.STALL, lane.name, "its prefill would take a running stream under its floor")
     return Option(newcomer, obstacle, math.inf, math.inf)
 
 
@@ -146,7 +146,7 @@ def _when_reserves_allow(newcomer: Newcomer, phase: Phase, room: Room, stall: fl
             left = phase.reserve(lane, lease, step.likely)
             if left < stall + spare and (then := phase.time_to_gain(lane, lease, stall + spare - left)) > when:
                 message = f"prefill would freeze a stream on {lane.name} for {stall:.2f} s"
-                message += f"; its reserve is {left:.2f} s" if left > 0 else "; it has no reserve left"
+                message += f"; it can spare {left:.2f} s" if left >= 0.01 else "; it has no time to spare"
                 message += f", and {spare:.1f} s must be kept for more urgent work" if spare else ""
                 when, reason = then, Reason(Code.STALL, name, message, then)
     return when, reason
@@ -329,6 +329,9 @@ def lease_for(option: Option, lease_id: str, now: float) -> Lease:
         protected_until=now + protected_for,
         restartable=restartable,
         loss=lane.cache.loss if demand.writes else 1,
+        asked_floor=demand.asked_floor,
+        written_before=demand.resume.written if demand.resume else 0,
+        answer_began=demand.resume.first_at if demand.resume else None,
     )
 
 

@@ -27,6 +27,10 @@ const element = (id) => document.getElementById(id);
 let status = null;
 let timer;
 let polls = 0;
+let pointer = "mouse"; // the kind that was last used
+
+/** What a finger last touched goes on counting as hovered, long after it has left. */
+const pointedAt = (selector) => (pointer === "touch" ? null : document.querySelector(`${selector}:hover`));
 
 const ui = {
   filter: "",
@@ -96,10 +100,10 @@ async function attempt(what, change) {
 
 function update(changes) {
   Object.assign(ui, changes);
-  if (!element("lanes").querySelector(".lanes:hover")) {
+  if (!pointedAt(".lanes")) {
     ui.urgencies = new Map(status?.lanes.map((lane) => [lane.name, urgency(lane)]));
   }
-  keepingInPlace(document.querySelector(".lane:hover"), draw);
+  keepingInPlace(pointedAt(".lane"), draw);
 }
 
 /** The sections above the cards grow and shrink, which would put another lane's button under the pointer. */
@@ -110,13 +114,15 @@ function keepingInPlace(card, change) {
 }
 
 function draw() {
-  const isRead = Boolean(ui.openRequest || element("requests").querySelector("table:hover, table :focus-visible"));
+  const hasFocus = element("requests").querySelector("table :focus-visible");
+  const isRead = Boolean(ui.openRequest || hasFocus || pointedAt("#requests table"));
   ui.holding = isRead && ui.requests.length > 0 && ui.requestsAreFinal;
   if (!ui.holding) ui.requests = status ? matchingRecords(status, ui) : [];
   ui.requestsAreFinal = !ui.filter || ui.search.answer !== null;
   element("sign-in").hidden = !ui.locked;
   element("board").hidden = !status;
   element("board").classList.toggle("stale", Boolean(ui.outage));
+  element("board").classList.toggle("found", Boolean(ui.search.answer?.isId));
   for (const [id, view] of Object.entries({ controls, notices })) render(element(id), view(status, ui));
   for (const [id, view] of Object.entries(SECTIONS)) render(element(id), status && view(status, ui));
   const summary = ui.outage ? "The gateway is unreachable" : status && headline(ui.problems);
@@ -178,6 +184,9 @@ document.onkeydown = (event) => {
   if (event.key !== "/" || event.target.matches("input") || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
   element("filter").focus();
+};
+document.onpointerdown = document.onpointermove = (event) => {
+  pointer = event.pointerType;
 };
 document.onvisibilitychange = () => {
   if (!document.hidden && !ui.still && !ui.locked) poll();

@@ -1,49 +1,11 @@
-// Numbers, times and reason codes in words. What the gateway does not know is null, and is shown as a dash.
+// Numbers and times in words. What the gateway does not know is null, and is shown as a dash.
 
 const UNKNOWN = "–";
 const DAY = 86400;
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 
-const CAUSES = {
-  unsupported: "Not supported",
-  context: "Prompt too long",
-  too_slow: "Too slow for the floor",
-  failed: "Lane failed",
-  down: "Lane down",
-  resting: "Lane resting",
-  drained: "Lane drained",
-  loading: "Model loading",
-  slots: "No free slot",
-  exclusive: "Exclusive partner running",
-  context_pool: "Context pool full",
-  sparsity: "Too many experts touched",
-  unmeasured: "Speed not measured yet",
-  speed: "Batch would be too slow",
-  stall: "Prefill would stall a stream",
-  held: "Behind an earlier request",
-  key_limit: "Key at its limit",
-  cache: "Waiting for a cached lane",
-  residency: "Another model is loaded",
-  pausing: "Other work is being paused",
-  not_chosen: "Another lane was better",
-};
-
-const PAUSE_CAUSES = {
-  priority: "for more urgent work",
-  start: "for a start target",
-  floor: "to keep a floor",
-};
-
-const MISS_CAUSES = {
-  evicted: "the lane's cache no longer had them",
-  busy: "another request was using the slot that had them",
-  moved: "another lane had them",
-};
-
 const known = (format) => (value) => (value === null || value === undefined ? UNKNOWN : format(value));
 
-export const cause = (code) => CAUSES[code] ?? code ?? "Waiting for a lane";
-export const pauseCause = (code) => PAUSE_CAUSES[code] ?? code;
 export const whole = known((value) => WHOLE.format(value));
 export const percent = known((share) => `${Math.round(share * 100)}%`);
 export const gibibytes = known((bytes) => (bytes / 2 ** 30).toFixed(0));
@@ -51,11 +13,6 @@ export const floor = (value) => (value ? String(Number(value.toFixed(2))) : UNKN
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const endOf = (record) => record.time + record.seconds;
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
-
-export function missCause({ cause, message }) {
-  if (cause !== "changed") return MISS_CAUSES[cause] ?? cause;
-  return `the client changed ${message === null ? "the beginning of its prompt" : `the message at index ${message}`}`;
-}
 
 /** Rounded down, so that a speed just under its floor never reads as the floor. */
 export const speed = known((value) => (value < 100 ? (Math.floor(value * 10 + 1e-6) / 10).toFixed(1) : whole(value)));

@@ -1,5 +1,6 @@
 // Each job: how far it has got, when it will end, and why it waits.
 
+import { jobState } from "./codes.js";
 import { h } from "./dom.js";
 import { clock, count, joined, percent, whole, wholeDuration } from "./format.js";
 import { empty, heading, length, once, shortened, tag } from "./parts.js";
@@ -8,18 +9,9 @@ const ENDED_SHOWN = 2;
 const MOST_SHOWN = 8;
 const MODELS_SHOWN = 3;
 
-const STATES = {
-  validating: ["info", "checking"],
-  in_progress: ["good", "running"],
-  completed: ["idle", "completed"],
-  cancelled: ["idle", "cancelled"],
-  expired: ["warn", "expired"],
-  failed: ["bad", "failed"],
-};
-
 const hasEnded = (job) => ["completed", "cancelled", "expired", "failed"].includes(job.status);
 const canCancel = (job) => ["validating", "in_progress"].includes(job.status);
-const state = (job) => (job.waiting_for ? ["warn", "waiting"] : (STATES[job.status] ?? ["idle", job.status]));
+const state = (job) => (job.waiting_for ? ["warn", "waiting"] : jobState(job.status));
 const linesRun = ({ request_counts: lines }) => lines.completed + lines.failed;
 
 export function jobs(status, ui) {
@@ -99,7 +91,7 @@ function ending(job, now) {
 
 function saved({ usage }) {
   const tokens = usage?.input_tokens_details.cached_tokens ?? 0;
-  return fact("Tokens saved", whole(tokens), tokens > 0 && `${percent(tokens / usage.input_tokens)} of input`);
+  return fact("Tokens saved", whole(tokens), tokens > 0 && `(${percent(tokens / usage.input_tokens)} of input)`);
 }
 
 /** What to ask before a job is cancelled. */

@@ -58,10 +58,13 @@ function card(lane, now, ui) {
 const outageLine = (outage, now) =>
   h("p.outage", { class: outage.tone }, h("b", `${outage.word} ${since(outage.since, now)}`), " ", outage.detail);
 
-/** The button turns into its opposite, so one gesture must press it only once. */
+/** The button turns into its opposite, so one gesture must press it only once. A second Enter finds the card. */
 function drainButton(lane, ui) {
   const verb = lane.state === "drained" ? "Resume" : "Drain";
-  const press = once(() => ui.changeLane(lane.name, verb.toLowerCase()));
+  const press = once(({ detail: clicks, target }) => {
+    if (!clicks) target.closest(".lane").focus({ preventScroll: true });
+    ui.changeLane(lane.name, verb.toLowerCase());
+  });
   return h("button", { "aria-label": `${verb} ${lane.name}`, ...press }, verb);
 }
 
@@ -88,6 +91,12 @@ function streamTone(stream) {
   return stream.priority === "low" ? "info" : "good";
 }
 
+function standing({ floor, defended, reserve }) {
+  if (!floor) return null;
+  if (!defended) return "its floor is out of reach, and is no longer defended";
+  return reserve < 0 ? `${duration(-reserve)} behind its floor` : `${duration(reserve)} ahead of its floor`;
+}
+
 function streamRow(stream, top) {
   const title = joined(
     stream.id,
@@ -97,7 +106,7 @@ function streamRow(stream, top) {
     `${whole(stream.tokens)} tokens`,
     `running for ${duration(stream.age)}`,
     stream.predicted_speed && `predicted ${speed(stream.predicted_speed)} tok/s`,
-    stream.reserve !== null && `reserve ${stream.reserve.toFixed(1)} s`,
+    standing(stream),
   );
   const style = { "--speed": length(stream.speed / top), "--floor": length(stream.floor / top) };
   return h(

@@ -1,7 +1,8 @@
 // The top of the page: what is wrong and since when, and figures with their recent history.
 
+import { pauseCause } from "./codes.js";
 import { h } from "./dom.js";
-import { count, duration, pauseCause, since, whole } from "./format.js";
+import { count, duration, since, whole } from "./format.js";
 import { shortened } from "./parts.js";
 
 const PROBLEMS_SHOWN = 8;

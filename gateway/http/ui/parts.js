@@ -13,16 +13,19 @@ export const length = (share) => `${(Math.min(Math.max(share || 0, 0), 1) * 100)
 /** A button's handlers, for which the second click of a double click and a held key do nothing. */
 export const once = (action) => ({
   onclick(event) {
-    if (event.detail <= 1) action();
+    if (event.detail <= 1) action(event);
   },
   onkeydown(event) {
     if (event.repeat && event.key === "Enter") event.preventDefault();
   },
 });
 
+/** Sets what the gateway puts between backticks as code. */
+export const withCode = (message) => message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? h("code", part) : part));
+
 /** Each lane's reason for not taking a request. */
 export function reasonList(reasons, unlisted = 0) {
-  const items = reasons.map(({ lane, message }) => h("li", h("b", lane), ": ", message));
+  const items = reasons.map(({ lane, message }) => h("li", h("b", lane), ": ", withCode(message)));
   return h("ul.reasons", items, unlisted > 0 && h("li", `and ${whole(unlisted)} more, which pacelane explain gives`));
 }
 

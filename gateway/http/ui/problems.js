@@ -1,6 +1,7 @@
 // What is wrong, worst first. A tone is "good", "idle", "warn" or "bad", and is also a CSS class.
 
-import { cause, count, duration, endOf, floor, speed } from "./format.js";
+import { cause, failure } from "./codes.js";
+import { count, duration, endOf, floor, speed } from "./format.js";
 
 const FLOOR_TOKENS = 16; // a floor applies to replies of at least this many tokens
 const LONG_WAIT = 30; // seconds; a shorter wait is admission at work
@@ -120,7 +121,7 @@ function whereMissed({ lane, attempts }) {
 function* requestProblems({ requests, time }) {
   const recent = requests.filter((record) => time - endOf(record) < RECENT);
   const kinds = [
-    ["failed or timed out", (record) => record.status >= 500 || record.status === 429, (record) => record.error],
+    ["failed or timed out", (record) => record.status >= 500 || record.status === 429, failure],
     ["missed the floor", (record) => record.floor_kept === false && !record.below_floor, whereMissed],
   ];
   for (const [what, test, describe] of kinds) {

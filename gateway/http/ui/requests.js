@@ -1,8 +1,9 @@
 // The latest request records, or those that the filter finds.
 // A row opens to show each attempt, and each lane's reason for not taking it.
 
+import { cause, failure, missCause, outcome, pausedFor, requestNamed, whyItWaited } from "./codes.js";
 import { h } from "./dom.js";
-import { cause, clock, count, duration, endOf, floor, joined, missCause, pauseCause, speed, whole } from "./format.js";
+import { clock, count, duration, endOf, floor, joined, speed, whole } from "./format.js";
 import { empty, heading, numberCell, reasonList, shortened, table, tag } from "./parts.js";
 
 const REQUESTS_SHOWN = 12;
@@ -52,7 +53,8 @@ export function matchingRecords(status, ui) {
   const isOfModel = (record) => record.route === text || record.model === text;
   const hasText = (record) => {
     const { id, reply_id, client_id, route, chosen, model, key, error } = record;
-    return ui.matches(id, reply_id, client_id, route, chosen, model, key, error, ...lanesOf(record));
+    const words = error && failure(record);
+    return ui.matches(id, reply_id, client_id, route, chosen, model, key, error, words, ...lanesOf(record));
   };
   const latest = status.requests.filter(modelsOf(status).includes(text) ? isOfModel : hasText);
   const byId = new Map([...(answer?.records ?? []), ...latest].map((record) => [record.id, record]));
@@ -61,7 +63,10 @@ export function matchingRecords(status, ui) {
 
 export function requests(status, ui) {
   const [shown, more] = shortened(ui, "requests", ui.requests, REQUESTS_SHOWN);
-  const rows = shown.map((record) => [row(record, status.time, ui), record.id === ui.openRequest && details(record)]);
+  const rows = shown.map((record) => [
+    row(record, status.time, ui),
+    record.id === ui.openRequest && details(record, status),
+  ]);
   const live = unfinished(status, ui);
   const caveat = caveatOf(ui.search.answer);
   return [
@@ -102,7 +107,8 @@ function modelChoice(status, ui) {
 }
 
 /** Running and waiting requests have no record yet, so one whose id is in the filter gets a line. */
-function unfinished({ lanes, queue, time }, ui) {
+function unfinished(status, ui) {
+  const { lanes, queue, time } = status;
   const sighted = (ui.search.answer?.unfinished ?? []).filter(({ id }) => !ui.requests.some((each) => each.id === id));
   const isWanted = ({ id }) => id.toLowerCase() === ui.filter || sighted.some((each) => each.id === id);
   const line = (request, label, ...facts) =>
@@ -116,7 +122,9 @@ function unfinished({ lanes, queue, time }, ui) {
       stream.speed !== null && `${speed(stream.speed)} tok/s`,
     );
   const waiting = (waiter) =>
-    line(waiter, tag("warn", waiter.paused ? "paused" : "waiting"), duration(waiter.waited), cause(waiter.cause));
+    waiter.paused
+      ? line(waiter, tag("info", "paused"), pausedFor(waiter, status), count(waiter.paused.tokens, "token"))
+      : line(waiter, tag("warn", "waiting"), duration(waiter.waited), cause(waiter.cause));
   if (!ui.filter) return [];
   // Status lists only the front of this replica's own queue.
   const listed = new Set([...lanes.flatMap((lane) => lane.streams), ...queue].map(({ id }) => id));
@@ -141,7 +149,7 @@ function row(record, now, ui) {
     h("td.words", h("b", record.route ?? "–"), record.chosen && ` → ${record.chosen}`),
     h("td.words", lanesOf(record).join(" → ") || "–"),
     h("td.words.result", result(record)),
-    h("td.words.why.quiet", record.wait_cause && cause(record.wait_cause)),
+    h("td.words.why.quiet", whyItWaited(record)),
     numberCell("Wait", record.wait_cause ? duration(record.wait) : "–"),
     numberCell("First token", duration(record.first_token)),
     numberCell("Tokens in", whole(record.prompt_tokens)),
@@ -154,7 +162,7 @@ function row(record, now, ui) {
 
 function result(record) {
   if (record.status === 499) return tag("idle", "client left");
-  if (record.error || record.status >= 400) return tag("bad", record.error ?? `HTTP ${record.status}`);
+  if (record.error || record.status >= 400) return tag("bad", failure(record));
   const floorTag = record.below_floor
     ? tag("warn", "served below floor")
     : { true: tag("good", "floor kept"), false: tag("bad", "floor missed"), null: tag("idle", "ok") }[
@@ -171,11 +179,12 @@ function result(record) {
   ];
 }
 
-function details(record) {
+function details(record, status) {
   const about = joined(
     record.api,
     record.key && `key ${record.key}`,
     `HTTP ${record.status}`,
+    record.error && `error code ${record.error}`,
     `${duration(record.seconds)} in all`,
     record.start_within && `start target ${duration(record.start_within)}`,
     record.cached_tokens && `${count(record.cached_tokens, "token")} cached`,
@@ -193,7 +202,7 @@ function details(record) {
       h("p", h("code", record.id), " ", h("span.quiet", about)),
       record.attempts.length > 0 && table(ATTEMPT_COLUMNS, record.attempts.map(attemptRow)),
       record.attempts.filter(paidForMiss).map((attempt) => h("p.quiet", readAgain(attempt.cache_miss))),
-      [...new Set(record.attempts.flatMap(givingWay))].map((sentence) => h("p.quiet", sentence)),
+      [...new Set(record.attempts.flatMap((each) => givingWay(each, record, status)))].map((sentence) => h("p.quiet", sentence)),
       record.reasons.length > 0 && [h("h3.quiet", "Why lanes did not take it"), reasonList(record.reasons)],
     ),
   );
@@ -209,22 +218,22 @@ function readAgain(miss) {
 }
 
 /** Sentences on whom an attempt gave way to, and on what kept it from resuming. */
-function givingWay({ paused_for: request, restarted, way, why_not_resumed: why }) {
+function givingWay({ paused_for: request, restarted, way, why_not_resumed: why }, { pauses }, status) {
+  const could = pauses ? "Could not be" : "Could not have been";
   return [
-    request && `Paused for ${request}${restarted ? ", and restarted" : ""}.`,
-    why && `Could not be ${way === "run_on" ? "paused after its first token" : "resumed"}, as ${why}.`,
+    request && `Paused for ${requestNamed(request, status)}${restarted ? ", and restarted" : ""}.`,
+    why && `${could} ${way === "run_on" ? "paused after its first token" : "resumed"}, as ${why}.`,
   ].filter(Boolean);
 }
 
 function attemptRow(attempt) {
   const tone = { ok: "good", cancelled: "idle", paused: "info" }[attempt.outcome] ?? "bad";
-  const outcome = attempt.pause_cause ? `paused ${pauseCause(attempt.pause_cause)}` : attempt.outcome;
   return h(
     "tr.attempt",
     h("td.words", attempt.step ?? attempt.route),
     h("td.words", h("b", attempt.lane)),
     h("td.words", attempt.model),
-    h("td.words.result", tag(tone, outcome), takesOver(attempt) && tag("info", "continued")),
+    h("td.words.result", tag(tone, outcome(attempt)), takesOver(attempt) && tag("info", "continued")),
     numberCell("Wait", duration(attempt.wait)),
     numberCell("First token", duration(attempt.first_token)),
     numberCell("Time", duration(attempt.seconds)),

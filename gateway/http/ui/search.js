@@ -8,7 +8,7 @@ const MOST_RECORDS = 200;
 
 export class Search {
   text = ""; // as typed: ids and models are matched exactly
-  answer = null; // {records, unfinished, more, incomplete, failure}, once there is one for this text
+  answer = null; // {records, unfinished, isId, more, incomplete, failure}, once there is one for this text
   #onChange;
   #timer;
   #question = null; // the one whose answer is awaited
@@ -45,5 +45,6 @@ export class Search {
 }
 
 function merged([record, { requests, more, incomplete }, { unfinished }]) {
-  return { records: record ? [record, ...requests] : requests, unfinished, more, incomplete };
+  const isId = Boolean(record || unfinished?.length);
+  return { records: record ? [record, ...requests] : requests, unfinished, isId, more, incomplete };
 }

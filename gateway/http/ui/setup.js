@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { clock, count, duration, floor, joined, whole } from "./format.js";
-import { empty, heading, shortened, table, tag } from "./parts.js";
+import { empty, heading, shortened, table, tag, withCode } from "./parts.js";
 import { condition } from "./problems.js";
 
 const SHOWN = 10;
@@ -44,8 +44,6 @@ export function findings(status, ui) {
     );
   return [heading("Findings"), shown.length ? h("ul.findings", shown.map(item)) : empty("Nothing to report."), more];
 }
-
-const withCode = (message) => message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? h("code", part) : part));
 
 export function about({ version, time, started_at, config, ledger }) {
   return joined(

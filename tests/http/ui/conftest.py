@@ -3,6 +3,7 @@
 States that are slow or hard to bring about are made by editing the gateway's own status on its way to the page.
 """
 
+import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
@@ -50,10 +51,15 @@ async def gateway(browser, ui_rig):
     return gateway
 
 
+@pytest.fixture
+def screen():
+    return {"viewport": {"width": 1200, "height": 500}}
+
+
 @pytest_asyncio.fixture(loop_scope="session")
-async def page(browser, gateway):
+async def page(browser, gateway, screen):
     """Fails the test on any script error, breach of the content security policy, or request to another origin."""
-    page = await browser.new_page(viewport={"width": 1200, "height": 500}, timezone_id="UTC", reduced_motion="reduce")
+    page = await browser.new_page(**screen, timezone_id="UTC", reduced_motion="reduce")
     trouble, urls = [], []
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: "Security Policy" in message.text and trouble.append(message.text))

@@ -82,7 +82,7 @@ async def test_each_state_of_a_job_is_shown_as_text_and_fits_a_phone(page, gatew
             "3 failed",
             "99%",
             "04:30:00 in about 1 h 30 min",
-            "300,000 75%",
+            "300,000 (75%",
         ],
         "waiting": [f"{MARKUP} · waiting", "c and 1 more", f"{MARKUP} yyy", "not known yet"],
         "new": ["checking"],

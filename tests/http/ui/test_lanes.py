@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from gateway.simulator import Fault
+from gateway.simulator import Curve, Fault
 from tests.http.ui.browsing import MARKUP, card, refresh, visit
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -18,14 +18,16 @@ async def test_a_lane_named_in_markup_is_drained_and_resumed_by_keyboard(page, g
     await expect(card(page, MARKUP)).to_be_focused()
     await page.keyboard.press("Tab")
     await page.keyboard.press("Enter")
-    await expect(page.get_by_role("button", name=f"Resume {MARKUP}")).to_be_focused()
+    await expect(page.get_by_role("button", name=f"Resume {MARKUP}")).to_be_visible()
     assert (await gateway.lanes())[MARKUP]["state"] == "drained"
     await expect(page.locator(".verdict")).to_contain_text(f"Route {MARKUP} has no lane")
     await expect(page.locator(".problems")).to_contain_text(f"{MARKUP} is drained")
     assert await page.locator("main img").count() == 0
 
+    await page.keyboard.press("Tab")
     await page.keyboard.press("Space")
-    await expect(page.get_by_role("button", name=f"Drain {MARKUP}")).to_be_focused()
+    await expect(page.get_by_role("button", name=f"Drain {MARKUP}")).to_be_visible()
+    await expect(card(page, MARKUP)).to_be_focused()
     await expect(page).to_have_title("All lanes are up · Pacelane")
 
 
@@ -155,3 +157,33 @@ async def test_a_drained_lane_that_is_down_shows_both_and_keeps_its_time(page, g
     await engine.start()
     await gateway.post("/admin/lanes/narrow/resume")
     await gateway.until_state("narrow", "up")
+
+
+async def test_enter_twice_drains_and_does_not_resume(page, gateway):
+    await visit(page, gateway)
+    actions = []
+    page.on("request", lambda request: request.method == "POST" and actions.append(request.url))
+    await page.get_by_role("button", name="Drain narrow").press("Enter")
+    await expect(page.get_by_role("button", name="Resume narrow")).to_be_visible()
+    await page.keyboard.press("Enter")
+    async with page.expect_response("**/admin/status"):
+        await refresh(page)
+    await gateway.post("/admin/lanes/narrow/resume")
+    assert actions == [f"{gateway.url}/admin/lanes/narrow/drain"]
+
+
+async def test_a_stream_stays_red_once_its_floor_is_given_up(page, gateway, ui_rig):
+    engine = ui_rig.engines[0]
+    await visit(page, gateway)
+    async with gateway.running("chat", max_tokens=60, headers={"x-pacelane-floor": "30"}):
+        engine.curve, usual = Curve({1: 8}), engine.curve
+
+        def is_given_up(status):
+            return any(each["reserve"] is None and each["tokens"] >= 16 for each in status["lanes"][0]["streams"])
+
+        await gateway.until_status(is_given_up)
+        status = await gateway.status()
+        engine.curve = usual
+    await visit(page, gateway, status)
+    await expect(card(page, "narrow").locator(".stream.bad")).to_contain_text("< 30")
+    await expect(page.locator(".verdict")).to_contain_text("narrow is slow")

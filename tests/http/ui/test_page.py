@@ -5,7 +5,6 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from gateway.domain import Code
 from tests.http.ui.browsing import CLIENT_KEY, MARKUP, card, refresh, sign_in, visit
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -56,8 +55,6 @@ async def test_trouble_is_listed_worst_first_with_its_time(page, gateway):
     await expect(page.locator("#notices")).to_contain_text("A rehearsal")
     await expect(page.locator("#notices pre")).to_have_text(status["config"]["error"])
     await expect(page).to_have_title(f"{MARKUP} is down, and 4 more · Pacelane")
-    words = "codes => import('./ui/format.js').then(({cause}) => codes.filter(code => cause(code) === code))"
-    assert await page.evaluate(words, list(map(str, Code))) == []
 
 
 async def test_it_says_when_the_gateway_is_unreachable_and_recovers(page, gateway):

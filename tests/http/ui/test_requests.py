@@ -49,13 +49,19 @@ async def test_paused_work_shows_in_the_queue_and_then_in_its_record(page, gatew
         async with gateway.running("chat", max_tokens=5000):
             await refresh(page)
             await expect(page.locator("#queue")).to_contain_text(re.compile(r"Paused after \d+ token"))
+            await expect(page.locator("#queue")).to_contain_text("Paused for a request on chat (key ops)")
             await expect(card(page, "narrow")).to_contain_text("Paused")
+            await page.get_by_role("searchbox").fill(batch.headers["x-request-id"])
+            await expect(page.locator(".unfinished")).to_contain_text(re.compile("paused.*for a request on chat"))
+            await page.get_by_role("searchbox").fill("")
         assert (await batch.read()).whole
     await gateway.record(batch)
     await refresh(page)
     row = page.locator("tr.request", has=page.get_by_text("paused", exact=True))
     await expect(row).not_to_contain_text(re.compile("continued|→"))
+    await expect(row.locator(".why")).to_have_text("Paused for more urgent work")
     await row.click()
+    await expect(page.locator("tr.details")).to_contain_text("Paused for a request on chat (key ops)")
     await expect(page.locator("tr.details")).to_contain_text("paused for more urgent work")
     await expect(page.locator("tr.details")).to_contain_text("read again")
 
@@ -74,7 +80,7 @@ async def test_a_record_says_for_whom_it_restarted_and_why_it_could_not_resume(p
 def waiter(number, lanes):
     message = "one more stream would leave 34.9 tok/s, under a floor of 40, which is another stream's"
     reasons = [{"lane": f"lane-{n}", "code": "speed", "message": message} for n in range(lanes)]
-    terms = {"route": "drafter", "key": "litigation", "priority": "normal", "floor": 40, "late": False}
+    terms = {"route": "drafter", "key": "litigation-team", "priority": "normal", "floor": 40, "late": False}
     return terms | {"id": f"req_{number}", "waited": 2, "paused": None, "cause": "speed", "reasons": reasons}
 
 
@@ -89,7 +95,7 @@ async def test_all_of_a_waiters_reasons_can_be_opened(page, gateway):
     await expect(first).not_to_contain_text("lane-8")
 
 
-CUT_OFF = """section => [...section.querySelectorAll("td, .scroll")]
+CUT_OFF = """section => [...section.querySelectorAll("td, .scroll, .line")]
     .filter((each) => each.scrollWidth > each.clientWidth + 1 || each.getBoundingClientRect().right > innerWidth)
     .map((each) => each.textContent)"""
 
@@ -107,6 +113,7 @@ async def test_no_figure_of_a_request_is_cut_off_and_several_waiters_show(page, 
     await expect(page.locator("tr.details")).to_be_visible()
 
     assert await page.locator("#requests").evaluate(CUT_OFF) == []
+    assert await page.locator("#queue").evaluate(CUT_OFF) == []
     assert await page.evaluate("document.documentElement.scrollWidth") <= width
     frame = await page.locator("#queue .scroll").bounding_box()
     third = await page.locator(".waiters > li").nth(2).bounding_box()
