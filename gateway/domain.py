@@ -22,7 +22,7 @@ UNKNOWN_ISSUER_CODES = (2, 18, 19, 20, 21)
 
 
 class Api(StrEnum):
-    """A client API. The value is its path below /v1."""
+    """A client API. The value is the end of its path."""
 
     CHAT = "chat/completions"
     COMPLETIONS = "completions"
@@ -31,9 +31,21 @@ class Api(StrEnum):
     RESPONSES = "responses"
     MESSAGES = "messages"
     COUNT_TOKENS = "messages/count_tokens"
+    INFILL = "infill"
+    TRANSCRIPTIONS = "audio/transcriptions"
+    TRANSLATIONS = "audio/translations"
+    SPEECH = "audio/speech"
+
+    @property
+    def path(self) -> str:
+        return f"/{self}" if self is Api.INFILL else f"/v1/{self}"
 
 
-GENERATING = frozenset({Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.MESSAGES})
+GENERATING = frozenset({Api.CHAT, Api.COMPLETIONS, Api.RESPONSES, Api.MESSAGES, Api.INFILL})
+HEARING = frozenset({Api.TRANSCRIPTIONS, Api.TRANSLATIONS})
+# To admission, such a request is all prefill: it has the hardware until its last byte, and no floor of its own.
+SOUND = HEARING | {Api.SPEECH}
+SOUND_TOKENS = 10  # that a second of sound counts as, in admission and in usage
 
 
 class Feature(StrEnum):
@@ -129,7 +141,7 @@ class Prompt(NamedTuple):
     fixed: int = 0  # tokens for the template and for media
     length: int = 0  # bytes of text
     blocks: bytes = b""  # keyed hashes of its beginnings; see `core.model.prefixes`
-    longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs
+    longest: float = 1  # the share of it that must fit one context; under 1 for a batch of inputs, 0 if any size fits
     unsure: int = 0  # tokens that are counted above and may not be there: media, and the last turn's thinking
     old_thinking: int = 0  # tokens that are not counted above, as most templates leave out earlier turns' thinking
     turns: tuple[bytes, ...] = ()  # those of its blocks that end its last pieces

@@ -1,4 +1,4 @@
-"""Start and stop real llama.cpp and Ollama servers, each on a free loopback port."""
+"""Start and stop real llama.cpp, Ollama and whisper.cpp servers, each on a free loopback port."""
 
 import http.client
 import os
@@ -105,6 +105,13 @@ def ollama(home: Path, *, context: int = 2048, max_loaded: int | None = None) ->
     if max_loaded:
         env["OLLAMA_MAX_LOADED_MODELS"] = str(max_loaded)
     return EngineProcess([program, "serve"], env, port, "/api/version")
+
+
+def whisper_cpp(model: Path, *arguments: str) -> EngineProcess:
+    program, port = programs.find("whisper-server"), free_port()
+    address = ["--host", LOOPBACK, "--port", str(port)]
+    command = [program, *address, "--model", model, "--threads", str(THREADS), *arguments]
+    return EngineProcess(command, os.environ, port, "/health")
 
 
 def free_port() -> int:

@@ -4,7 +4,6 @@ Its publisher offers no GGUF file. Ollama cannot convert it, and llama.cpp's con
 """
 
 import json
-import struct
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import gguf
 import numpy as np
 
 from scripts import cache, models
+from scripts.safetensors import tensors
 
 REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FILE = "granite-3.1-1b-a400m-Q8_0.gguf"
@@ -83,7 +83,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, source: Path) -> None:
 def _in_llama_cpps_layout(path: Path, config: dict) -> Iterator[tuple[str, np.ndarray]]:
     names = gguf.get_tensor_name_map(ARCHITECTURE, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for name, weights in _tensors(path):
+    for name, weights in tensors(path):
         parts = name.split(".")
         if parts[-2] == "input_linear":  # each expert's gate and up matrices, one above the other
             for half, matrices in zip(("gate", "up"), np.split(weights, 2, axis=1), strict=True):
@@ -92,17 +92,6 @@ def _in_llama_cpps_layout(path: Path, config: dict) -> Iterator[tuple[str, np.nd
         if count := heads.get(parts[-2]):  # llama.cpp rotates neighbouring rows, and not a head's two halves
             weights = weights.reshape(count, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
         yield names.get_name(name, try_suffixes=(".weight",)), weights
-
-
-def _tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Those of a safetensors file, as float32. They are stored as bfloat16, which is a float32's upper half."""
-    with path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    for name, about in header.items():
-        halves = np.memmap(path, "<u2", "r", 8 + length + about["data_offsets"][0], tuple(about["shape"]))
-        yield name, (np.asarray(halves, np.uint32) << 16).view(np.float32)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ class Bundle:
 
 LLAMA_CPP = Bundle("llama.cpp", ("llama.cpp=9222=cpu*",))
 OLLAMA = Bundle("ollama", ("ollama=0.24.0=cpu*",))
+WHISPER_CPP = Bundle("whisper.cpp", ("whisper.cpp=1.8.3",))
 REDIS = Bundle("redis", ("redis-server=8.8.0",))
 NGINX = Bundle("nginx", ("nginx=1.31.1",))
 PROMETHEUS = Bundle("prometheus", ("prometheus=2.34.0",))
@@ -43,6 +44,7 @@ PROGRAMS: dict[str, Bundle | None] = {
     "llama-server": LLAMA_CPP,
     "llama-quantize": LLAMA_CPP,
     "ollama": OLLAMA,
+    "whisper-server": WHISPER_CPP,
     "redis-server": REDIS,
     "nginx": NGINX,
     "prometheus": PROMETHEUS,
@@ -54,6 +56,7 @@ PROGRAMS: dict[str, Bundle | None] = {
     "docker-compose": KUBERNETES,
     "haproxy": None,
     "chromium": None,
+    "espeak-ng": None,
     "systemd-analyze": None,
 }
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 ENDPOINT = re.compile(
     r"""(
         /v1 (/(chat(/completions)?|completions|embeddings|responses|messages(/count_tokens)?|models|rerank(ing)?
-              |score|health))?
+              |score|health|audio/(transcriptions|translations|speech)))?
       | /v2/rerank
       | /api/(chat|generate|embed|embeddings|tags|show|ps|version)
       | /(chat/completions|completions?|infill|tokenize|health|props|slots|metrics)

@@ -168,6 +168,8 @@ class Lane(Section):
     """A hypothesis for one stream, until measured."""
     continues: bool | None = None
     """Whether it continues a partial assistant turn. Found out on llama.cpp, Ollama and vLLM."""
+    speech_only: bool = False
+    """Whether it only transcribes or speaks, and so is sent no text request. Detected on some servers."""
     timeouts: LaneTimeouts = LaneTimeouts()
     """Overrides of the file's timeouts."""
 

@@ -18,7 +18,7 @@ from gateway.core.model.timeline import Timeline
 from gateway.core.policy.options import Option, lease_for
 from gateway.core.policy.repair import can_preempt
 from gateway.core.policy.shares import Group
-from gateway.domain import CacheChange, KeyReservation, PauseRequest, Reservation, Way
+from gateway.domain import NO_USAGE, SOUND, CacheChange, KeyReservation, PauseRequest, Reservation, Way
 
 ANSWER_WITHIN = 3  # seconds after which another replica is taken to have declined a preemption
 LONGEST_DOUBT = 10  # seconds of a profile's lessons that are unlearned, at most, when outside work is found
@@ -119,7 +119,9 @@ class LeaseBook:
     def release(self, grant: Grant, outcome: Outcome, now: float) -> CacheChange:
         lane, lease, usage = grant.lane, grant.lease, outcome.usage
         try:
-            self.sampler.finish(grant.progress, usage, now)
+            if is_sound := grant.demand.api in SOUND:
+                _learn_sound(grant, outcome, now)
+            self.sampler.finish(grant.progress, NO_USAGE if is_sound else usage, now)
         finally:
             del self.own[lease]
             lane.leases.remove(lease)
@@ -330,6 +332,14 @@ def _refund_stall(lane: Lane, preempted: Lease, now: float) -> None:
             state = lease.state
             if not state.watched and lease.admitted_at < preempted.admitted_at:
                 state.counted_at = max(state.counted_at - stopped, min(state.counted_at, now))
+
+
+def _learn_sound(grant: Grant, outcome: Outcome, now: float) -> None:
+    """A time that other work or a load has lengthened is still better than none, as it errs on the safe side."""
+    cost, api, tokens = grant.lane.profile.sound, grant.demand.api, grant.lease.prompt_tokens
+    is_useful = grant.progress.clean or cost.seconds(api, tokens) is None
+    if isinstance(outcome, Finished) and is_useful and not grant.demand.synthetic:
+        cost.add(api, tokens, now - grant.progress.sent_at)
 
 
 def _note_answer(grant: Grant, now: float) -> None:

@@ -18,9 +18,11 @@ from gateway.engines.faults import Fault, classify
 from gateway.engines.stall import StallWatch
 from gateway.engines.transport import AiohttpTransport, ReplyStream
 from gateway.engines.wording import ANY_SERVER
+from gateway.protocols.request import Payload
 
 KEEP_ALIVE = 3  # seconds; llama.cpp and vLLM close idle connections at 5
 STALE = 0.5  # seconds within which a dead pooled connection shows itself
+JSON = "application/json"
 REFUSED = "connection refused"
 UNRESOLVED = "its host name does not resolve"
 STALLED = "was not heard, as the gateway itself stood still"
@@ -53,8 +55,12 @@ class Reply:
         self._next_chunk = cast(ReplyStream, response.stream).read
 
     @property
+    def content_type(self) -> str:
+        return str(self._response.headers.get("content-type", ""))
+
+    @property
     def is_json(self) -> bool:
-        kind = self._response.headers.get("content-type", "")
+        kind = self.content_type
         return "json" in kind and "ndjson" not in kind
 
     async def read(self) -> bytes:
@@ -97,7 +103,7 @@ class Connection:
         self.wording = ANY_SERVER  # until the engine is known
         self.mender_for: Callable[[str, bytes], Mender | None] | None = None  # given a request's path and body
         self._connect_timeout = timeout
-        self._headers = {"content-type": "application/json", "user-agent": "pacelane"}
+        self._headers = {"user-agent": "pacelane"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
         self._extensions: dict[str, object] = {}
@@ -110,7 +116,9 @@ class Connection:
         self._pooled, self._fresh = AiohttpTransport(trust, timeout, KEEP_ALIVE), AiohttpTransport(trust, timeout, 0)
         self._urls: dict[str, httpx.URL] = {}
 
-    async def open(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Reply:
+    async def open(
+        self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None, content_type: str = JSON
+    ) -> Reply:
         """POSTs `body`, or GETs. Any status but 200 is a Fault."""
         if path not in self._urls:
             url = httpx.URL(self.url + path)  # parsing it costs too much to repeat for each request
@@ -118,7 +126,7 @@ class Connection:
         request = httpx.Request(
             "GET" if body is None else "POST",
             self._urls[path],
-            headers={**headers, **self._headers} if headers else self._headers,
+            headers={**(headers or {}), "content-type": content_type, **self._headers},
             stream=httpx.ByteStream(body or b""),  # unlike `content`, it leaves Host and the length to aiohttp
             extensions=self._extensions,
         )
@@ -150,10 +158,12 @@ class Connection:
     async def fetch(
         self, path: str, body: object = None, timeout: float = 5, headers: Mapping[str, str] | None = None
     ) -> bytes:
+        """`body` is sent as JSON, unless it is a Payload already."""
+        payload = body if isinstance(body, Payload) else Payload(msgspec.json.encode(body))
         watch = StallWatch(timeout)
         try:
             async with asyncio.timeout(timeout):
-                reply = await self.open(path, None if body is None else msgspec.json.encode(body), headers)
+                reply = await self.open(path, None if body is None else payload.data, headers, payload.content_type)
                 try:
                     return await reply.read_all()
                 finally:

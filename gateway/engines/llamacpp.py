@@ -13,7 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from gateway.core.fleet.server import Naming
-from gateway.domain import GENERATING, Api, Facts, Feature, Kind
+from gateway.domain import GENERATING, SOUND, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
@@ -42,7 +42,7 @@ class LlamaCpp(Engine):
     wording = LLAMA_CPP
     serves_pages_while_busy = True
     counts = may_continue = caches = skips_cache = keeps_prompts = slices = True
-    counts_each_choice = True
+    counts_each_choice = infills = True
     census_page, census_keeps_awake = "/slots", True
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
@@ -191,10 +191,12 @@ class LlamaCpp(Engine):
         await self._cache_of(model).try_rewinding(reused_of)
 
     def can_skip_cache(self, api: Api) -> bool:
-        return api is not Api.MESSAGES  # which drops unknown fields, and only newer builds know `extra_params`
+        # Messages drops unknown fields, and only newer builds know `extra_params`. A form carries only strings.
+        return api is not Api.MESSAGES and api not in SOUND
 
     def skip_cache(self, body: Body, api: Api) -> None:
-        _insist(body, api, {"cache_prompt": False})
+        if api not in SOUND:
+            _insist(body, api, {"cache_prompt": False})
 
     def keep_apart(self, body: Body, api: Api, salt: str) -> None:
         if api in GENERATING:  # it would find pieces from anywhere in the slot's last prompt, whoever's that was

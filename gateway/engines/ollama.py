@@ -26,7 +26,7 @@ PATHS_THAT_REFUSE = (*OWN_WRITING_PATHS, "/api/embed")  # /api/embeddings has no
 MOST_LOADS = 4  # to learn one context
 # Architectures that Ollama runs with one slot whatever OLLAMA_NUM_PARALLEL is, as it does embedding models.
 ONE_SLOT_FAMILIES = re.compile("(mllama|qwen3vl|qwen35|qwen3next|lfm2|nemotron_h)(_?moe)?|nemotron_h_omni")
-NEVER_SERVED: frozenset[Api | Feature] = frozenset({Api.RERANK, Api.COUNT_TOKENS, Feature.CHOICES})
+NEVER_SERVED: frozenset[Api | Feature] = frozenset({Api.RERANK, Api.COUNT_TOKENS, Api.INFILL, Feature.CHOICES})
 CAPABILITIES: dict[str, frozenset[Api | Feature]] = {
     "completion": frozenset(GENERATING),
     "vision": frozenset({Feature.IMAGES}),

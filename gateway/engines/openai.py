@@ -9,17 +9,20 @@ from typing import Any
 import msgspec
 
 from gateway.core.fleet.server import Naming, Traits
-from gateway.domain import Api, Facts, Kind, Prompt
+from gateway.domain import HEARING, Api, Facts, Kind, Prompt
 from gateway.engines.connection import Connection
 from gateway.engines.faults import PAGE_IS_CLOSED, Fault
 from gateway.engines.wording import ANY_SERVER
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body, field
+from gateway.protocols.request import Request
 
 # Assembling a stream could lose or change what these ask for.
 NOT_ASSEMBLED = ("logprobs", "prompt_logprobs", "n_probs", "return_token_ids", "echo", "audio", "use_beam_search")
 ASLEEP = "is asleep"
 PAUSED_PROMPTS = 64  # more than an engine that must be kept from them has in its cache
+
+TASKS = {"automatic-speech-recognition": HEARING, "text-to-speech": {Api.SPEECH}}  # as speaches lists them
 
 Card = dict[str, Any]  # a model's entry in /v1/models
 
@@ -62,6 +65,7 @@ class Engine:
     slices = False  # it can be sent a prefix of a prompt's exact tokens
     evicts_idle_first = False  # to load a model, it never evicts one that is answering while another is idle
     heeds_context = False  # a request may say with what context its model is to be loaded
+    infills = False  # it is known to have /infill
     unique_ids = True
     counts_by_prefill = False
     to_raise_context = ""
@@ -93,7 +97,13 @@ class Engine:
     async def survey(self) -> list[Facts]:
         """Lists the models without loading or waking any. Raises a Fault if the server is not up."""
         return [
-            Facts(card["id"], slots=self.default_slots, context=context_of(card), loaded=self.is_loaded(card))
+            Facts(
+                card["id"],
+                slots=self.default_slots,
+                context=context_of(card),
+                lacks=_lacks(card),
+                loaded=self.is_loaded(card),
+            )
             for card in await self.cards()
         ]
 
@@ -123,6 +133,12 @@ class Engine:
 
     async def cards(self) -> list[Card]:
         return [card for card in (await self.connection.json("/v1/models"))["data"] if isinstance(card["id"], str)]
+
+    def path_of(self, request: Request) -> str:
+        return request.path
+
+    def check(self, request: Request) -> None:
+        """Raises a Fault for a request that it is not safe to send."""
 
     def adapt(self, body: Body, api: Api) -> None:
         """Changes a request, in place, to work around this engine's quirks."""
@@ -195,6 +211,12 @@ class Engine:
     def forget(self) -> None:
         """The server has been down, and may be back with other settings."""
         self._no_census.clear()
+
+
+def _lacks(card: Card) -> frozenset[Api]:
+    """All else, for a model that its card shows only to transcribe or to speak."""
+    task = "text-to-speech" if card.get("owned_by") == "kokoro" else str(card.get("task"))
+    return frozenset(Api).difference(TASKS[task]) if task in TASKS else frozenset()
 
 
 def context_of(card: Mapping[str, Any]) -> int | None:

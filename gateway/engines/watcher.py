@@ -23,6 +23,7 @@ from gateway.engines.ollama import Ollama
 from gateway.engines.openai import ASLEEP, Engine
 from gateway.engines.sglang import Sglang
 from gateway.engines.vllm import Vllm
+from gateway.engines.whisper_cpp import NOT_FOUND, WhisperCpp
 from gateway.hardware.launches import Launch, Mixture
 
 log = logging.getLogger("pacelane")
@@ -201,7 +202,7 @@ class Watcher:
         except Fault as fault:
             if fault.kind is not Kind.UNSUPPORTED:
                 raise
-            return None
+            return WhisperCpp if fault.text.startswith(NOT_FOUND) else None
         return next((OWNERS[owner] for owner in owners if owner in OWNERS), None)
 
     async def _page(self, path: str) -> dict[str, Any]:

@@ -55,7 +55,10 @@ ANY_SERVER = Wording(
     ),
     loading=_any_of(r"([\w./-]+ ){0,5}loading\b"),
     pool=LLAMA_CPP.pool,
-    bad_request=LLAMA_CPP.bad_request,
+    bad_request=_any_of(
+        LLAMA_CPP.bad_request.pattern,
+        "failed to read (audio data|WAV file)$|FFmpeg conversion failed",  # whisper.cpp, up to 1.8 under a 200
+    ),
 )
 
 # These concern only the request that met them, so they are accepted from any server: forks and proxies mix them.
@@ -123,7 +126,7 @@ REFUSED_FIELD = _any_of(
     "invalid image source type: url|invalid reasoning value: .(none|minimal|xhigh|max)\\b",  # Ollama
 )
 NO_MODEL = _any_of(r"(the )?model (\S+ )?(was )?(not found|does not exist)")
-NO_PATH = _any_of(r"(404 page |file )?not found\s*$")
+NO_PATH = _any_of(r"(404 page |file )?not found\s*$", r"file not found \(/\S*\)$")
 
 _QUOTED = re.compile(r"""(?<!\w)(["'`]).*?\1(?!\w)""")
 _ECHO_FOLLOWS = _any_of(

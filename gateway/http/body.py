@@ -66,11 +66,11 @@ class Bodies:
 
     async def parse(self, claim: Claim, body: bytes, parser: Callable[[bytes], T]) -> T:
         """Checks the body against the limits on JSON, and parses it. `parser` must be safe to run in a thread."""
-        if parts := await self._work_on(body, check_shape):
+        if parts := await self.work_on(body, check_shape):
             self._capacity.grow(claim, parts)
-        return await self._work_on(body, parser)
+        return await self.work_on(body, parser)
 
-    async def _work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
+    async def work_on(self, data: bytes, work: Callable[[bytes], T]) -> T:
         return work(data) if len(data) < LARGE_BODY_BYTES else await self._in_thread(work, data)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:

@@ -86,7 +86,8 @@ class Client:
             await self._send({"type": "http.response.body", "body": last})
             return
         streams = status == 200 and self.request and self.request.stream
-        headers = [*self.stream_headers] if streams else [*JSON, (b"content-length", b"%d" % len(last))]
+        kind = [] if "content-type" in self.headers else JSON
+        headers = [*self.stream_headers] if streams else [*kind, (b"content-length", b"%d" % len(last))]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
         await self._send({"type": "http.response.body", "body": last})
 

@@ -14,18 +14,22 @@ from gateway.domain import Api, Priority, Refusal, shutting_down
 from gateway.http.asgi import Receive, Send
 from gateway.http.client import Client, id_headers
 from gateway.http.connection import connection_of
+from gateway.http.form import FormParser
 from gateway.http.gateway import Gateway
 from gateway.http.ollama_client import OllamaClient
 from gateway.http.overload import Claim
 from gateway.protocols import PROTOCOLS
+from gateway.protocols.fields import encode
 from gateway.protocols.ollama.requests import TRANSLATORS
 from gateway.protocols.request import Request
+from gateway.protocols.speech.requests import Transcription
+from gateway.protocols.speech.sound import Sound
 from gateway.relay.call import PRIORITIES, Call, Sink
 from gateway.relay.serve import new_request_id
 
 
 def routes(gateway: Gateway) -> list[ASGIRouteHandler]:
-    own = [_route(gateway, f"/v1/{name}", api) for name, api in PROTOCOLS.items()]
+    own = [_route(gateway, name.path, api) for name, api in PROTOCOLS.items()]
     ollama = {name: PROTOCOLS[Api.EMBEDDINGS if name.startswith("embed") else Api.CHAT] for name in TRANSLATORS}
     return own + [_route(gateway, f"/api/{name}", api, name) for name, api in ollama.items()]
 
@@ -54,7 +58,7 @@ class HttpCaller:
         self._gateway, self._api, self._receive = gateway, api, receive
         self._claim = Claim(self.request_id)
         self._connection = connection_of(scope)
-        ids = id_headers(self.request_id, f"/v1/{api.api}")
+        ids = id_headers(self.request_id, api.api.path)
         self._client = (OllamaClient if ollama else Client)(send, scope, ids, gateway.config.limits.max_buffer_bytes)
         self._parse: Callable[[bytes], Request] = api
         if isinstance(self._client, OllamaClient):
@@ -74,7 +78,11 @@ class HttpCaller:
         claim.key, claim.priority = call.key_name, _stated_priority(call.key, self.headers)
         has_come = self._connection.body_has_come
         body = await gateway.bodies.read(claim, self._receive, self.headers, gateway.config, has_come)
-        self._client.request = request = await gateway.bodies.parse(claim, body, self._parse)
+        if issubclass(self._api, Transcription):
+            request: Request = await gateway.bodies.work_on(body, partial(_transcription, self._api, self.headers))
+        else:
+            request = await gateway.bodies.parse(claim, body, self._parse)
+        self._client.request = request
         return request
 
     async def admit(self, priority: Priority) -> Sink | None:
@@ -99,6 +107,14 @@ class HttpCaller:
 
     def reply_id(self) -> str | None:
         return self._client.reply_id
+
+
+def _transcription(api: type[Transcription], headers: dict[str, str], body: bytes) -> Transcription:
+    parser = FormParser(headers.get("content-type", ""))
+    file = b"".join(parser.feed(body))
+    form = parser.close()
+    fields = {name: values if len(values) > 1 else values[0] for name, values in form.values.items()}
+    return api(encode(fields), Sound.of(file, form.filename))
 
 
 def _stated_priority(key: Key | None, headers: dict[str, str]) -> Priority | None:

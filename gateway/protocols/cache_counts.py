@@ -15,14 +15,14 @@ ASKING = ("return_progress", "return_meta_info", "return_cached_tokens_details")
 DROPPED = ("prompt_progress", "__verbose", "metrics", "stats")  # llama.cpp's two, vLLM's and LM Studio's
 # What may stay of each object. Unknown servers have their own names for the rest.
 KEPT = {
-    "usage": re.compile(r"(prompt|input|total)_tokens|(completion|output|reasoning)_tokens(_details)?"),
+    "usage": re.compile(r"(prompt|input|total)_tokens|(completion|output|reasoning)_tokens(_details)?|type|seconds"),
     "timings": re.compile(r"(predicted|draft)_\w+"),
     UNTRANSLATED: re.compile(r"(?!prompt_eval_(?!count$)|total_duration$).*"),
 }
 HOLDERS = ("message", "response")  # of `usage`, in the events of Messages and Responses
 PROMPT_PARTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")  # Messages has no total
 # Inside a string the quotation marks would be escaped, so an answer's text cannot match.
-HAS_COUNTS = re.compile(rb'"(?:%b)"\s*:\s*\{\s*"' % "|".join((*DROPPED, *KEPT)).encode())
+HAS_COUNTS = re.compile(rb'"(?:%b)"\s*:\s*\{\s*"|"timings/\w+":' % "|".join((*DROPPED, *KEPT)).encode())
 DATA = b"data: "
 
 
@@ -58,6 +58,9 @@ class CountFilter:
     def _without_counts(self, fields: Fields) -> Fields:
         for name in DROPPED:
             fields.pop(name, None)
+        for path in [name for name in fields if name.startswith("timings/")]:  # as `response_fields` gives them
+            if not KEPT["timings"].fullmatch(path.removeprefix("timings/")):
+                del fields[path]
         for name in HOLDERS:
             if inner := read_fields(fields.get(name)):
                 fields[name] = self._without_counts(inner)

@@ -19,6 +19,7 @@ class Source(NamedTuple):
     max_tokens: int | None = None  # the limit that it was sent, which may be under the client's
     context: int | None = None
     unique_ids: bool = True  # no two of its replies share an id
+    content_type: str = ""  # of this reply
 
 
 class WholeReply(NamedTuple):
@@ -27,6 +28,14 @@ class WholeReply(NamedTuple):
     data: bytes  # as the client is to get it
     usage: Usage = NO_USAGE
     text: str = ""  # of a chat answer
+    content_type: str = ""  # if it is not JSON
+
+
+class Payload(NamedTuple):
+    """A request's body, as it is sent to a lane."""
+
+    data: bytes
+    content_type: str = "application/json"
 
 
 class Prefix(NamedTuple):
@@ -114,11 +123,14 @@ class Request:
     @property
     def path(self) -> str:
         """On its lane."""
-        return f"/v1/{self.api}"
+        return self.api.path
 
     def for_lane(self, model: str, stream: bool) -> Body:
         """A new body. `stream` may differ from the client's wish only for a `plain_stream`."""
         return self.body | {"model": model}
+
+    def payload(self, body: Body) -> Payload:
+        return Payload(encode(body))
 
     def reader(self, source: Source) -> Reader:
         raise NotImplementedError
@@ -155,7 +167,7 @@ class Request:
 
     def why_not_continued(self) -> str | None:
         """What in the request rules out `continuing`, if anything."""
-        return f"/v1/{self.api} is not continued"
+        return f"{self.api.path} is not continued"
 
     def continuing(
         self, prefix: Prefix, max_tokens: int | None, conversion: Conversion = PLAIN_CONVERSION

@@ -55,6 +55,8 @@ class Text:
     thinking_at: list[int] = field(default_factory=list)  # which of the pieces are thinking, in order
     old_thinking: list[str] = field(default_factory=list)  # it is not among the pieces
     unread_bytes: int = 0  # of `reasoning_content`, which only an engine's own count takes in
+    sound_seconds: float = 0  # to be heard or spoken, in place of any pieces
+    cut_to_fit: bool = False  # its API has the engine keep as much of it as fits
 
     @property
     def thinking(self) -> list[str]:

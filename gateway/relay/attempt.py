@@ -8,12 +8,11 @@ from contextlib import suppress
 from functools import partial
 
 from gateway.core.messages import Limitation
-from gateway.domain import NO_USAGE, Feature, Kind, Refusal, Resume, Usage
+from gateway.domain import NO_USAGE, SOUND, Feature, Kind, Refusal, Resume, Usage
 from gateway.engines.connection import Reply
 from gateway.engines.faults import Fault, ReadingReply
 from gateway.engines.openai import OnClose
 from gateway.protocols.delta import Part
-from gateway.protocols.fields import encode
 from gateway.protocols.request import Request, Source
 from gateway.protocols.stream import Reader, Stage
 from gateway.relay import resuming, slices, unstreamed, window
@@ -21,7 +20,7 @@ from gateway.relay.answer import Answer
 from gateway.relay.call import Sink
 from gateway.relay.idle_timer import IdleTimer
 from gateway.relay.offload import off_loop_if_large
-from gateway.relay.outgoing import Outgoing, expected_decode_seconds, outgoing
+from gateway.relay.outgoing import Outgoing, expected_decode_seconds, expected_sound_seconds, outgoing
 from gateway.relay.pause import Pauser
 from gateway.runtime.lease import HeldLease
 
@@ -42,6 +41,7 @@ class Attempt:
         self._engine = held.watcher.engine
         self._answer = answer
         self._sink = sink
+        self._is_sound = answer.request.api in SOUND
         self._idle = held.lane.timeouts.idle
         self._reader: Reader | None = None  # once the lane streams
         self._hard_to_stop: unstreamed.HardToStop | None = None  # once such a request has been sent
@@ -94,6 +94,7 @@ class Attempt:
         if self._answer.spent:
             self._answer.cut(Usage(self._held.lease.prompt_tokens, 0))
             return
+        self._engine.check(self._answer.request)
         asked = outgoing(self._answer.next_request(), self._held)
         self._begin(asked)
         try:
@@ -128,11 +129,15 @@ class Attempt:
         decodes_unstreamed = not asked.streamed and self._held.lease.decodes
         if decodes_unstreamed and self._engine.on_close(self._lane.model) is OnClose.UNKNOWN:
             self._held.limited(Limitation.NO_PAUSE, unstreamed.MAY_NOT_STOP)
+        if self._is_sound and self._engine.on_close(self._lane.model) is not OnClose.STOPS:
+            self._held.limited(Limitation.NO_PAUSE, "its engine is not known to stop work on sound")
 
     async def _exchange_in_time(self, asked: Outgoing, headers: dict[str, str]) -> None:
         """Runs the exchange under the lane's timeouts. Silence or a broken connection after the answer is no fault."""
         patience = self._lane.timeouts.first_token
-        if not asked.streamed:  # its first token comes with its last
+        if self._is_sound:
+            patience += expected_sound_seconds(asked, self._held)
+        elif not asked.streamed:  # its first token comes with its last
             patience += expected_decode_seconds(asked, self._held)
         try:
             async with asyncio.timeout(None) as limit:
@@ -194,14 +199,19 @@ class Attempt:
     async def _send(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer, room: int | None) -> None:
         """Sends the request itself, and takes all of its reply."""
         request = asked.request
-        source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids)
+        path, payload = self._engine.path_of(request), request.payload(asked.body)
         try:
-            reply = await self._held.watcher.connection.open(request.path, encode(asked.body), headers)
+            reply = await self._held.watcher.connection.open(path, payload.data, headers, payload.content_type)
         except Fault as fault:
             raise window.with_advice(self._held, fault) from None
+        source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids, reply.content_type)
+        # A lane may ignore our `stream`. Sound's APIs can make a client's events from a whole reply.
+        came_whole = (
+            "event-stream" not in reply.content_type if self._is_sound else reply.is_json and not request.stream
+        )
         try:
             with ReadingReply():
-                if not asked.streamed or (not request.stream and reply.is_json):  # a lane may ignore our `stream`
+                if not asked.streamed or came_whole:
                     await self._take_whole(reply, request, source)
                 else:
                     self._reader = request.reader(source)
@@ -218,6 +228,8 @@ class Attempt:
         if counts := self._answer.count_filter:
             whole = whole._replace(data=await off_loop_if_large(len(data), partial(counts.apply, whole.data)))
         self.usage = whole.usage
+        if whole.content_type:
+            self._sink.headers["content-type"] = whole.content_type
         self._answer.add_whole(whole)
 
     async def _relay(self, reply: Reply, reader: Reader, timer: IdleTimer, room: int | None) -> None:
@@ -253,7 +265,10 @@ class Attempt:
                 timer.since = time.monotonic()
                 if not self._held.progress.events:
                     timer.change(self._idle)
-                self._held.progressed(events, count)
+                if not self._is_sound:
+                    self._held.progressed(events, count)
+                elif self._held.lease.state.stoppable:  # its events are no decode, so admission still sees a prefill
+                    self._held.limited(Limitation.NO_PAUSE, "its client has had part of it")
             if out:
                 counts = self._answer.count_filter
                 await self._sink.write(counts.apply(out) if counts else out)

@@ -8,7 +8,7 @@ from gateway.cluster.secret import PROMPT_SECRET
 from gateway.config.models import Key, Terms
 from gateway.core.fleet.route import Route
 from gateway.core.model.tokens import measure, with_thinking
-from gateway.domain import Demand, Feature, Priority, Prompt, Refusal, invalid
+from gateway.domain import SOUND_TOKENS, Demand, Feature, Priority, Prompt, Refusal, invalid
 from gateway.engines.resuming import RESUMING, resumable_on
 from gateway.protocols.fields import field
 from gateway.protocols.request import NativeForm, Request
@@ -119,9 +119,13 @@ def _lanes_that_honour(native: NativeForm, route: Route) -> frozenset[str]:
 
 
 def prompt_of(text: Text) -> Prompt:
+    if text.sound_seconds:
+        return Prompt(fixed=round(text.sound_seconds * SOUND_TOKENS), longest=0)
     prompt = measure(text.pieces, text.messages, text.media, PROMPT_SECRET.value, text.batch, text.starts)
     if text.thinking_at or text.old_thinking:
         prompt = with_thinking(prompt, text.thinking, text.old_thinking)
+    if text.cut_to_fit:
+        return prompt._replace(longest=0)
     if not text.tokens:
         return prompt
     return prompt._replace(fixed=prompt.fixed + sum(text.tokens), longest=max(text.tokens) / sum(text.tokens))

@@ -72,3 +72,8 @@ def _limit_that_fits(max_tokens: int | None, held: HeldLease) -> int | None:
 def expected_decode_seconds(asked: Outgoing, held: HeldLease) -> float:
     tokens = UNLIMITED_TOKENS if asked.max_tokens is None else asked.max_tokens
     return SLOWDOWN * min(tokens, held.lane.context or tokens) / (held.predicted_speed or UNMEASURED_SPEED)
+
+
+def expected_sound_seconds(asked: Outgoing, held: HeldLease) -> float:
+    """A lane gets at least as long as the sound lasts, however quick it has been."""
+    return SLOWDOWN * max(held.lease.state.prefill.whole_stall, asked.request.text.sound_seconds)

@@ -6,8 +6,10 @@ from gateway.config.models import Key
 from gateway.core.fleet.inventory import Fleet
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import Route
-from gateway.domain import Refusal, State
+from gateway.domain import Refusal, State, invalid
 from gateway.relay.call import may_use, split_suffix
+
+INFILL_ROUTE = "infill"
 
 
 def names_a_route(fleet: Fleet, model: str) -> bool:
@@ -32,6 +34,17 @@ def route_for(fleet: Fleet, key: Key | None, name: str) -> Route:
         raise Refusal(503, "no_lane_available", f"No server that is up has `{shown}`. {why}.", retry_after=2)
     message = f"There is no model `{shown}`. {nearest_routes(fleet, key, name)}"
     raise Refusal(404, "model_not_found", message, param="model")
+
+
+def route_for_infill(fleet: Fleet, key: Key | None) -> str:
+    """The name that a request to /infill means if it gives none, as editors' plugins do. Raises a Refusal."""
+    if INFILL_ROUTE in fleet.names:
+        return INFILL_ROUTE
+    allowed = [route for route in fleet.routes.values() if may_use(key, route.name, fleet.names)]
+    able = [route for route in allowed if any(lane.server.engine.infills for lane in route.all_lanes)] or allowed
+    if len(able) == 1:
+        return able[0].name
+    raise invalid(f"Give a `model`, or give the route for code the alias `{INFILL_ROUTE}`.", "model")
 
 
 def nearest_routes(fleet: Fleet, key: Key | None, name: str) -> str:

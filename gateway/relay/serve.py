@@ -15,6 +15,7 @@ from gateway.protocols.request import Request
 from gateway.relay.attribution import tag_in, user_in_body, user_in_headers
 from gateway.relay.call import PRIORITIES, Call, Sink
 from gateway.relay.relay import Relay
+from gateway.relay.routing import route_for_infill
 from gateway.runtime.driver import Driver
 from gateway.runtime.quotas import Meter, Quotas
 from gateway.telemetry.journal import Journal, Unfinished
@@ -86,7 +87,9 @@ class Requests:
             request = await caller.read(call)
             record.user = record.user or user_in_body(request.body)
             record.api, record.stream = request.api, request.stream
-            route, suffix = await self.relay.resolve(call, request.model)
+            is_unnamed = request.api is Api.INFILL and not request.model
+            model = route_for_infill(self._fleet, call.key) if is_unnamed else request.model
+            route, suffix = await self.relay.resolve(call, model)
             call.read_terms(headers, request.body, suffix)
             if call.key:
                 call.meter = Meter(self._quotas, call.key_name, call.key.quota, record)

@@ -18,6 +18,7 @@ from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.server import server_name
 from gateway.core.model.speed.curve import Curve, Sample
 from gateway.core.model.speed.profile import Profile, Solo
+from gateway.core.model.speed.sound import SoundCost
 from gateway.domain import Facts
 
 log = logging.getLogger("pacelane")
@@ -86,6 +87,7 @@ class Saved(Struct):
     token_evidence: tuple[Size, Size, Size] = (0, 0, 0)
     joules: Size = 0
     metered: Size = 0
+    sound: dict[str, list[Amount]] = {}  # seconds per token, for hearing and for speaking
 
     @classmethod
     def of(cls, profile: Profile, about: About) -> "Saved":
@@ -106,6 +108,7 @@ class Saved(Struct):
             token_evidence=(seen[0], seen[1], seen[2]),
             joules=profile.joules,
             metered=profile.metered,
+            sound=profile.sound.saved,
         )
 
     def profile(self) -> Profile:
@@ -118,6 +121,7 @@ class Saved(Struct):
         profile.stalls = deque(self.stalls or profile.stalls, profile.stalls.maxlen)
         profile.sharing.extend(self.sharing)
         profile.event_sizes.extend(self.bundles)
+        profile.sound = SoundCost(self.sound)
         if self.token_rates:
             profile.tokenizer.rates, profile.tokenizer.seen = list(self.token_rates), list(self.token_evidence)
         profile.count, profile.joules, profile.metered = self.count, self.joules, self.metered
@@ -174,7 +178,9 @@ class Store:
     def is_behind(self, lane: Lane) -> bool:
         profile, known = lane.profile, self._known.get(lane.spec.profile_id)
         if not (known and known.identity == profile.identity):
-            return bool(profile.count)
+            return bool(profile.count or profile.sound.saved)
+        if profile.count == known.count and not lane.spec.pod:
+            return profile.sound.saved != known.sound
         # Of pods, which have one profile between them, the one that has been measured most is kept.
         return profile.count > known.count if lane.spec.pod else profile.count not in (0, known.count)
 

@@ -12,10 +12,13 @@ import msgspec
 from gateway.core.fleet.lane import Lane
 from gateway.core.messages import Dropped, Failed, Finished
 from gateway.core.model.loading import is_resident
-from gateway.domain import GENERATING, NO_USAGE, Api, Kind, Purpose, State, Usage
-from gateway.engines.faults import Fault, ReadingReply
+from gateway.domain import GENERATING, NO_USAGE, SOUND, Api, Kind, Purpose, State, Usage
+from gateway.engines.faults import Fault, ReadingReply, classify
 from gateway.engines.watcher import Watcher
+from gateway.protocols.chunks import holds_error
 from gateway.protocols.completions.reader import ChoiceReader
+from gateway.protocols.speech.requests import Speech, Transcription
+from gateway.protocols.speech.sound import Sound
 from gateway.protocols.stream import Stage
 from gateway.runtime.lease import HeldLease
 
@@ -33,6 +36,7 @@ SMALL_REQUESTS: dict[Api, dict[str, object]] = {
     Api.COMPLETIONS: {"prompt": "river", "max_tokens": 16},
     Api.EMBEDDINGS: {"input": "river"},
     Api.RERANK: {"query": "river", "documents": ["stone"]},
+    Api.SPEECH: {"input": "river", "voice": "alloy"},
 }
 
 
@@ -58,7 +62,10 @@ async def send(held: HeldLease) -> None:
     timeout = min(SILENCE.get(demand.purpose, math.inf) if lane.loaded else math.inf, lane.timeouts.first_token)
     held.sent()  # its prefill is timed from here
     try:
-        if fields := SMALL_REQUESTS.get(demand.api):
+        if demand.api in SOUND:
+            await _small_sound(lane, held.watcher, demand.api, timeout)
+            held.outcome = Finished()
+        elif fields := SMALL_REQUESTS.get(demand.api):
             await held.watcher.connection.json(f"/v1/{demand.api}", {"model": lane.model, **fields}, timeout)
             held.outcome = Finished()
         else:
@@ -107,14 +114,28 @@ async def _answers(lane: Lane, watcher: Watcher, api: Api, timeout: float) -> bo
         return False
     if not (lane.loaded and is_resident(lane, time.monotonic())):  # its server's pages must do
         return lane.server.report.responsive
-    api = api if api in SMALL_REQUESTS else Api.CHAT
+    api = api if api in SMALL_REQUESTS or api in SOUND else Api.CHAT
     limit = {"max_tokens": 1} if api in GENERATING else {}
     fields = SMALL_REQUESTS.get(api) or {"messages": [{"role": "user", "content": WORDS[0]}]}
     try:
-        await watcher.connection.fetch(f"/v1/{api}", {"model": lane.model, **fields, **limit}, timeout)
+        if api in SOUND:
+            await _small_sound(lane, watcher, api, timeout)
+        else:
+            await watcher.connection.fetch(api.path, {"model": lane.model, **fields, **limit}, timeout)
     except Fault as fault:
         return fault.kind is Kind.LOCAL or (bool(fault.status) and fault.status not in PROXY_GAVE_UP)
     return True
+
+
+async def _small_sound(lane: Lane, watcher: Watcher, api: Api, timeout: float) -> None:
+    """Has a word spoken, or a second of silence transcribed."""
+    fields = msgspec.json.encode({"model": lane.model, **SMALL_REQUESTS.get(api, {})})
+    request = Speech(fields) if api is Api.SPEECH else Transcription(fields, Sound.of_silence(1))
+    body = request.for_lane(lane.model, stream=False)
+    watcher.engine.adapt(body, request.api)
+    reply = await watcher.connection.fetch(watcher.engine.path_of(request), request.payload(body), timeout)
+    if holds_error(reply):
+        raise classify(None, reply)
 
 
 async def _chat(held: HeldLease, timeout: float) -> Usage:

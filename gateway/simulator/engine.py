@@ -132,6 +132,9 @@ class Engine(State):
         return _respond(await self._pages[path](received))
 
     async def _read_body(self, request: web.Request, received: Received) -> None:
+        if request.content_type == "multipart/form-data":
+            received.form = await request.read()
+            return
         try:
             body = json.loads(await request.read() or b"{}")
         except ValueError:

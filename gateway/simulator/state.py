@@ -21,6 +21,8 @@ class Received:
     at: float
     token_times: list[float] = field(default_factory=list)
     outcome: Literal["running", "finished", "refused", "failed", "cancelled"] = "running"
+    form: bytes = b""
+    """The body, if it is a multipart form."""
 
     @property
     def speed(self) -> float:

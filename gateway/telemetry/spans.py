@@ -16,7 +16,8 @@ from gateway.telemetry.record import Attempt, Record
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 OPERATIONS = {
     Api.CHAT: "chat", Api.RESPONSES: "chat", Api.MESSAGES: "chat", Api.COMPLETIONS: "text_completion",
-    Api.EMBEDDINGS: "embeddings", Api.RERANK: "rerank", Api.COUNT_TOKENS: "count_tokens",
+    Api.EMBEDDINGS: "embeddings", Api.RERANK: "rerank", Api.COUNT_TOKENS: "count_tokens", Api.INFILL: "text_completion",
+    Api.TRANSCRIPTIONS: "transcription", Api.TRANSLATIONS: "translation", Api.SPEECH: "speech",
 }  # fmt: skip
 _propagator = TraceContextTextMapPropagator()
 

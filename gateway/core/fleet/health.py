@@ -1,11 +1,12 @@
 """What a failure means for its lane."""
 
 from gateway.core.messages import Failed, Grant
-from gateway.domain import Api, Demand, Kind, OwnRoute, Priority, Prompt, Purpose
+from gateway.domain import SOUND, Api, Demand, Kind, OwnRoute, Priority, Prompt, Purpose
 
 CANARY_PROMPT_TOKENS = 48
 CANARY_EXTRA_TOKENS, LONGEST_CANARY = 16, 512  # tokens written: past the point of failure, and in all
-CANARY_APIS = (Api.COMPLETIONS, Api.EMBEDDINGS, Api.RERANK)  # a lane that fails these may have no chat to be tried on
+# A lane that fails these may have no chat to be tried on.
+CANARY_APIS = (Api.COMPLETIONS, Api.EMBEDDINGS, Api.RERANK, *SOUND)
 LANES_OWN_FAULTS = (Kind.BROKEN, Kind.TIMEOUT, Kind.ERROR)  # the server's watcher deals with loading and refusals
 CANARY_FAULTS = (*LANES_OWN_FAULTS, Kind.UNREACHABLE, Kind.LOADING, Kind.POOL)
 

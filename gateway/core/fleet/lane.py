@@ -13,7 +13,7 @@ from gateway.core.fleet.server import Server, server_name
 from gateway.core.model.cache import PromptCache
 from gateway.core.model.sparsity import MAX_TOUCHED, MAX_TOUCHED_OFFLOADED, Sparsity
 from gateway.core.model.speed.profile import Profile
-from gateway.domain import OWN_ROUTE, POOL_OUTPUT, Api, Demand, Facts, Feature, Reservation, State, same_model
+from gateway.domain import OWN_ROUTE, POOL_OUTPUT, SOUND, Api, Demand, Facts, Feature, Reservation, State, same_model
 from gateway.hardware.placement import Placement
 
 
@@ -319,7 +319,8 @@ def limits_of(lane: Lane) -> Limits:
     context = _context(settings, facts, lane.server.engine.truncates)
     pool = settings.context_pool or (context if lane.overflowed else facts.context_pool)
     slots = 1 if facts.one_slot else settings.slots or facts.slots
-    return Limits(slots, context, pool, _sparsity(settings, facts), facts.lacks)
+    lacks = facts.lacks | (frozenset(Api) - SOUND) if settings.speech_only else facts.lacks
+    return Limits(slots, context, pool, _sparsity(settings, facts), lacks)
 
 
 def _context(settings: models.Lane, facts: Facts, truncates: bool) -> int | None:

@@ -35,6 +35,7 @@ class Traits(NamedTuple):
     evicts_idle_first: bool = False  # to load a model, it never evicts one that is answering while another is idle
     heeds_context: bool = False  # a request may say with what context its model is to be loaded
     may_continue: bool = False  # it can carry on from half an answer, if the model's template allows
+    infills: bool = False  # it is known to have /infill
 
 
 class ServerReport(NamedTuple):

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from gateway.core.fleet.lane import Lane
 from gateway.core.messages import Grant
-from gateway.domain import Feature
+from gateway.domain import SOUND, Feature
 
 LOOK_EVERY = 1  # seconds, while a lane has work of ours or owes an answer
 ASK_AFTER, ANSWER_WITHIN = 4, 6  # seconds, each on top of the time allowed for prefill
@@ -33,8 +33,10 @@ def look(lane: Lane, grants: Sequence[Grant], now: float) -> Verdict | None:
     silence.note_life(max(tokens_at, default=0))
     if silence.hung:
         return None
-    if lane.server.report.responsive and not silence.asked and _awaits_its_model(lane, grants):
-        silence.seconds = 0  # or the load would count against the first request that has no load to excuse it
+    # Sound may take any time in silence, and a question would only queue behind it. Its own timeout bounds it.
+    is_excused = _awaits_its_model(lane, grants) or any(grant.demand.api in SOUND for grant in grants)
+    if lane.server.report.responsive and not silence.asked and is_excused:
+        silence.seconds = 0  # or this time would count against the first request that has no such excuse
         return None
     if grants and not silence.seconds:
         silence.since = max(silence.heard_at, min(grant.lease.admitted_at for grant in grants))
@@ -76,7 +78,7 @@ def _allowance(lane: Lane) -> float:
             seconds += step_ends_by - paused_at
         for lease in each.leases:
             if lease.state.first_at is None or lease.state.first_at > lane.silence.heard_at:
-                predicted = each.profile.prefill_seconds(lease.prompt_tokens) or 0
+                predicted = each.profile.prefill_seconds(lease.prompt_tokens) or lease.state.prefill.whole_stall
                 is_guess = not each.profile.knows_prefill(lease.prompt_tokens) and lane.server.report.responsive
                 seconds += max(predicted, lease.prompt_tokens / SLOWEST_PREFILL * is_guess)
     return OVERRUN * seconds

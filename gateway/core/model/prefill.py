@@ -8,7 +8,7 @@ from gateway.core.messages import Grant
 from gateway.core.model import reuse
 from gateway.core.model.cache import LEAST_MISS, NEAR_CHECKPOINT
 from gateway.core.model.prefixes import BLOCK
-from gateway.domain import Api, Demand, Priority, Resume, Way
+from gateway.domain import SOUND, SOUND_TOKENS, Api, Demand, Priority, Resume, Way
 
 SHORT_PROMPT = 64  # tokens; prefilled too quickly to matter, at any speed
 SLICE_SECONDS = 1.0
@@ -16,6 +16,7 @@ LONG_STEP = 1.5  # seconds; an engine that stops sooner than this needs no slice
 # Slices end on multiples of this. Attention works in tiles, and on a CPU llama.cpp took ten times as long over a part.
 TILE = 64  # tokens
 FIRST_SLICE = 128  # tokens, while the lane's speed is unknown
+UNMEASURED_SOUND = 0.25  # seconds that a second of sound is taken to hold the hardware, until that is measured
 REWINDS = 0.97  # a lane that reuses less of a prefix than this at a fork has a model that cannot rewind
 
 
@@ -24,6 +25,8 @@ def plan_prefill(lane: Lane, demand: Demand, cached: int | None = None) -> tuple
 
     `cached` is in bytes, for a time other than now.
     """
+    if demand.api in SOUND:
+        return _plan_sound(lane, demand)
     profile, resume = lane.profile, demand.resume
     tokens = (resume.sliced_prompt if resume and resume.lane == lane.id else 0) or lane.prompt_tokens(demand)
     uncached = max(tokens - cached_tokens(lane, demand, tokens, cached), 1)
@@ -38,6 +41,14 @@ def plan_prefill(lane: Lane, demand: Demand, cached: int | None = None) -> tuple
         step, slice_tokens = SLICE_SECONDS, _first_slice(lane, demand, tokens)
     factor = profile.stall_factor
     return Prefill(tokens, uncached, (seconds or 0) * factor, whole * factor, step * factor, slice_tokens), seconds
+
+
+def _plan_sound(lane: Lane, demand: Demand) -> tuple[Prefill, float | None]:
+    """It is taken to freeze its neighbours for all of its time, and nothing of it is cached."""
+    tokens = demand.prompt.fixed
+    seconds = lane.profile.sound.seconds(demand.api, tokens)
+    stall = UNMEASURED_SOUND * tokens / SOUND_TOKENS if seconds is None else seconds
+    return Prefill(tokens, tokens, stall, stall, stall * min(lane.server.engine.read_step / tokens, 1)), seconds
 
 
 def cached_tokens(lane: Lane, demand: Demand, tokens: int, cached: int | None) -> int:

@@ -114,6 +114,8 @@ def must_skip_cache(lane: Lane, demand: Demand) -> bool:
     """
     if not (demand.cache_group and lane.server.engine.skips_cache):
         return False
+    if not demand.prompt.longest and lane.cache.has_other_groups(demand.cache_group):
+        return True  # the engine may cut off its beginning, so its hashes do not tell what it would match
     foreign = foreign_bytes(lane, demand)
     if demand.resume and not foreign and lane.cache.has_paused(demand.id):
         return False

@@ -96,6 +96,8 @@ class Tokenizer:
         return math.ceil((tokens + prompt.fixed + prompt.old_thinking) * prompt.longest)
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
+        if not prompt.longest:  # the count may be of only a part
+            return
         guess, self._last = self._guess(prompt), None
         if prompt.turns and prompt.length >= LEAST_COUNTED and guess / PLAUSIBLE <= tokens <= guess * PLAUSIBLE:
             self._counts[prompt.turns[-1]] = Prompt(*prompt[:4]), tokens

@@ -39,7 +39,7 @@ def unable(lane: Lane, demand: Demand, floor: float, now: float, resuming: bool 
     if demand.continues and not (lane.may_continue and (demand.resume or demand.route in lane.member_of)):
         return Reason(Code.UNSUPPORTED, name, "cannot take over this conversation")
     if lane.limits.lacks and (missing := lane.limits.lacks & {demand.api, *demand.needs}):
-        what = f"/v1/{demand.api}" if demand.api in missing else " or ".join(sorted(missing))
+        what = demand.api.path if demand.api in missing else " or ".join(sorted(missing))
         return Reason(Code.UNSUPPORTED, name, f"does not serve {what}")
     if (context := lane.context_for(demand)) and (tokens := needed_context(lane, demand)) >= context:
         count = f"{tokens}" if name in demand.counted else f"an estimated {tokens}"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gateway.core.model.speed.curve import Curve, Sample
 from gateway.core.model.speed.estimates import MIN_TOKENS_TO_DETECT_CHANGE, ChangeDetector, Expiry, quantile, within
+from gateway.core.model.speed.sound import SoundCost
 from gateway.core.model.tokens import Tokenizer
 
 SOLOS_FOR_A_VERDICT = 3  # runs that must agree before a lane is called too slow
@@ -62,6 +63,8 @@ class Profile:
         classes = range(len(PROMPT_CLASS_TOKENS) + 1)
         self.prefills: list[deque[float]] = [deque(maxlen=PREFILLS_KEPT) for _ in classes]  # seconds per token
         self._prefill_medians: list[float | None] = [None for _ in classes]
+
+        self.sound = SoundCost()
 
         self.stalls = deque(ASSUMED_STALLS, maxlen=STALLS_KEPT)  # seconds frozen / seconds of predicted prefill
         self.stall_factor = 1.0

@@ -1,0 +1,1 @@
+"""/v1/audio: sound to text, and text to sound."""
