@@ -1,6 +1,6 @@
 """How long a lane takes to transcribe or to speak. It is kept apart from prefill, as one model may do both."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from statistics import median_high
 
@@ -11,9 +11,7 @@ KEPT = 5  # requests of each kind
 
 class SoundCost:
     def __init__(self, saved: Mapping[str, Sequence[float]] = {}) -> None:
-        self._rates: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))  # seconds per token
-        for kind, rates in saved.items():
-            self._rates[kind].extend(rates)
+        self._rates = {kind: deque(rates, KEPT) for kind, rates in saved.items()}  # seconds per token
 
     @property
     def saved(self) -> dict[str, list[float]]:
@@ -21,7 +19,7 @@ class SoundCost:
 
     def add(self, api: Api, tokens: int, seconds: float) -> None:
         if tokens and seconds > 0:
-            self._rates[_kind(api)].append(seconds / tokens)
+            self._rates.setdefault(_kind(api), deque(maxlen=KEPT)).append(seconds / tokens)
 
     def seconds(self, api: Api, tokens: int) -> float | None:
         rates = self._rates.get(_kind(api))
