@@ -69,7 +69,7 @@ class LeaseBook:
         self.caches = Caches()
         self._fleet = fleet
         self._groups: dict[str, Group] = {}
-        self._group_of: dict[Lease, Group] = {}
+        self._group_of: dict[Lease, tuple[Group, str]] = {}  # with the user whose share it draws on
         self._others: Mapping[str, Lease] = {}
         self._reservations: dict[str, list[Reservation]] = {}  # the other replicas', by lane id
         self._numbers = count()
@@ -101,8 +101,8 @@ class LeaseBook:
         demand, lease = waiter.demand, lease_for(option, str(next(self._numbers)), now)
         reuse = self.caches.expect(lane, demand, lease, others)
         waiter.group.count(now)
-        waiter.group.begin_running(demand.priority, demand.key, lane.id, lease.slots)
-        self._group_of[lease] = waiter.group
+        waiter.group.begin_running(demand.priority, demand.key, waiter.user, lane.id, lease.slots)
+        self._group_of[lease] = waiter.group, waiter.user
         lane.leases.append(lease)
         self.streams[lease.key] += 1
         _charge_stall(lane, lease, now)
@@ -130,9 +130,9 @@ class LeaseBook:
                 lane.lead.outside.note_end(lease, isinstance(outcome, Finished), now)
             self.streams[lease.key] -= 1
             self.leaving.discard(lease)
-            group = self._group_of.pop(lease)
+            group, user = self._group_of.pop(lease)
             group.count(now)
-            group.end_running(grant.demand.priority, lease.key, lane.id, lease.slots)
+            group.end_running(grant.demand.priority, lease.key, user, lane.id, lease.slots)
             change = self.caches.end(grant, outcome, now)
         if isinstance(outcome, Paused) and lease.in_prefill(now):
             lane.stopped_prefill = now, now + lease.unstoppable_stall(now)

@@ -72,6 +72,7 @@ class Queue:
         route = self._fleet.route(demand.route)
         group, lanes = self._book.group(route.group if route else "", now), route.lane_ids if route else frozenset()
         waiter = Waiter(demand, group, lanes, route.expected_tokens(demand) if route else 0, resume_by(demand))
+        waiter.user = group.sharer(demand.priority, demand.key, demand.user)
         waiter.look_at_reserve(now)
         return waiter
 
@@ -88,7 +89,7 @@ class Queue:
         if not (decision.refusal or decision.starts):
             self.waiters[demand] = waiter
             self._lines.add(waiter, route)
-            waiter.group.begin_waiting(demand.priority, demand.key)
+            waiter.group.begin_waiting(demand.priority, demand.key, waiter.user)
             waiter.accrue_share(not self._key_limit(waiter), now)
         return decision
 
@@ -100,7 +101,7 @@ class Queue:
             self._lines.remove(waiter)
             waiter.group.count(now)
             waiter.accrue_share(False, now)
-            waiter.group.end_waiting(waiter.demand.priority, waiter.demand.key)
+            waiter.group.end_waiting(waiter.demand.priority, waiter.demand.key, waiter.user)
 
     def advance(self, now: float, everyone: bool, act: Callable[[Waiter, Decision, float], None]) -> None:
         """Decides for the waiters that want a lane that has changed, or for `everyone`, and has `act` do it."""
@@ -363,7 +364,8 @@ class Queue:
         demand = newcomer.demand
         if len(self.waiters) <= self._fleet.config.limits.max_queue or demand.retry or demand not in self.waiters:
             return None
-        return self._lines.to_shed(demand.priority, demand.key, joins=False) or newcomer
+        of_another_key = self._lines.to_shed(demand.priority, demand.key, joins=False)
+        return of_another_key or self._lines.to_shed_within_key(newcomer)
 
     def to_shed(self, priority: Priority, key: str) -> Waiter | None:
         """Who must go, so that a request that has not queued yet can have its memory or its connection."""

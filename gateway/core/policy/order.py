@@ -1,10 +1,10 @@
-"""Who goes next: a waiter's rank, then its key's share of lane time, then its due time."""
+"""Who goes next: a waiter's rank, then its key's share of lane time, then its user's, then its due time."""
 
 import heapq
 import math
 from bisect import bisect, insort
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -21,6 +21,8 @@ from gateway.domain import Code, Demand, Place, Priority, Reason, RouteId
 FLOOR_AT_RISK = Priority.HIGH + 1  # a preempted answer whose reserve is being spent
 OVERDUE = Priority.HIGH + 2  # it has been kept back for as long as any request may be
 
+LineName = tuple[Hashable, Hashable, str]  # what its waiters need of a lane, their `aside`, and their `user`
+
 _due, _order = attrgetter("due"), attrgetter("order")
 
 
@@ -33,12 +35,13 @@ class Waiter:
     lanes: Lanes
     expected_tokens: float
     resume_by: float | None  # when the reserve of its preempted answer runs out
+    user: str = ""  # whose share it draws on; see `Group.sharer`
     floor_at_risk: bool = False
     accrues_share: bool = False  # for its priority; see `shares`
     late: bool = False  # it can no longer meet its start target
     out_of_time: bool = False  # it has been preempted for all of its `max_wait`
     displaced: int | None = None  # the highest rank of those that it has preempted, whom it goes before
-    line: Hashable = None
+    line: LineName = (None, None, "")
     aside: Hashable = None  # what it waits for by choice, in a line of its own: a prefix, or room in a cache
     aside_until: float = 0  # when it last did
     is_blocked: bool = True  # it has passed over no lane that could take it
@@ -69,7 +72,7 @@ class Waiter:
 
     @property
     def due(self) -> float:
-        """What orders it among its key's waiters. One that is late anyway lets others be on time, within bounds."""
+        """What orders it among its user's waiters. One that is late anyway lets others be on time, within bounds."""
         demand = self.demand
         seconds = demand.start_within or tuning.ASSUMED_START
         if self.late:
@@ -94,10 +97,11 @@ class Waiter:
         return (own, False) if self.displaced is None else (max(own, self.displaced), True)
 
     @property
-    def order(self) -> tuple[int, bool, int, float]:
+    def order(self) -> tuple[int, bool, tuple[int, int], float]:
         """Lower goes first."""
         rank, has_preempted = self.rank
-        return -rank, not has_preempted, self.group.standing(self.demand.priority, self.demand.key), self.due
+        standing = self.group.standing(self.demand.priority, self.demand.key, self.user)
+        return -rank, not has_preempted, standing, self.due
 
     @property
     def place(self) -> Place:
@@ -130,10 +134,10 @@ class Waiter:
 
 
 class Lines:
-    """Waiters that the same lanes can serve stand in one line, so that only the front of each need be looked at."""
+    """A user's waiters that the same lanes can serve stand in one line, so that only its front need be looked at."""
 
     def __init__(self) -> None:
-        self._by_route: dict[RouteId, dict[Hashable, list[Waiter]]] = {}
+        self._by_route: dict[RouteId, dict[LineName, list[Waiter]]] = {}
 
     @property
     def routes(self) -> list[RouteId]:
@@ -148,17 +152,21 @@ class Lines:
     def would_be_at_front(self, waiter: Waiter, route: Route) -> bool:
         if not (lines := self._by_route.get(waiter.demand.route)) or waiter.demand.retry:
             return True
-        return bisect(lines.get((_line_of(waiter.demand, route), None), []), waiter.due, key=_due) < tuning.FRONT
+        return (
+            bisect(lines.get((_line_of(waiter.demand, route), None, waiter.user), []), waiter.due, key=_due)
+            < tuning.FRONT
+        )
 
     def all_aside(self, waiter: Waiter, route: Route, aside: Hashable) -> int:
         """How many wait by choice for this, with the waiter. 0 if some other waiter could use a free slot instead."""
         lines = self._by_route.get(waiter.demand.route, {})
         if any(not each.aside and each is not waiter for line in lines.values() for each in line[:2]):
             return 0
-        return len(lines.get((_line_of(waiter.demand, route), aside), ())) + (waiter.aside != aside)
+        kind = _line_of(waiter.demand, route), aside
+        return sum(len(line) for name, line in lines.items() if name[:2] == kind) + (waiter.aside != aside)
 
     def add(self, waiter: Waiter, route: Route) -> None:
-        waiter.line = _line_of(waiter.demand, route), waiter.aside
+        waiter.line = _line_of(waiter.demand, route), waiter.aside, waiter.user
         insort(self._by_route.setdefault(waiter.demand.route, {}).setdefault(waiter.line, []), waiter, key=_due)
 
     def remove(self, waiter: Waiter) -> None:
@@ -184,7 +192,8 @@ class Lines:
     def ahead_of(self, waiter: Waiter, route: Route) -> Iterator[tuple[Waiter, int]]:
         """How many of each line that wants the same hardware will go first, with that line's first.
 
-        Keys take turns, so no more of another key's go first than the waiter has before it of its own, and one.
+        Keys take turns, so no more of another key's go first than the waiter has before it of its own, and one. So do a
+        key's users.
         """
         demand, equals = waiter.demand, []
         for line in self.of(route.rivals):
@@ -193,10 +202,15 @@ class Lines:
             elif line[0].demand.priority == demand.priority:
                 equals.append(line)
         own = [line for line in equals if line[0].demand.key == demand.key]
-        counts = [bisect(line, waiter.due, key=_due) - (line[0].line == waiter.line) for line in own]
-        yield from ((line[0], count) for line, count in zip(own, counts, strict=True))
+        ahead = [
+            (line[0], bisect(line, waiter.due, key=_due) - (line[0].line == waiter.line))
+            for line in own
+            if line[0].user == waiter.user
+        ]
+        colleagues = (line for line in own if line[0].user != waiter.user)
+        ahead += _taking_turns(colleagues, attrgetter("user"), waiter, sum(count for _, count in ahead))
         others = (line for line in equals if line[0].demand.key != demand.key and not line[0].key_limit)
-        yield from ((line[0], min(len(line), sum(counts) + (line[0].order < waiter.order))) for line in others)
+        yield from ahead + _taking_turns(others, attrgetter("demand.key"), waiter, sum(count for _, count in ahead))
 
     def to_shed(self, priority: Priority, key: str, joins: bool) -> Waiter | None:
         """The waiter that gives way to a newcomer: of the lowest priority, the last of the key that has the most.
@@ -210,10 +224,37 @@ class Lines:
         def importance(priority: Priority, key: str) -> tuple[int, int]:
             return priority, -sizes[priority, key]
 
-        backs = (next((each for each in reversed(line) if not each.demand.retry), None) for line in lines)
-        ranked = {back: importance(back.demand.priority, back.demand.key) for back in backs if back}
+        ranked = {back: importance(back.demand.priority, back.demand.key) for back in _backs(lines)}
         last = min(ranked, key=lambda back: (ranked[back], -back.due), default=None)
-        return last if last and ranked[last] < importance(priority, key) else None
+        return self.to_shed_within_key(last) if last and ranked[last] < importance(priority, key) else None
+
+    def to_shed_within_key(self, chosen: Waiter) -> Waiter:
+        """The one that was chosen, unless another user of its key has more waiting: then the last of those."""
+        alike = chosen.demand.priority, chosen.demand.key
+        lines = [line for line in self.of(self._by_route) if (line[0].demand.priority, line[0].demand.key) == alike]
+        sizes = Counter[str]()
+        for line in lines:
+            sizes[line[0].user] += len(line)
+        last = max(_backs(lines), key=lambda back: (sizes[back.user], back.due), default=chosen)
+        return last if sizes[last.user] > sizes[chosen.user] else chosen
+
+
+def _backs(lines: Iterable[list[Waiter]]) -> Iterator[Waiter]:
+    """The last of each line that has not had a lane."""
+    return filter(None, (next((each for each in reversed(line) if not each.demand.retry), None) for line in lines))
+
+
+def _taking_turns(
+    lines: Iterable[list[Waiter]], owner_of: Callable[[Waiter], str], waiter: Waiter, turns: int
+) -> list[tuple[Waiter, int]]:
+    """How many of each line go before a waiter that has so many turns to wait for, with that line's first."""
+    taken, ahead = Counter[str](), []
+    for line in lines:
+        owner = owner_of(line[0])
+        count = max(min(len(line), turns + (line[0].order < waiter.order) - taken[owner]), 0)
+        taken[owner] += count
+        ahead.append((line[0], count))
+    return ahead
 
 
 def _line_of(demand: Demand, route: Route) -> Hashable:

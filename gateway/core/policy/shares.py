@@ -1,5 +1,7 @@
 """Shares of lane time: equal ones for the keys of one priority, and a tenth for a priority that others crowd out.
 
+A key's users divide that key's share equally, so naming more of them gains it nothing.
+
 Routes that contend for the same hardware, directly or through others, form a group. Each group has its own accounts.
 """
 
@@ -14,11 +16,13 @@ from gateway.core.policy.tuning import (
     LEAST_SHARE,
     LONGEST_LEAD,
     LONGEST_TURN,
+    MOST_SHARERS,
     TURN,
 )
 from gateway.domain import Priority
 
 Lanes = frozenset[str]  # the ids of those that a route has
+CROWD = " "  # stands for a key's users beyond `MOST_SHARERS`; no user's name is blank
 
 
 @dataclass(slots=True)
@@ -30,6 +34,59 @@ class _Credit:
     owed: float = 0  # seconds
 
 
+class _Users:
+    """The users of one key who wait or run. One who does neither is forgotten, since names are the client's to make."""
+
+    __slots__ = ("_least", "running", "served", "waiting")
+
+    def __init__(self) -> None:
+        self.served: dict[str, float] = {}  # slot-seconds
+        self.waiting: Counter[str] = Counter()  # requests
+        self.running: Counter[str] = Counter()  # slots
+        self._least: float | None = None  # as `least` last found it
+
+    @property
+    def least(self) -> float:
+        """What the least served waiter has had."""
+        if self._least is None:
+            self._least = min(map(self.served.__getitem__, self.waiting or self.served), default=0)
+        return self._least
+
+    def count(self, seconds: float) -> None:
+        for user, slots in self.running.items():
+            self.served[user] += slots * seconds
+        self._least = None
+
+    def standing(self, user: str) -> int:
+        """It counts from the least served waiter, so that a key's long past does not come into it."""
+        if user not in self.served or len(self.served) == 1:
+            return 0
+        return int(self._lead(user) / KEY_QUANTUM) + self.running[user]
+
+    def begin(self, counter: Counter[str], user: str, count: int) -> None:
+        self.served[user] = self.least + self._lead(user)
+        counter[user] += count
+        self._least = None
+
+    def end(self, counter: Counter[str], user: str, count: int) -> None:
+        _take(counter, user, count)
+        self._least = None
+        if user not in self.waiting and user not in self.running:
+            self._forget(user)
+
+    def _lead(self, user: str) -> float:
+        """As for keys, one who was not waiting has saved up nothing, and is not made to pay for a long past."""
+        lead = max(self.served.get(user, self.least) - self.least, 0)
+        return lead if user in self.waiting else min(lead, LONGEST_LEAD)
+
+    def _forget(self, user: str) -> None:
+        """The others are let off their part of its lead, or a stream of new names would keep them waiting for ever."""
+        least, part = self.least, self._lead(user) / max(len(self.served) - 1, 1)
+        del self.served[user]
+        self.served = {other: max(served - part, min(served, least)) for other, served in self.served.items()}
+        self._least = None
+
+
 @dataclass(slots=True)
 class _Class:
     """The requests of one priority in one group."""
@@ -38,6 +95,7 @@ class _Class:
     waiting: Counter[str] = field(default_factory=Counter)  # requests, by key
     running: Counter[str] = field(default_factory=Counter)  # slots, by key
     lanes: Counter[str] = field(default_factory=Counter)  # leases, by lane id
+    users: defaultdict[str, _Users] = field(default_factory=lambda: defaultdict(_Users))  # by key
     credits: dict[Lanes, _Credit] = field(default_factory=dict)
 
     def credit(self, lanes: Lanes) -> _Credit:
@@ -64,6 +122,7 @@ class Group:
                 continue
             for key, slots in each.running.items():
                 each.served[key] += slots * seconds
+                each.users[key].count(seconds)
             for lanes, credit in each.credits.items():
                 earned = LEAST_SHARE * len(lanes) if credit.earners and (higher_waits or higher_runs) else 0
                 # Time that nobody more urgent was waiting for pays what is owed, and leaves only a little debt.
@@ -73,9 +132,16 @@ class Group:
                 credit.owed = min(max(credit.owed + (earned - credit.busy) * seconds, least), most)
             higher_waits, higher_runs = higher_waits or bool(each.waiting), higher_runs or bool(each.lanes)
 
-    def begin_waiting(self, priority: Priority, key: str) -> None:
+    def sharer(self, priority: Priority, key: str, user: str) -> str:
+        """Whose share a new request of this user draws on: the `user` of the methods below."""
+        known = self._classes[priority].users[key].served
+        return user if user in known or len(known) < MOST_SHARERS else CROWD
+
+    def begin_waiting(self, priority: Priority, key: str, user: str) -> None:
         self.level(priority, key)
-        self._classes[priority].waiting[key] += 1
+        each = self._classes[priority]
+        each.waiting[key] += 1
+        each.users[key].begin(each.users[key].waiting, user, 1)
 
     def note_earner(self, priority: Priority, lanes: Lanes, change: int) -> None:
         """A waiter has begun (1) or ceased (-1) to earn time for its priority."""
@@ -93,27 +159,31 @@ class Group:
             least = min(each.served[other] for other in each.waiting)
             each.served[key] = min(max(each.served[key], least), least + LONGEST_LEAD)
 
-    def end_waiting(self, priority: Priority, key: str) -> None:
-        _take(self._classes[priority].waiting, key, 1)
+    def end_waiting(self, priority: Priority, key: str, user: str) -> None:
+        each = self._classes[priority]
+        _take(each.waiting, key, 1)
+        each.users[key].end(each.users[key].waiting, user, 1)
 
-    def begin_running(self, priority: Priority, key: str, lane_id: str, slots: int) -> None:
+    def begin_running(self, priority: Priority, key: str, user: str, lane_id: str, slots: int) -> None:
         each = self._classes[priority]
         each.running[key] += slots
+        each.users[key].begin(each.users[key].running, user, slots)
         if lane_id not in each.lanes:
             each.note_busy(lane_id, 1)
         each.lanes[lane_id] += 1
 
-    def end_running(self, priority: Priority, key: str, lane_id: str, slots: int) -> None:
+    def end_running(self, priority: Priority, key: str, user: str, lane_id: str, slots: int) -> None:
         each = self._classes[priority]
         _take(each.running, key, slots)
+        each.users[key].end(each.users[key].running, user, slots)
         _take(each.lanes, lane_id, 1)
         if lane_id not in each.lanes:
             each.note_busy(lane_id, -1)
 
-    def standing(self, priority: Priority, key: str) -> int:
-        """Lower goes first. The deposit keeps one key from taking every slot that comes free at once."""
+    def standing(self, priority: Priority, key: str, user: str) -> tuple[int, int]:
+        """The key's, then its user's. Lower goes first. The deposit keeps one from taking every free slot at once."""
         each = self._classes[priority]
-        return int(each.served[key] / KEY_QUANTUM) + each.running[key]
+        return int(each.served[key] / KEY_QUANTUM) + each.running[key], each.users[key].standing(user)
 
     def turn(self, priority: Priority, lanes: Lanes) -> float:
         """The seconds for which a request of this priority now goes first, and is not paused. Usually none."""
