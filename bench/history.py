@@ -76,7 +76,7 @@ def fill(state_dir, count):
         for start in range(0, count, BATCH):
             numbers = range(start, min(start + BATCH, count))
             records = [invented_record(number, first + span * number / count, dice) for number in numbers]
-            rows = {(row.hour, row.key, row.route, row.lane): row for row in map(book.add, records)}
+            rows = {row.identity: row for record in records for row in book.add(record)}
             database.write([(record, msgspec.json.encode(record)) for record in records], rows.values())
 
 

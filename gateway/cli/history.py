@@ -22,7 +22,8 @@ Json = dict[str, Any]
 Reading = Callable[[Database, Gaps], Json]
 
 INCOMPLETE = (
-    "This may be incomplete: part of the history could not be written or was lost, or not all replicas could be asked."
+    "This may be incomplete: part of the history could not be written or was lost, not all replicas could be asked, "
+    "or a key named too many users or tags."
 )
 KEY_HINT = "--key is the admin secret. To filter by a key's name, give --key-name."
 
@@ -44,7 +45,7 @@ class Source:
             return _read(self._state_dir, read)
         given = {name: value for name, value in query.items() if value is not None}
         try:
-            return self._ask_gateway(f"{path}?{urlencode(given)}" if given else path)
+            return self._ask_gateway(f"{path}?{urlencode(given, doseq=True)}" if given else path)
         except Unreachable:
             if _source_of("url") is not ParameterSource.DEFAULT:
                 raise  # this machine's file says nothing about a gateway elsewhere
@@ -130,7 +131,6 @@ def _checked_time(context: click.Context, parameter: click.Parameter, moment: st
 
 
 def history_options(function: Callable[..., None]) -> Callable[..., None]:
-    @click.option("--key-name", metavar="NAME", callback=checked_name, help="Only the key with this name.")
     @click.option("--since", metavar="TIME", callback=_checked_time,
                   help="A span back from now (90m, 7d), or an ISO date or time, in UTC by default.")  # fmt: skip
     @click.option("--until", metavar="TIME", callback=_checked_time, help="Up to this time, and without it.")

@@ -16,6 +16,7 @@ from gateway.domain import Way
 from gateway.telemetry.history.database import Database
 from gateway.telemetry.history.gaps import Gaps, caveat
 from gateway.telemetry.history.query import MOST_RECORDS, USUAL_LIMIT, Filter
+from gateway.telemetry.history.usage import NAMES
 from gateway.telemetry.record import Record
 
 NUMBERS = ("Wait", "First token", "Prompt", "Tokens", "tok/s", "Took")
@@ -23,6 +24,9 @@ NUMBERS = ("Wait", "First token", "Prompt", "Tokens", "tok/s", "Took")
 
 @click.command()
 @click.argument("request_id", metavar="[ID]", required=False, callback=checked_name)
+@click.option("--key-name", metavar="NAME", callback=checked_name, help="Only the key with this name.")
+@click.option("--user", metavar="NAME", callback=checked_name, help="Only this user.")
+@click.option("--tag", metavar="NAME", callback=checked_name, help="Only this tag.")
 @click.option("--route", callback=checked_name, help="Only this route.")
 @click.option("--lane", callback=checked_name, help="Only those that this lane answered.")
 @click.option("--model", callback=checked_name, help="Only this route, or this model of a lane.")
@@ -75,13 +79,15 @@ def _print_list(records: list[Record], more: bool) -> None:
     if not records:
         note("No request matches.")
         return
-    headings = ("Time (UTC)", "Id", "Key", "Route", "Lane", "Wait", "First token", "Tokens", "tok/s", "Outcome")
-    print_columns(headings, [_row(record) for record in records], NUMBERS)
+    named = [name for name in NAMES if any(getattr(record, name) for record in records)]
+    headings = ("Time (UTC)", "Id", "Key", *map(str.title, named), "Route", "Lane")
+    headings += ("Wait", "First token", "Tokens", "tok/s", "Outcome")
+    print_columns(headings, [_row(record, named) for record in records], NUMBERS)
     if more:
         note(f"There are more. Raise --limit, or go on with --until {records[-1].time!r}")
 
 
-def _row(record: Record) -> list[str]:
+def _row(record: Record, named: list[str]) -> list[str]:
     promises = {"floor": record.floor_kept, "start": record.start_kept}
     missed = [f"missed {promise}" for promise, kept in promises.items() if kept is False]
     miss = record.cache_miss
@@ -90,6 +96,7 @@ def _row(record: Record) -> list[str]:
         _clock(record.time),
         record.id,
         record.key or "-",
+        *(getattr(record, name) or "-" for name in named),
         record.route or "-",
         record.lane or "-",
         _seconds(record.wait),
@@ -123,6 +130,8 @@ def _facts(record: Record) -> Iterator[tuple[str, object]]:
     yield "Arrived", f"{_clock(record.time)} UTC"
     yield "API", record.api + (", streamed" if record.stream else "")
     yield "Key", record.key
+    yield "User", record.user
+    yield "Tag", record.tag
     yield "Priority", record.priority
     yield "Route", record.route
     yield "Chosen route", record.chosen and record.chosen + _aside(record.defaulted and f"default: {record.defaulted}")

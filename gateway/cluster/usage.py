@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from redis.asyncio import Redis
@@ -13,19 +13,26 @@ from redis.asyncio import Redis
 from gateway.cluster.link import CONNECTING
 from gateway.cluster.names import Names
 from gateway.cluster.rights import RightsWarning
-from gateway.telemetry.history.usage import UsageRow
+from gateway.telemetry.history.usage import IDENTITY, NAMES, TOTALS, UsageRow
 
 log = logging.getLogger("pacelane")
 
 Entry = list[UsageRow]  # all rows of one origin, hour and key
 
-# Format 1 has no `version` and no cache misses, which are read as 0. Its release reads past the fields that it lacks.
+# Format 1 has no `version`, no cache misses, which are read as 0, and no `named`. Its release reads past the fields
+# that it lacks, so it still counts each request once.
 FORMAT_VERSION = 2
 BATCH = 100  # entries each way in one turn, so that no replica's claim waits long behind it
 MOST_ENTRIES = 50_000
 LIFE = 62 * 86400  # seconds after its hour for which an entry is kept
 
-_read_entry = msgspec.json.Decoder(Entry).decode
+
+class _Stored(UsageRow):
+    named: Sequence[Sequence[Any]] = ()  # the named rows of its route and lane, as the values of `_NAMED_FIELDS`
+
+
+_NAMED_FIELDS = NAMES + TOTALS  # with no names, since an entry may have thousands; a new field must come last
+_read_stored = msgspec.json.Decoder(list[_Stored]).decode
 
 
 class News(NamedTuple):
@@ -67,13 +74,29 @@ def entries_of(rows: Iterable[UsageRow]) -> list[Entry]:
 
 def _written(entry: Entry) -> tuple[str, int, int, str]:
     first, requests = entry[0], sum(row.requests for row in entry)
-    value = msgspec.json.encode([msgspec.structs.asdict(row) | {"version": FORMAT_VERSION} for row in entry])
+    named: dict[tuple[str, str], list[list[object]]] = defaultdict(list)
+    for row in entry:
+        if row.is_named:
+            named[row.route, row.lane].append([getattr(row, name) for name in _NAMED_FIELDS])
+    value = msgspec.json.encode([
+        _fields(row, IDENTITY + TOTALS) | {"named": named[row.route, row.lane], "version": FORMAT_VERSION}
+        for row in entry if not row.is_named
+    ])  # fmt: skip
     return f"{first.origin} {first.hour} {first.key}", first.hour, requests, value.decode()
+
+
+def _fields(row: UsageRow, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in names}
 
 
 def _read(value: str) -> Entry:
     try:
-        return _read_entry(value.partition(" ")[2])
+        rows = []
+        for stored in _read_stored(value.partition(" ")[2]):
+            rows.append(whole := _fields(stored, IDENTITY + TOTALS))
+            place = {name: whole[name] for name in IDENTITY}
+            rows += [place | dict(zip(_NAMED_FIELDS, values, strict=False)) for values in stored.named]
+        return msgspec.convert(rows, Entry)
     except ValueError:
         log.warning("ignoring usage in Redis that cannot be read")
         return []

@@ -289,6 +289,8 @@ class Limits(Section):
     """How much of a stream may wait for a slow client."""
     history_days: Annotated[CountOrZero, Field(le=36_500)] = 30
     """How long the history keeps each request's record. With 0, it keeps only totals."""
+    usage_days: Annotated[CountOrZero, Field(ge=62, le=36_500)] = 400
+    """How long it keeps totals, with the names of users and tags, and outages. Never less than `history_days`."""
     history_bytes: Bytes = 2 * 2**30
     """The size of the history, beyond which the oldest records go."""
 

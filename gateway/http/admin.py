@@ -22,12 +22,12 @@ from gateway.relay.call import Call
 from gateway.relay.demand import demand_of
 from gateway.relay.serve import new_request_id
 from gateway.runtime.calibration import calibrate
+from gateway.telemetry.journal import SHOWN_RECORDS
 from gateway.telemetry.record import Record
 from gateway.telemetry.spans import Trace
 
 T = TypeVar("T")
 
-SHOWN_RECORDS = 50
 PromptTokens = Annotated[int | None, QueryParameter(ge=0, lt=10**9)]
 
 

@@ -15,7 +15,19 @@ from gateway.http.asgi import path_as_sent
 from gateway.http.gateway import Gateway
 from gateway.http.guards import AnyRequest, admin_key, gateway_of
 from gateway.telemetry.history.gaps import caveat
-from gateway.telemetry.history.query import MOST_RECORDS, USUAL_LIMIT, Filter, Grouping, Promise, parse_time
+from gateway.telemetry.history.query import (
+    MOST_RECORDS,
+    MOST_WANTED,
+    SUBJECTS,
+    USUAL_LIMIT,
+    Filter,
+    Promise,
+    UsageQuery,
+    parse_grouping,
+    parse_time,
+)
+from gateway.telemetry.history.report import usage_report
+from gateway.telemetry.history.usage import NAMES
 
 RECORD_DELAY_SECONDS = 1.3  # that another replica may take to hand a record to Redis
 Text = FromQuery[str | None]
@@ -49,6 +61,8 @@ async def unfinished(request: AnyRequest, name: Annotated[str, QueryParameter(na
 async def records(
     request: AnyRequest,
     key: Text = None,
+    user: Text = None,
+    tag: Text = None,
     route: Text = None,
     lane: Text = None,
     model: Text = None,
@@ -59,25 +73,41 @@ async def records(
     limit: Annotated[int, QueryParameter(ge=1, le=MOST_RECORDS)] = USUAL_LIMIT,
 ) -> Response[bytes]:
     _refuse_unknown(request, *Filter.__struct_fields__)
-    wanted = Filter(key, route, lane, model, status, missed, _time(since, "since"), _time(until, "until"), limit + 1)
+    start, end = _time(since, "since"), _time(until, "until")
+    wanted = Filter(key, route, lane, model, status, missed, start, end, limit + 1, user, tag)
     found, complete = await gateway_of(request).lookup.search(wanted)
     page = {"requests": [msgspec.Raw(line) for line in found[:limit]], "more": len(found) > limit}
     return json(page | caveat(complete))
 
 
 @get("/usage")
-async def usage(
-    request: AnyRequest, by: FromQuery[Grouping] = "key", since: Text = None, until: Text = None, key: Text = None
-) -> Response[bytes]:
-    _refuse_unknown(request, "by", "since", "until", "key")
-    start, end = _time(since, "since"), _time(until, "until")
+async def usage(request: AnyRequest, since: Text = None, until: Text = None) -> Response[bytes]:
+    _refuse_unknown(request, "by", "since", "until", *SUBJECTS)
+    query = UsageQuery(_grouping(request), _time(since, "since"), _time(until, "until"), _wanted_names(request))
     gateway = gateway_of(request)
     gathered = await gateway.lookup.gather_usage()
     gateway.journal.flush()
-    rows, whole = await gateway.history.ask_about(
-        lambda database: database.usage(by, start, end, key), lambda gaps, _: gaps.in_usage(start, end)
+    report, whole = await gateway.history.ask_about(
+        lambda database: usage_report(database, query), lambda gaps, _: gaps.in_usage(query.since, query.until)
     )
-    return json({"by": by, "since": start, "until": end, "usage": rows} | caveat(gathered and whole))
+    return json(report | caveat(gathered and whole))
+
+
+def _grouping(request: AnyRequest) -> list[str]:
+    try:
+        return parse_grouping(request.query_params.getall("by", []))
+    except ValueError as error:
+        raise invalid(f"`by` is not a grouping: {error}.", "by") from None
+
+
+def _wanted_names(request: AnyRequest) -> dict[str, list[str]]:
+    only = {subject: request.query_params.getall(subject) for subject in SUBJECTS if subject in request.query_params}
+    for subject, names in only.items():
+        if len(names) > MOST_WANTED:
+            raise invalid(f"`{subject}` can be given at most {MOST_WANTED} times.", subject)
+        if subject in NAMES and "" in names:
+            raise invalid(f"`{subject}` is empty.", subject)
+    return only
 
 
 @get("/outages")

@@ -71,6 +71,7 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
             gateway = Gateway(source, driver, is_loopback(options.host), options.label, records, history, jobs)
             history_work = (history.run(gateway.unwell_lanes), gateway.sharing.run(), gateway.lookup.run())
             history_tasks = [driver.spawn(work) for work in history_work]
+            history_tasks.append(driver.spawn(gateway.lookup.recall_latest(gateway.started_at)))
             driver.spawn(source.watch(gateway.configure))
             driver.spawn(gateway.jobs.resume())
             driver.spawn(_announce(gateway, url, notifier, on_ready))

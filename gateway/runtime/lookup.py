@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +13,7 @@ from gateway.domain import Refusal
 from gateway.runtime.usage_sharing import UsageSharing
 from gateway.telemetry.history.keeper import History
 from gateway.telemetry.history.query import Filter
-from gateway.telemetry.journal import Journal, Unfinished
+from gateway.telemetry.journal import SHOWN_RECORDS, Journal, Unfinished
 
 
 class Find(Struct, tag="find"):
@@ -74,6 +75,12 @@ class Lookup:
     async def run(self) -> None:
         if self._ledger.questions:
             await self._ledger.questions.answer(self._answer)
+
+    async def recall_latest(self, started_at: float) -> None:
+        """So that status does not begin empty after a restart. Status tells of a history that cannot be read."""
+        wanted = Filter(until=started_at, limit=SHOWN_RECORDS)
+        with suppress(Refusal):
+            self._journal.follow_on_from(await self._history.ask(lambda database: database.search(wanted)))
 
     async def find(self, name: str) -> bytes | None:
         """By the gateway's id, else the reply's, else the client's. Of several with that id, the newest."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import copy
 from itertools import islice
@@ -15,7 +15,7 @@ from gateway.cluster.spending import KEPT_SECONDS, Spent
 from gateway.cluster.usage import Entry, News, UsageBoard, entries_of
 from gateway.domain import Refusal
 from gateway.telemetry.history.keeper import History
-from gateway.telemetry.history.usage import HOUR, UsageRow
+from gateway.telemetry.history.usage import HOUR, Identity, UsageRow
 
 log = logging.getLogger("pacelane")
 
@@ -29,22 +29,23 @@ class UsageSharing:
         self._history = history
         self._ledger = ledger
         self._hour = 0
-        # The rows of that hour and the one before, as in `UsageBook`: by hour and key, then by route and lane.
-        self._own: dict[tuple[int, str], dict[tuple[str, str], UsageRow]] = {}
-        self._changed: dict[tuple[int, str], dict[tuple[str, str], UsageRow]] = {}  # since the last turn
+        # The rows of that hour and the one before, as in `UsageBook`: by hour and key, then by identity.
+        self._own: dict[tuple[int, str], dict[Identity, UsageRow]] = {}
+        self._changed: dict[tuple[int, str], dict[Identity, UsageRow]] = {}  # since the last turn
         self._owes_recall = True  # until the history has been read, which a full disk can put off
         self._owes_refill = False
         self._turn = asyncio.Lock()
 
-    def note(self, row: UsageRow) -> None:
-        """A row of this process's has changed."""
+    def note(self, changed: Sequence[UsageRow]) -> None:
+        """These rows of this process's, of one hour and key, have changed."""
         if not self._ledger.usage:
             return
+        row = changed[0]
         if row.hour > self._hour:
             self._hour = row.hour
             self._own = {name: rows for name, rows in self._own.items() if name[0] == row.hour - HOUR}
         rows = self._own.setdefault((row.hour, row.key), {})
-        rows[row.route, row.lane] = row
+        rows.update((each.identity, each) for each in changed)
         self._changed[row.hour, row.key] = rows
 
     async def run(self) -> None:
@@ -93,7 +94,7 @@ class UsageSharing:
             return
         self._owes_refill = False
         try:
-            stored, _ = await self._history.recall(time.time() - usage.LIFE, entries_of)
+            stored, _ = await self._history.recall(time.time() - usage.LIFE, entries_of, named=True)
         except Refusal:
             self._owes_refill = True
             return
@@ -121,6 +122,9 @@ class UsageSharing:
     def _count(self, entries: Iterable[Entry]) -> None:
         """This process's own tokens are counted as its requests end."""
         for entry in entries:
-            first, tokens = entry[0], sum(row.prompt_tokens + row.completion_tokens for row in entry)
+            first, tokens = (
+                entry[0],
+                sum(row.prompt_tokens + row.completion_tokens for row in entry if not row.is_named),
+            )
             if first.key and first.origin != self._history.book.origin:
                 self._ledger.spending.hear(Spent(first.key, first.origin, first.hour, tokens))

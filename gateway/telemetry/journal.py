@@ -16,6 +16,7 @@ from gateway.telemetry.record import Record
 log = logging.getLogger("pacelane")
 
 RECENT = 2000  # records
+SHOWN_RECORDS = 50  # in status
 BATCH = 0.1  # seconds; records are handled together, which costs far less than one at a time
 
 
@@ -48,6 +49,7 @@ class Journal:
         self._output = output
         self._readable = bool(output and output.is_terminal)
         self._recent: FIFOCache[str, bytes] = FIFOCache(RECENT)
+        self._earlier: list[bytes] = []  # from before this process, newest first
         self._pending: list[Record] = []
         self._changing_prompts = ChangingPrompts()
         self._warned = False
@@ -68,7 +70,12 @@ class Journal:
 
     def latest(self, count: int) -> list[msgspec.Raw]:
         self.flush()
-        return [msgspec.Raw(self._recent[each]) for each in list(self._recent)[::-1][:count]]
+        own = [self._recent[each] for each in list(self._recent)[::-1][:count]]
+        return [msgspec.Raw(line) for line in (own + self._earlier)[:count]]
+
+    def follow_on_from(self, earlier: list[bytes]) -> None:
+        """Takes the records, newest first, that `latest` lists after this process's own."""
+        self._earlier = earlier
 
     def findings(self) -> list[Finding]:
         self.flush()

@@ -16,6 +16,7 @@ from gateway.config.models import Limits
 from gateway.runtime.usage_sharing import UsageSharing
 from gateway.simulator import Fault
 from gateway.telemetry.history.keeper import History
+from gateway.telemetry.history.query import UsageQuery
 from gateway.telemetry.history.usage import HOUR, UsageRow, hour_of
 from gateway.telemetry.record import Record
 from tests.harness import chat_config, until
@@ -71,6 +72,23 @@ async def test_every_replica_counts_the_cache_misses_of_all(engines, serve, redi
     assert {row["version"] for entry in entries for row in json.loads(entry.split(maxsplit=1)[1])} == {2}
 
 
+async def test_every_replica_has_the_users_and_tags_of_all_and_charges_their_tokens_once(engines, serve, redis):
+    keys = {"tax": {"key": "tax", "admin": True, "quota": {"tokens": 10**6, "per": "month"}}}
+    config = chat_config(await engines(), keys=keys)
+    one, two = await asyncio.gather(*(serve(config, "--redis", redis.url, headers=TAX) for _ in range(2)))
+    for gateway, user, tokens in ((one, "ann", 2), (two, "ann", 3), (one, "bob", 7), (one, None, 11)):
+        await gateway.chat("chat", max_tokens=tokens, user=user, headers={"x-pacelane-tag": "204"} if user else {})
+    for gateway in (one, two):
+        rows = (await gateway.get("/admin/usage?by=user,tag")).json["usage"]
+        found = [(row["user"], row["tag"], row["completion_tokens"]) for row in rows]
+        assert found == [(None, None, 11), ("ann", "204", 5), ("bob", "204", 7)]
+        assert (await gateway.status())["quotas"][0]["spent"] == sum(row["prompt_tokens"] for row in rows) + 23
+        assert len((await gateway.get("/admin/requests?user=ann")).json["requests"]) == 2
+    # A release that knows no users reads only these fields, and must find each request once.
+    entries = await redis.send("HVALS", DEFAULT_NAMES.usage_keys[1])
+    assert sum(row["requests"] for entry in entries for row in json.loads(entry.split(maxsplit=1)[1])) == 4
+
+
 class Sharer:
     """The parts of a replica that share usage."""
 
@@ -87,7 +105,9 @@ class Sharer:
         return self.ledger.spending.between("tax", 0, float("inf"))
 
     async def stored(self):
-        return sum(row["prompt_tokens"] for row in await self.history.ask(lambda database: database.usage("key")))
+        return sum(
+            row["prompt_tokens"] for row in await self.history.ask(lambda database: database.usage(UsageQuery()))
+        )
 
     async def stop(self):
         self.task.cancel()

@@ -120,7 +120,7 @@ def test_usage_counts_each_attempt_whose_lane_read_the_prompt():
         return Attempt("a", "llamacpp", "m", "chat", cache_miss=CacheMiss("moved", 500, None, 2), **fields)
 
     attempts = [attempt(outcome="ok", aside=True), attempt(outcome="lane_failed"), attempt(outcome="ok")]
-    row = UsageBook().add(Record("req_1", "chat/completions", attempts=attempts, read_again=77))
+    (row,) = UsageBook().add(Record("req_1", "chat/completions", attempts=attempts, read_again=77))
     assert (row.cache_miss_tokens, row.cache_miss_seconds) == (1000, 4)
 
 
@@ -130,6 +130,6 @@ def test_the_line_for_a_terminal_has_the_cause():
 
 @pytest.mark.parametrize("mark", ["", ",incomplete"])
 def test_csv_columns_stay_where_they_were_released(mark):
-    heading, line = usage._csv("key", [dict.fromkeys(TOTALS, 1) | {"key": "tax"}], bool(mark)).decode().split()
+    heading, line = usage._csv(["key"], [dict.fromkeys(TOTALS, 1) | {"key": "tax"}], bool(mark)).decode().split()
     assert heading == f"{RELEASED_COLUMNS},cache_miss_tokens,cache_miss_seconds{mark}"
     assert line.split(",")[-1] == ('"yes"' if mark else "1")

@@ -14,7 +14,7 @@ from gateway.telemetry.history import keeper
 from gateway.telemetry.history.database import COPY_NAME, FILE_NAME, Database
 from gateway.telemetry.history.gaps import Gaps
 from gateway.telemetry.history.keeper import DAY, History
-from gateway.telemetry.history.query import Filter, parse_time
+from gateway.telemetry.history.query import Filter, UsageQuery, parse_time
 from gateway.telemetry.history.usage import HOUR, UsageBook, UsageRow, hour_of
 from gateway.telemetry.record import Record
 
@@ -41,7 +41,9 @@ def add(history, count=1, days_ago=0):
 async def counts(history):
     """Of records, and of requests in the totals."""
     records = await history.ask(lambda database: database.search(Filter(limit=10_000)))
-    return len(records), sum(row["requests"] for row in await history.ask(lambda database: database.usage("key")))
+    return len(records), sum(
+        row["requests"] for row in await history.ask(lambda database: database.usage(UsageQuery()))
+    )
 
 
 @pytest.mark.parametrize("damaged_from", [0, 5000], ids=["its header", "its tables"])
@@ -167,7 +169,7 @@ def test_a_request_counts_in_the_hour_in_which_its_key_was_charged():
     book, turn = UsageBook(), 1000 * HOUR
     early, late, straddling = (Record("req_1", "chat/completions", turn + at, key="tax") for at in (-9, 0, -5))
     straddling.seconds, straddling.charged_at = 5.1, turn - 0.1
-    rows = [book.add(each) for each in (early, late, straddling)]
+    rows = [book.add(each)[0] for each in (early, late, straddling)]
     assert [(row.hour, row.requests) for row in rows[1:]] == [(turn, 1), (turn - HOUR, 2)]
 
 
@@ -227,7 +229,7 @@ async def test_two_gateways_on_one_folder_lose_nothing(tmp_path):
 
 async def test_old_records_go_and_their_totals_stay(tmp_path):
     async with kept(tmp_path) as history:
-        add(history, 2, days_ago=70)
+        add(history, 2, days_ago=401)
         add(history, 2500, days_ago=31)
         add(history, 3, days_ago=29)
         await asyncio.sleep(1)

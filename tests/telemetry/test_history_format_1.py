@@ -1,6 +1,7 @@
-"""A history of format 1 opens whole. The fixture is as its release wrote it: never update it."""
+"""A history of format 1 opens whole. The fixtures are as its release wrote them: never update them."""
 
 import json
+import shutil
 import signal
 import sqlite3
 import time
@@ -17,7 +18,8 @@ from tests.cli.running import pacelane
 from tests.harness import chat_config
 from tests.harness.misses import ask_with_the_time
 
-DUMP = (Path(__file__).parents[1] / "fixtures" / "history_format_1.sql").read_text()
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+DUMP = (FIXTURES / "history_format_1.sql").read_text()
 USAGE = {"key": "tax", "requests": 1, "prompt_tokens": 700, "completion_tokens": 30, "wait": 1.5}
 NO_MISSES = {"cache_miss_tokens": 0, "cache_miss_seconds": 0}
 
@@ -38,7 +40,9 @@ def write_format_1(folder):
 
 def layout(path):
     with closing(sqlite3.connect(path)) as connection:
-        return [connection.execute(f"PRAGMA {each}").fetchall() for each in ("user_version", "table_info(usage)")]
+        names = [name for (name,) in connection.execute("SELECT name FROM sqlite_schema ORDER BY name")]
+        questions = ["user_version", *(f"{what}({name})" for name in names for what in ("table_info", "index_info"))]
+        return {each: connection.execute(f"PRAGMA {each}").fetchall() for each in questions}
 
 
 async def test_a_gateway_migrates_it_and_adds_to_it(engines, serve, tmp_path):
@@ -63,6 +67,36 @@ async def test_a_gateway_migrates_it_and_adds_to_it(engines, serve, tmp_path):
     assert layout(gateway.state_dir / FILE_NAME) == layout(gateway.state_dir / COPY_NAME) == layout(new / FILE_NAME)
 
 
+async def test_the_file_that_its_gateway_left_gains_users_and_tags(engines, serve):
+    """That gateway answered `tax` with 5 and 7 tokens and `ops` with 11, and refused one more request."""
+    config = chat_config(await engines(), keys={"tax": {"key": "tax", "admin": True}}, limits={"history_days": 36_500})
+    gateway = await serve(config, headers={"authorization": "Bearer tax"})
+    gateway.send_signal(signal.SIGTERM)
+    await gateway.exited()
+    for each in gateway.state_dir.glob("*.sqlite3*"):
+        each.unlink()
+    shutil.copy(FIXTURES / "history_format_1.sqlite3", gateway.state_dir / FILE_NAME)
+
+    async def from_the_file(*arguments):
+        return json.loads((await pacelane(*arguments, "--json", "--state-dir", gateway.state_dir)).stdout)
+
+    async def usage():
+        rows = (await from_the_file("usage", "--by", "key,user,tag"))["usage"]
+        return [(row["key"], row["user"], row["tag"], row["requests"], row["completion_tokens"]) for row in rows]
+
+    old = [("ops", None, None, 2, 11), ("tax", None, None, 2, 12)]
+    assert await usage() == old
+    assert (await from_the_file("requests", "--user", "ann"))["requests"] == []
+
+    await gateway.start()
+    await gateway.chat("chat", max_tokens=3, user="ann", headers={"x-pacelane-tag": "204"})
+    assert "incomplete" not in (await gateway.get("/admin/usage?by=user")).json
+    assert await usage() == [*old, ("tax", "ann", "204", 1, 3)]
+    assert len((await from_the_file("requests"))["requests"]) == 5
+    assert len((await from_the_file("requests", "--user", "ann"))["requests"]) == 1
+    assert (await gateway.get("/admin/requests/old-7")).json["completion_tokens"] == 7
+
+
 @pytest.mark.parametrize("read_only_disk", [False, True])
 async def test_the_commands_read_it_and_leave_it_as_it_is(tmp_path, read_only_disk):
     write_format_1(tmp_path)
@@ -78,7 +112,7 @@ async def test_the_commands_read_it_and_leave_it_as_it_is(tmp_path, read_only_di
 def test_a_migration_that_fails_halfway_changes_nothing(tmp_path, monkeypatch):
     write_format_1(tmp_path)
     before = layout(tmp_path / FILE_NAME)
-    monkeypatch.setitem(database.ADDED_IN_FORMAT_2, "wait", "REAL")  # which it has already
+    monkeypatch.setitem(database.ADDED_IN_FORMAT_2["requests"], "lane", "TEXT")  # which it has already
     with pytest.raises(sqlite3.OperationalError):
         Database.open(tmp_path)
     assert layout(tmp_path / FILE_NAME) == before

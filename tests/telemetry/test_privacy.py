@@ -56,7 +56,7 @@ def config(a, b):
 
 async def ordinary_use(gateway):
     for stream in (True, False):
-        assert MARKER in (await gateway.chat("chat", MARKER, stream=stream, user=MARKER)).text
+        assert MARKER in (await gateway.chat("chat", MARKER, stream=stream, prompt_cache_key=MARKER)).text
         await gateway.chat("auto", MARKER, stream=stream)
         await gateway.chat("gated", MARKER, stream=stream)
         await gateway.post("/v1/responses", {"model": "chat", "input": MARKER, "stream": stream})

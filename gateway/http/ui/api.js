@@ -24,7 +24,8 @@ export async function fetchJobs() {
 }
 
 export const cancelJob = (id) => call("POST", `admin/jobs/${encodeURIComponent(id)}/cancel`);
-export const fetchUsage = (by, since) => call("GET", `admin/usage?by=${by}&since=${since}`);
+export const fetchUsage = (by, since, only = []) =>
+  call("GET", `admin/usage?${new URLSearchParams([["by", by], ["since", since], ...only])}`);
 export const fetchOutages = async (since) => (await call("GET", `admin/outages?since=${since}`)).outages;
 export const fetchRecords = (model, limit) => call("GET", `admin/requests?${new URLSearchParams({ model, limit })}`);
 export const fetchUnfinished = (id) => call("GET", `admin/unfinished?${new URLSearchParams({ id })}`);

@@ -133,6 +133,7 @@ function draw() {
 function applyFilter() {
   const text = element("filter").value.trim();
   ui.search.change(text);
+  ui.past.narrow(text.toLowerCase());
   update({ filter: text.toLowerCase(), openRequest: null, requests: [] });
 }
 

@@ -52,9 +52,9 @@ export function matchingRecords(status, ui) {
   if (!text) return status.requests;
   const isOfModel = (record) => record.route === text || record.model === text;
   const hasText = (record) => {
-    const { id, reply_id, client_id, route, chosen, model, key, error } = record;
-    const words = error && failure(record);
-    return ui.matches(id, reply_id, client_id, route, chosen, model, key, error, words, ...lanesOf(record));
+    const { id, reply_id, client_id, route, chosen, model, key, user, error } = record;
+    const names = [id, reply_id, client_id, route, chosen, model, key, user, record.tag, ...lanesOf(record)];
+    return ui.matches(...names, error, error && failure(record));
   };
   const latest = status.requests.filter(modelsOf(status).includes(text) ? isOfModel : hasText);
   const byId = new Map([...(answer?.records ?? []), ...latest].map((record) => [record.id, record]));
@@ -183,6 +183,8 @@ function details(record, status) {
   const about = joined(
     record.api,
     record.key && `key ${record.key}`,
+    record.user && `user ${record.user}`,
+    record.tag && `tag ${record.tag}`,
     `HTTP ${record.status}`,
     record.error && `error code ${record.error}`,
     `${duration(record.seconds)} in all`,

@@ -38,7 +38,7 @@ export function usage(status, ui) {
     h("div.heading", h("h2", "History"), h("p.quiet", "in UTC"), periods),
     problem && h("p.notice.warn", problem),
     past.failure && h("p.notice.warn", `The history could not be read. ${past.failure}`),
-    past.reading?.incomplete && h("p.notice.warn", "These figures may be too low, since some usage is missing."),
+    past.reading?.incomplete && h("p.notice.warn", "These figures may be too low, since some usage is missing, or is counted under (others)."),
     past.reading && overPeriod(past, ui),
     status.quotas?.length > 0 && quotas(status, ui),
   ];
@@ -52,10 +52,16 @@ function choice(label, options, chosen, name, choose) {
 
 function overPeriod(past, ui) {
   const { reading } = past;
+  const { scope } = reading;
+  if (!reading.series) {
+    const many = `${count(scope.names.length, scope.group)} match the filter. Type more of a name.`;
+    return empty(scope.group ? many : `No key, user, tag, route or lane of the last ${reading.period.name} matches.`);
+  }
   if (!reading.series.some((step) => step.row)) return empty(`No request ended in the last ${reading.period.name}.`);
   return h(
     "div",
-    { "aria-busy": String(reading.period !== past.period) },
+    { "aria-busy": String(!past.isCurrent) },
+    scope && h("p.scope", `Only the ${scope.group}${scope.names.length > 1 ? "s" : ""} `, scope.names.map(listed)),
     h(
       "div.charts",
       tokenChart(reading),
@@ -67,6 +73,7 @@ function overPeriod(past, ui) {
   );
 }
 
+const listed = (name, index) => [index > 0 && ", ", h("b", h("bdi", name))];
 const total = ({ series }, field) => series.reduce((sum, { row }) => sum + (row?.[field] ?? 0), 0);
 
 function tokenChart(reading) {
@@ -151,7 +158,7 @@ function moment(time, by) {
 function breakdown(past, ui) {
   const { groups } = past.reading;
   const group = past.group ?? (groups.key.some((row) => row.key !== null) ? "key" : "route");
-  const rows = groups[group].filter((row) => ui.matches(row[group])).sort((a, b) => tokensOf(b) - tokensOf(a));
+  const rows = groups[group].toSorted((a, b) => tokensOf(b) - tokensOf(a));
   const [shown, more] = shortened(ui, `${group}s by usage`, rows, SHOWN);
   const allTokens = groups[group].reduce((sum, row) => sum + tokensOf(row), 0);
   const line = (row) =>
@@ -169,7 +176,7 @@ function breakdown(past, ui) {
   return h(
     "div.breakdown",
     choice("Usage by", GROUPS, group, (each) => `By ${each}`, (each) => past.chooseGroup(each)),
-    h("div.scroll", shown.length ? table(HEADINGS, shown.map(line)) : empty(`No ${group} matches.`)),
+    h("div.scroll", table(HEADINGS, shown.map(line))),
     more,
   );
 }

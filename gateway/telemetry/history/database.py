@@ -3,6 +3,7 @@
 import math
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from itertools import chain
@@ -12,12 +13,17 @@ from typing import Any, Self
 from msgspec.structs import astuple
 
 from gateway.telemetry.history.outages import CONFIRM_EVERY, Outage
-from gateway.telemetry.history.query import Filter, Grouping
-from gateway.telemetry.history.usage import IDENTITY, TOTALS, UsageRow, hour_of
+from gateway.telemetry.history.query import Filter, UsageQuery
+from gateway.telemetry.history.sums import summing
+from gateway.telemetry.history.usage import IDENTITY, NAMES, TOTALS, UsageRow, hour_of
+from gateway.telemetry.names import OTHERS, shortened
 from gateway.telemetry.record import Record
 
 FORMAT_VERSION = 2
-ADDED_IN_FORMAT_2 = {"cache_miss_tokens": "INTEGER", "cache_miss_seconds": "REAL"}  # the last columns of `usage`
+ADDED_IN_FORMAT_2 = {  # the last columns of these tables
+    "usage": {"cache_miss_tokens": "INTEGER NOT NULL DEFAULT 0", "cache_miss_seconds": "REAL NOT NULL DEFAULT 0"},
+    "requests": {"user": "TEXT", "tag": "TEXT"},
+}
 Row = tuple[object, ...]
 
 FILE_NAME = "history.sqlite3"
@@ -27,17 +33,10 @@ PRUNE_STEP = 2000  # records deleted at a time, so that no write waits long behi
 ROWS_AT_ONCE = 64  # in one statement, since each statement takes the interpreter's lock from the event loop and back
 MOST_OUTAGES = 1000
 
-GROUPS = {
-    "key": "nullif(key, '')",
-    "route": "nullif(route, '')",
-    "lane": "nullif(lane, '')",
-    "day": "date(hour, 'unixepoch')",
-    "hour": "strftime('%Y-%m-%dT%H:00Z', hour, 'unixepoch')",
-}
-# The table is in order of hour and key, so these sums need no sorting, and leave far fewer rows to sort.
-SUMMED_FIRST_BY = {"key": "hour, key", "route": "route", "lane": "lane", "day": "hour", "hour": "hour"}
 CONDITIONS = {
     "key": "key = :key",
+    "user": "user = :user",
+    "tag": "tag = :tag",
     "route": "route = :route",
     "lane": "lane = :lane",
     "model": ":model IN (route, model)",
@@ -46,11 +45,15 @@ CONDITIONS = {
     "until": "time < :until",
 }
 MISSED = {"floor": "floor_kept = 0", "start": "start_kept = 0", "any": "good = 0"}
-STORE_USAGE = f"""
-    INSERT INTO usage VALUES ({", ".join("?" * len(IDENTITY + TOTALS))})
-    ON CONFLICT ({", ".join(IDENTITY)}) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in TOTALS)}
+STORE_USAGE, STORE_NAMED_USAGE = (
+    f"""
+    INSERT INTO {table} VALUES ({", ".join("?" * len(identity + TOTALS))})
+    ON CONFLICT ({", ".join(identity)}) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in TOTALS)}
     WHERE excluded.requests > requests
-"""
+    """
+    for table, identity in (("usage", IDENTITY), ("named_usage", IDENTITY + NAMES))
+)
+USAGE_TABLES = ("usage", "named_usage")
 
 
 class NewerFormat(sqlite3.NotSupportedError):
@@ -72,7 +75,7 @@ class Database:
         try:
             if _version_of(connection) == 0:
                 connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
-                connection.executescript(files(__package__).joinpath("schema.sql").read_text())
+                connection.executescript(_schema())
             # What has been committed outlives the process. Only a power cut can lose the last of it.
             for setting in ("journal_mode = WAL", "synchronous = NORMAL", f"journal_size_limit = {2**23}"):
                 connection.execute(f"PRAGMA {setting}")
@@ -117,11 +120,13 @@ class Database:
         outages: Iterable[Outage] = (),
     ) -> None:
         """All or nothing. Each record comes with its JSON."""
+        rows = list(usage)
         with self._connection as connection:
             for some in _batches([_row(record, line) for record, line in records]):
-                values = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?,CAST(? AS TEXT))"] * len(some))
+                values = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?,CAST(? AS TEXT),?,?)"] * len(some))
                 connection.execute(f"INSERT INTO requests VALUES {values}", list(chain.from_iterable(some)))
-            connection.executemany(STORE_USAGE, map(astuple, usage))
+            connection.executemany(STORE_USAGE, (astuple(row)[: -len(NAMES)] for row in rows if not row.is_named))
+            connection.executemany(STORE_NAMED_USAGE, (astuple(row) for row in rows if row.is_named))
             connection.executemany("REPLACE INTO outages VALUES (?,?,?,?,?,?,?)", map(astuple, outages))
 
     def prune(self, records_before: float, totals_before: float, most_bytes: int) -> bool:
@@ -133,7 +138,8 @@ class Database:
         with self._connection as connection:
             before = math.inf if too_large else records_before
             deleted = connection.execute(f"DELETE FROM requests WHERE rowid IN ({oldest})", (before, step)).rowcount
-            connection.execute("DELETE FROM usage WHERE hour < ?", (totals_before,))
+            for table in USAGE_TABLES:
+                connection.execute(f"DELETE FROM {table} WHERE hour < ?", (totals_before,))
             connection.execute("DELETE FROM outages WHERE began < ?1 AND seen < ?1", (totals_before,))
         if deleted:
             connection.executescript("PRAGMA incremental_vacuum")  # `execute` would free one page
@@ -157,38 +163,43 @@ class Database:
     def search(self, wanted: Filter) -> list[bytes]:
         """Newest first."""
         values = {name: getattr(wanted, name) for name in CONDITIONS if getattr(wanted, name) is not None}
+        names = {name: shortened(values[name]) for name in NAMES if name in values}
+        if names and _version_of(self._connection) == 1:  # which has no users and no tags
+            return []
         conditions = [CONDITIONS[name] for name in values] + ([MISSED[wanted.missed]] if wanted.missed else [])
         query = f"""
-            SELECT CAST(record AS BLOB) FROM requests INDEXED BY by_time
+            SELECT CAST(record AS BLOB) FROM requests INDEXED BY by_{next(iter(names), "time")}
             WHERE {" AND ".join(conditions) or "1"} ORDER BY time DESC LIMIT :limit
         """
-        return [record for (record,) in self._connection.execute(query, values | {"limit": wanted.limit})]
+        return [record for (record,) in self._connection.execute(query, values | names | {"limit": wanted.limit})]
 
-    def usage(
-        self, by: Grouping, since: float | None = None, until: float | None = None, key: str | None = None
-    ) -> list[dict[str, Any]]:
+    def usage(self, query: UsageQuery) -> list[dict[str, Any]]:
         """Of every hour that the period touches, in order of name or of time."""
-        sums, columns = ", ".join(f"sum({name}) AS {name}" for name in TOTALS), SUMMED_FIRST_BY[by]
-        query = f"""
-            SELECT {GROUPS[by]}, {sums} FROM (
-                SELECT {columns}, {sums} FROM usage
-                WHERE hour >= ?1 AND hour < ?2 AND (?3 IS NULL OR key = ?3) GROUP BY {columns}
-            ) GROUP BY 1 ORDER BY 1
-        """
-        period = (hour_of(since or 0), math.inf if until is None else until, key)
-        return [dict(zip((by, *TOTALS), row, strict=True)) for row in self._connection.execute(query, period)]
+        rows = self._connection.execute(*summing(query))
+        return [dict(zip((*query.by, *TOTALS), row, strict=True)) for row in rows]
 
-    def usage_rows(self, since: float) -> list[UsageRow]:
-        rows = self._connection.execute("SELECT * FROM usage WHERE hour >= ?", (hour_of(since),))
-        return [UsageRow(*row) for row in rows]
+    def may_hide(self, query: UsageQuery) -> bool:
+        """Whether some usage of the users or tags that it asks for may have been counted among the others."""
+        wider = {name: [*query.only[name], OTHERS] for name in NAMES if query.only.get(name, [OTHERS]) != [OTHERS]}
+        rows = self.usage(query._replace(by=list(wider), only={**query.only, **wider})) if wider else []
+        return any(row[name] == OTHERS for row in rows for name in wider)
+
+    def usage_rows(self, since: float, named: bool) -> list[UsageRow]:
+        queries = [f"SELECT * FROM {table} WHERE hour >= ?" for table in (USAGE_TABLES if named else ["usage"])]
+        return [UsageRow(*row) for query in queries for row in self._connection.execute(query, (hour_of(since),))]
 
     def usage_rows_of(self, hours: Iterable[int]) -> list[UsageRow]:
-        query = "SELECT * FROM usage WHERE hour = ?"
-        return [UsageRow(*row) for hour in hours for row in self._connection.execute(query, (hour,))]
+        queries = [f"SELECT * FROM {table} WHERE hour = ?" for table in USAGE_TABLES]
+        return [
+            UsageRow(*row) for hour in hours for query in queries for row in self._connection.execute(query, (hour,))
+        ]
 
     def requests_by_hour(self) -> dict[int, int]:
-        """It reads every page of the usage, and so finds any damage there."""
-        return dict(self._connection.execute("SELECT hour, sum(requests) FROM usage GROUP BY hour"))
+        """For comparing two files: named ones count twice. It reads every page of usage, and so finds any damage."""
+        requests = Counter[int]()
+        for table in USAGE_TABLES:
+            requests.update(dict(self._connection.execute(f"SELECT hour, sum(requests) FROM {table} GROUP BY hour")))
+        return requests
 
     def outages(self, since: float | None = None, until: float | None = None) -> list[dict[str, Any]]:
         """Newest first. One whose process has died ends when it was last seen."""
@@ -211,21 +222,28 @@ def _version_of(connection: sqlite3.Connection) -> int:
     return version
 
 
+def _schema() -> str:
+    return files(__package__).joinpath("schema.sql").read_text()
+
+
 def _migrate(connection: sqlite3.Connection) -> None:
-    """From format 1, all or nothing. No row is rewritten, so it is as quick for any size of file."""
+    """From format 1, all or nothing. No row is rewritten."""
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         if _version_of(connection) == 1:  # another process may have been first
-            for name, kind in ADDED_IN_FORMAT_2.items():
-                connection.execute(f"ALTER TABLE usage ADD COLUMN {name} {kind} NOT NULL DEFAULT 0")
-            connection.execute("PRAGMA user_version = 2")
+            for table, columns in ADDED_IN_FORMAT_2.items():
+                for name, kind in columns.items():
+                    connection.execute(f"ALTER TABLE {table} ADD COLUMN {name} {kind}")
+            for statement in _schema().split(";\n"):  # which adds what is missing; `executescript` would commit first
+                connection.execute(statement)
 
 
 def _show_as_migrated(connection: sqlite3.Connection) -> None:
     """A reader must not change a file of format 1, whose gateway may still run. The view hides the table."""
-    added = ", ".join(f"0 AS {name}" for name in ADDED_IN_FORMAT_2)
+    added = ", ".join(f"0 AS {name}" for name in ADDED_IN_FORMAT_2["usage"])
     connection.execute("PRAGMA temp_store = MEMORY")
     connection.execute(f"CREATE TEMP VIEW usage AS SELECT *, {added} FROM main.usage")
+    connection.execute("CREATE TEMP VIEW named_usage AS SELECT *, '' AS user, '' AS tag FROM usage WHERE 0")
 
 
 def _batches(rows: list[Row]) -> Iterator[list[Row]]:
@@ -240,4 +258,5 @@ def _batches(rows: list[Row]) -> Iterator[list[Row]]:
 def _row(record: Record, line: bytes) -> Row:
     ids = (record.id, record.reply_id, record.client_id)
     names = (record.key, record.route, record.lane, record.model)
-    return (record.time, *ids, *names, record.status, record.floor_kept, record.start_kept, record.good, line)
+    verdicts = (record.floor_kept, record.start_kept, record.good)
+    return (record.time, *ids, *names, record.status, *verdicts, line, record.user, record.tag)

@@ -12,15 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from msgspec.structs import astuple
-
 from gateway.config.models import Limits
 from gateway.domain import Refusal, State
 from gateway.telemetry.history.database import Database
 from gateway.telemetry.history.gaps import Gaps
 from gateway.telemetry.history.outages import Outage, OutageWatch
 from gateway.telemetry.history.store import TROUBLE, Store
-from gateway.telemetry.history.usage import IDENTITY, UsageBook, UsageRow
+from gateway.telemetry.history.usage import DAY, Identity, UsageBook, UsageRow
 from gateway.telemetry.record import Record
 
 log = logging.getLogger("pacelane")
@@ -28,11 +26,9 @@ log = logging.getLogger("pacelane")
 T = TypeVar("T")
 Unwell = Mapping[str, tuple[State, str]]  # as for `OutageWatch.look`
 
-DAY = 86400
 WRITE_EVERY = 0.5  # seconds; with the journal's own delay, a killed process loses under one
 PRUNE_EVERY, PRUNE_AFTER = 600, 100  # seconds, or records written
 MOST_UNWRITTEN = 10_000  # records that wait for the disk; the oldest are dropped
-LEAST_DAYS_OF_TOTALS = 62  # so that a monthly quota holds, and last month can be asked about
 MOST_BYTES_IN_MEMORY = 16 * 2**20
 PATIENCE = 9  # seconds after which the disk is taken to hang; the commands wait 10 for an answer
 
@@ -51,7 +47,7 @@ class History:
         self._watch = OutageWatch(self.book.origin)
         # What is still to be written:
         self._records: deque[tuple[Record, bytes]] = deque(maxlen=MOST_UNWRITTEN)
-        self._usage: dict[tuple[object, ...], UsageRow] = {}
+        self._usage: dict[Identity, UsageRow] = {}
         self._outages: dict[tuple[str, float], Outage] = {}
         self._writing = asyncio.Lock()
         self._failure: str | None = None  # why the last write failed
@@ -68,19 +64,20 @@ class History:
         problem = hanging or self._failure or self._store.notice
         return {"path": path and str(path), "problem": problem, "dropped": self._dropped}
 
-    def add(self, record: Record, line: bytes) -> UsageRow:
-        """Returns the row that it counts in."""
+    def add(self, record: Record, line: bytes) -> list[UsageRow]:
+        """Returns the rows that it counts in."""
         if self._limits.history_days:
             if len(self._records) == MOST_UNWRITTEN:
                 self._drop(self._records[0][0])
             self._records.append((record, line))
-        row = self.book.add(record)
-        self._usage[row.origin, row.hour, row.key, row.route, row.lane] = row
-        return row
+        rows = self.book.add(record)
+        for row in rows:
+            self._usage[row.identity] = row
+        return rows
 
     def take_usage(self, rows: Iterable[UsageRow]) -> None:
         for row in rows:
-            known = self._usage.get(identity := astuple(row)[: len(IDENTITY)])
+            known = self._usage.get(identity := row.identity)
             if known is None or known.requests < row.requests:
                 self._usage[identity] = row
 
@@ -102,14 +99,16 @@ class History:
             async with asyncio.timeout(PATIENCE):
                 return await self._in_thread(partial(answer, written=await self._write()))
 
-    async def recall(self, since: float, read: Callable[[list[UsageRow]], T]) -> tuple[T, float]:
+    async def recall(self, since: float, read: Callable[[list[UsageRow]], T], named: bool = False) -> tuple[T, float]:
         """What `read` makes of the stored usage, and the time until which some is lost, or 0.
 
-        It waits however long that takes, and raises a Refusal if neither file can be read.
+        With `named`, that includes the rows of users and tags. It waits however long that takes, and raises a
+        Refusal if neither file can be read.
         """
         await self._write()
+        store = self._store
         with _refusing():
-            return await self._in_thread(lambda: (read(self._store.usage_rows(since)), self._store.usage_lost_until()))
+            return await self._in_thread(lambda: (read(store.usage_rows(since, named)), store.usage_lost_until()))
 
     async def run(self, unwell_lanes: Callable[[], Unwell]) -> None:
         while True:
@@ -192,7 +191,7 @@ class History:
         """Between its steps, what has come in is written."""
         self._pruned_at, self._written_since = time.monotonic(), 0
         days, size = self._limits.history_days, self._limits.history_bytes
-        records_before, totals_before = (time.time() - DAY * n for n in (days, max(days, LEAST_DAYS_OF_TOTALS)))
+        records_before, totals_before = (time.time() - DAY * n for n in (days, max(days, self._limits.usage_days)))
         most_bytes = size if self._store.path else min(size, MOST_BYTES_IN_MEMORY)
         try:
             while await self._in_thread(lambda: self._store.prune(records_before, totals_before, most_bytes)):

@@ -24,7 +24,10 @@ def salvage(path: Path) -> Remains:
     with suppress(sqlite3.Error), closing(sqlite3.connect(_uri(path), uri=True)) as connection:
         connection.execute("PRAGMA writable_schema = ON")  # or SQLite reads nothing of a file that has been cut short
         usage, all_usage = _read(connection, "usage", "hour", UsageRow)
-        return Remains(usage, _read(connection, "outages", "began", Outage)[0], all_usage)
+        named, all_named = _read(connection, "named_usage", "hour", UsageRow)
+        has_none = connection.execute("PRAGMA user_version").fetchone()[0] == 1  # that format has no such table
+        outages, _ = _read(connection, "outages", "began", Outage)
+        return Remains(usage + named, outages, all_usage and (all_named or has_none))
     return Remains([], [], all_usage=False)
 
 

@@ -74,15 +74,15 @@ class Store:
             self.gaps.replace(self._dropped, gaps)
             self._dropped = gaps
 
-    def usage_rows(self, since: float) -> list[UsageRow]:
+    def usage_rows(self, since: float, named: bool) -> list[UsageRow]:
         """From the copy, while the history's own file cannot be opened or brought up to date."""
         try:
-            rows = self.use(lambda database: database.usage_rows(since))
+            rows = self.use(lambda database: database.usage_rows(since, named))
         except TROUBLE:
-            if not (rows := self._copy.use(lambda copy: copy.usage_rows(since))):
+            if not (rows := self._copy.use(lambda copy: copy.usage_rows(since, named))):
                 raise
             return rows
-        return (self._owes_merge and self._on_copy(lambda copy: copy.usage_rows(since))) or rows
+        return (self._owes_merge and self._on_copy(lambda copy: copy.usage_rows(since, named))) or rows
 
     def usage_lost_until(self) -> float:
         """The end of the latest period with usage that neither file nor this process has, or 0."""

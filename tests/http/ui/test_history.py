@@ -24,6 +24,8 @@ USAGE = {
     "hour": [{"hour": "2026-12-24T17:00Z"} | COUNTS, {"hour": "2026-12-25T16:00Z"} | COUNTS],
     "day": [{"day": "2026-12-01"} | COUNTS],
     "key": [{"key": None} | SMALL, {"key": MARKUP * 4} | COUNTS],
+    "user": [{"user": None} | COUNTS],
+    "tag": [{"tag": None} | COUNTS],
     "route": [{"route": "chat"} | COUNTS],
     "lane": [{"lane": "only"} | COUNTS],
 }
@@ -89,7 +91,7 @@ async def test_each_hour_has_its_place_and_a_miss_is_never_rounded_away(page, ga
     await visit_with_history(page, gateway)
     bars = chart(page, "Floors kept").locator("g")
     await expect(bars).to_have_text(["24 Dec 17:00: 1,999 kept, 1 missed", "25 Dec 16:00: 1,999 kept, 1 missed"])
-    assert [await bar.locator("rect").first.get_attribute("x") for bar in await bars.all()] == ["0", "23"]
+    assert [await bar.locator("rect").first.get_attribute("x") for bar in await bars.all()] == ["1", "24"]
     await expect(page.locator(".chart strong")).to_have_text(["2M", "4,000", "90K in 3 min", "99.9%", "–", "50%"])
 
 
@@ -102,11 +104,11 @@ async def test_the_period_and_the_grouping_can_be_chosen_and_status_does_not_ask
     for _ in range(3):
         async with page.expect_response("**/admin/status"):
             await refresh(page)
-    assert len(queries) == 4
+    assert len(queries) == 6
 
     await page.get_by_role("button", name="30 days").click()
     await expect(chart(page, "Requests").locator("g")).to_have_text(["1 Dec: 1,995 served, 5 with an error"])
-    assert {"by": "day", "since": str((NOW // 86400 - 29) * 86400)} in queries
+    assert {"by": "day", "since": str(NOW - 30 * 24 * HOUR)} in queries
 
 
 async def test_outages_show_their_return_and_count_only_their_time_in_the_period(page, gateway):
@@ -114,7 +116,7 @@ async def test_outages_show_their_return_and_count_only_their_time_in_the_period
     await expect(page.locator(".outages li")).to_have_text(
         [f"onlydownsince 16:25:00, for 5 min so far{MARKUP}", "onlydownfrom 24 Dec 10:30:00 to 18:00:00 (7 h 30 min)"]
     )
-    await expect(page.locator(".timelines").get_by_role("img")).to_have_accessible_name("only: 2 outages, 1 h 5 min")
+    await expect(page.locator(".timelines").get_by_role("img")).to_have_accessible_name("only: 2 outages, 1 h 35 min")
 
 
 async def test_quotas_and_the_historys_problem_are_shown_and_fit_a_phone(page, gateway):
