@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, floor, speed, whole } from "./format.js";
+import { streamsOn } from "./problems.js";
 
 const [WIDTH, HEIGHT] = [300, 104];
 const [LEFT, RIGHT, TOP, BOTTOM] = [16, 284, 16, 86];
@@ -16,7 +17,7 @@ export function curve(lane) {
   const x = (i) => Math.round(points.length > 1 ? LEFT + ((RIGHT - LEFT) * i) / (points.length - 1) : WIDTH / 2);
   const path = (some) => some.map((point, i) => `${x(i)},${y(point.speed)}`).join(" ");
   const measured = points.slice(0, points.findLastIndex((point) => point.measured) + 1);
-  const running = lane.streams.length ? points.findIndex((point) => point.streams >= lane.streams.length) : -1;
+  const running = streamsOn(lane) ? points.findIndex((point) => point.streams >= streamsOn(lane)) : -1;
   const every = Math.ceil(points.length / LABELS);
   const mark = (point, i) =>
     h(

@@ -11,6 +11,7 @@ export const percent = known((share) => `${Math.round(share * 100)}%`);
 export const gibibytes = known((bytes) => (bytes / 2 ** 30).toFixed(0));
 export const floor = (value) => (value ? String(Number(value.toFixed(2))) : UNKNOWN);
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const outside = (streams) => `${count(streams, "stream")} from outside the gateway`;
 export const endOf = (record) => record.time + record.seconds;
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { count, gibibytes, joined, percent, ranges, runs, since, whole } from "./format.js";
 import { empty, heading, length, shortened, tag } from "./parts.js";
-import { condition, gpuTrouble, severity, urgency } from "./problems.js";
+import { condition, gpuTrouble, severity, streamsOn, urgency } from "./problems.js";
 
 const HOSTS_SHOWN = 4;
 const WIDEST = 8; // GPUs in a row
@@ -141,7 +141,7 @@ function chip(lane, ui, first, last) {
   const title = joined(
     lane.name,
     word,
-    count(lane.streams.length, "stream"),
+    count(streamsOn(lane), "stream"),
     lane.gpus?.length && `GPU ${ranges(lane.gpus)}`,
   );
   const style = { "grid-column": first && `${first} / ${last + 1}` };
@@ -150,6 +150,6 @@ function chip(lane, ui, first, last) {
     "button.chip",
     { ...props, onclick: () => ui.reveal(lane.name) },
     h("b", lane.name),
-    h("span", urgency(lane) ? word : lane.streams.length),
+    h("span", urgency(lane) ? word : streamsOn(lane)),
   );
 }

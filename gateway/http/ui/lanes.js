@@ -2,9 +2,9 @@
 
 import { curve } from "./curve.js";
 import { h } from "./dom.js";
-import { duration, floor, joined, percent, ranges, since, speed, whole } from "./format.js";
+import { duration, floor, joined, outside, percent, ranges, since, speed, whole } from "./format.js";
 import { empty, heading, length, once, shortened, tag } from "./parts.js";
-import { condition, isBehind, outages } from "./problems.js";
+import { condition, isBehind, outages, streamsOn } from "./problems.js";
 
 const LANES_SHOWN = 16;
 const STREAMS_SHOWN = 32;
@@ -48,6 +48,7 @@ function card(lane, now, ui) {
         "div",
         stopped.map((outage) => outageLine(outage, now)),
       ),
+      lane.outside_streams > 0 && h("p.outside.warn", outside(lane.outside_streams)),
       streams(lane),
     ),
     facts(lane),
@@ -75,8 +76,10 @@ function placement({ host, gpus }) {
 
 function streams(lane) {
   const all = lane.streams.toSorted((a, b) => isBehind(b) - isBehind(a));
-  if (!all.length)
-    return lane.state === "up" && empty(lane.loaded ? "No streams" : "No streams; the model is not loaded");
+  if (!all.length) {
+    const isIdle = lane.state === "up" && !streamsOn(lane);
+    return isIdle && empty(lane.loaded ? "No streams" : "No streams; the model is not loaded");
+  }
   const top = 1.05 * Math.max(lane.speed.decode ?? 0, ...all.flatMap((stream) => [stream.speed ?? 0, stream.floor]));
   return h(
     "ul",
@@ -127,11 +130,11 @@ function streamRow(stream, top) {
 const fact = (name, value, title) => h("div", { title }, h("dt", name), h("dd", value));
 
 function facts(lane) {
-  const { streams, slots, limit, speed: known, experts, joules_per_token: joules, paused, pause_price: price } = lane;
+  const { slots, limit, speed: known, experts, joules_per_token: joules, paused, pause_price: price } = lane;
   const source = `tok/s; ${known.source}, ${whole(known.samples)} samples`;
   return h(
     "dl.facts",
-    fact("Slots", `${streams.length}/${whole(slots)}`, limit && `Limited to ${limit.streams} by ${limit.message}`),
+    fact("Slots", `${streamsOn(lane)}/${whole(slots)}`, limit && `Limited to ${limit.streams} by ${limit.message}`),
     fact(known.source === "declared" ? "Declared" : "Alone", speed(known.decode), source),
     fact("Prefill", whole(known.prefill), "tok/s"),
     paused > 0 && fact("Paused", whole(paused), `A pause here loses ${percent(price)} of the work done`),

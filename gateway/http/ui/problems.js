@@ -1,7 +1,7 @@
 // What is wrong, worst first. A tone is "good", "idle", "warn" or "bad", and is also a CSS class.
 
 import { cause, failure } from "./codes.js";
-import { count, duration, endOf, floor, speed } from "./format.js";
+import { count, duration, endOf, floor, outside, speed } from "./format.js";
 
 const FLOOR_TOKENS = 16; // a floor applies to replies of at least this many tokens
 const LONG_WAIT = 30; // seconds; a shorter wait is admission at work
@@ -10,6 +10,9 @@ const TONES = { down: "bad", resting: "bad", silent: "bad", loading: "warn", dra
 
 export const isBehind = (stream) =>
   stream.tokens >= FLOOR_TOKENS && stream.speed !== null && stream.speed < stream.floor;
+
+/** The gateway's own and those from outside it, which take slots all the same. */
+export const streamsOn = (lane) => lane.streams.length + (lane.outside_streams ?? 0);
 
 const isSlow = (lane) => lane.speed.decode !== null && lane.speed.decode < lane.floor;
 
@@ -32,7 +35,7 @@ export function condition(lane) {
   const all = outages(lane);
   if (all.length) return { word: all.map((outage) => outage.word).join(" and "), tone: all[0].tone };
   if (isSlow(lane) || lane.streams.some(isBehind)) return { word: "slow", tone: "warn" };
-  return lane.streams.length ? { word: "running", tone: "good" } : { word: "idle", tone: "idle" };
+  return streamsOn(lane) ? { word: "running", tone: "good" } : { word: "idle", tone: "idle" };
 }
 
 /** 0 if nothing is wrong, and higher the worse it is. */
@@ -90,7 +93,8 @@ function laneProblems(lane) {
   const behind = lane.streams.filter(isBehind);
   if (!behind.length) return [];
   const slowest = speed(Math.min(...behind.map((stream) => stream.speed)));
-  return { ...problem, detail: `${count(behind.length, "stream")} under the floor, down to ${slowest} tok/s` };
+  const beside = lane.outside_streams ? `, beside ${outside(lane.outside_streams)}` : "";
+  return { ...problem, detail: `${count(behind.length, "stream")} under the floor, down to ${slowest} tok/s${beside}` };
 }
 
 function hostProblems({ name, agent, gpus }) {

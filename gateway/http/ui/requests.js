@@ -3,7 +3,7 @@
 
 import { cause, failure, missCause, outcome, pausedFor, requestNamed, whyItWaited } from "./codes.js";
 import { h } from "./dom.js";
-import { clock, count, duration, endOf, floor, joined, speed, whole } from "./format.js";
+import { clock, count, duration, endOf, floor, joined, outside, speed, whole } from "./format.js";
 import { empty, heading, numberCell, reasonList, shortened, table, tag } from "./parts.js";
 
 const REQUESTS_SHOWN = 12;
@@ -203,6 +203,7 @@ function details(record, status) {
       { colspan: COLUMNS.length },
       h("p", h("code", record.id), " ", h("span.quiet", about)),
       record.attempts.length > 0 && table(ATTEMPT_COLUMNS, record.attempts.map(attemptRow)),
+      record.outside_streams > 0 && h("p.quiet", `Up to ${outside(record.outside_streams)} ran beside it.`),
       record.attempts.filter(paidForMiss).map((attempt) => h("p.quiet", readAgain(attempt.cache_miss))),
       [...new Set(record.attempts.flatMap((each) => givingWay(each, record, status)))].map((sentence) => h("p.quiet", sentence)),
       record.reasons.length > 0 && [h("h3.quiet", "Why lanes did not take it"), reasonList(record.reasons)],

@@ -7,6 +7,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
+from tests.harness import Client
 from tests.http.ui.browsing import MARKUP, card, refresh, visit
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -177,3 +178,17 @@ async def test_a_search_that_fails_is_not_taken_for_one_that_found_nothing(page,
     await page.get_by_role("searchbox").fill("req_unknown")
     await expect(page.locator("#requests")).to_contain_text("Could not search the history. The connection failed.")
     await expect(page.locator("#requests")).not_to_contain_text("No request matches")
+
+
+async def test_outside_work_shows_on_its_lane_and_in_the_requests_beside_it(page, gateway, ui_rig):
+    async with Client(ui_rig.engines[1].url) as outsider, outsider.running(MARKUP, max_tokens=30_000):
+        async with gateway.running(MARKUP, max_tokens=30_000) as ours:
+            await gateway.until_status(lambda now: now["lanes"][1]["outside_streams"] == 1)
+            await visit(page, gateway)
+            await expect(card(page, MARKUP)).to_contain_text("1 stream from outside the gateway")
+            await expect(card(page, MARKUP)).to_contain_text("Slots2/8")
+            await expect(card(page, "narrow")).not_to_contain_text("outside")
+        await refresh(page)
+        await expect(card(page, MARKUP).locator("header")).to_contain_text("running")
+    await page.get_by_role("button", name=ours.headers["x-request-id"]).click()
+    await expect(page.locator("tr.details")).to_contain_text("Up to 1 stream from outside the gateway ran beside it.")
