@@ -173,16 +173,15 @@ def _progress_bar() -> Iterator[Tell]:
 
 def _show(plan: Plan) -> None:
     console = Console(highlight=False, markup=False)
+    console.print(text(wording.answer(plan), "bold"), soft_wrap=True)
+    if doubt := wording.doubt(plan):
+        console.print(text(doubt, "yellow"), soft_wrap=True)
     console.print(text(wording.heading(plan)), soft_wrap=True)
-    if plan.changed:
-        console.print(text(wording.changes(plan)), soft_wrap=True)
-    if plan.search:
-        console.print(text(wording.finding(plan.search), "bold"), soft_wrap=True)
     table = Table("", box=None, pad_edge=False)
     for name in wording.columns(plan):
         table.add_column(name, justify="right")
     for row in wording.rows(plan):
         table.add_row(*map(text, row))
     console.print("", table, "", sep="\n")
-    for line in (wording.SIMULATED, *wording.cautions(plan)):
+    for line in (wording.provenance(plan), *wording.cautions(plan)):
         console.print(text(line), soft_wrap=True)

@@ -51,23 +51,43 @@ class PaperFleet:
             reports[entry] = ServerReport(number, state, "", server.engine, True, facts)
         return reports
 
-    def with_lane_like(self, entry: str, same_host: bool = False) -> "PaperFleet":
+    def with_lane_like(self, name: str, same_host: bool = False) -> "PaperFleet":
         """The new lane serves the same routes, and unless `same_host` has hardware of its own."""
-        self._require(entry)
+        entry, chosen = self._find(name)
         twin = next(name for number in count(1) if (name := f"{entry}+{number}") not in self.servers)
         own_hardware = {} if same_host else {"host": f"the host of {twin}", "exclusive": None}
         settings = self.config.lanes[entry].model_copy(update=own_hardware)
         config = _replacing(self.config, entry, [entry, twin], self.config.lanes | {twin: settings})
-        return PaperFleet(config, {**self.servers, twin: self.servers[entry]})
+        return PaperFleet(config, {**self.servers, twin: self.servers[entry]._replace(models=chosen)})
 
-    def without_lane(self, entry: str) -> "PaperFleet":
-        self._require(entry)
+    def without_lane(self, name: str) -> "PaperFleet":
+        entry, chosen = self._find(name)
+        server = self.servers[entry]
+        if others := tuple(model for model in server.models if model not in chosen):
+            return PaperFleet(self.config, {**self.servers, entry: server._replace(models=others)})
         lanes = {name: lane for name, lane in self.config.lanes.items() if name != entry}
         return PaperFleet(_replacing(self.config, entry, [], lanes), {name: self.servers[name] for name in lanes})
 
-    def _require(self, entry: str) -> None:
-        if entry not in self.servers:
-            raise CannotPlan(f"There is no lane `{entry}` under `lanes`; {suggest(entry, self.servers)}")
+    def _find(self, name: str) -> tuple[str, tuple[Model, ...]]:
+        """The entry and the models that a name means. As in status, it is ENTRY, with @POD or /MODEL or both."""
+        known = {entry: (entry, server.models) for entry, server in self.servers.items()}
+        for entry, server in self.servers.items():
+            for model in server.models:
+                for spelling in (model.facts.model, model.facts.model.removesuffix(":latest")):
+                    known.setdefault(f"{entry}/{spelling}", (entry, (model,)))
+        if found := known.get(name) or known.get(self._on_any_pod(name)):
+            return found
+        raise CannotPlan(f"There is no lane `{name}` in the file or the profiles; {suggest(name, known)}")
+
+    def _on_any_pod(self, name: str) -> str:
+        """Pods on paper are all alike and have no addresses, so the last one stands for that which is named."""
+        entry, at, rest = name.partition("@")
+        lane = self.config.lanes.get(entry)
+        if not (at and lane and lane.discover):
+            return name
+        pods = [each for each in self.servers if each == entry or each.startswith(f"{entry}+")]
+        _, slash, model = rest.partition("/")
+        return pods[-1] + slash + model
 
 
 def _replacing(config: models.Config, entry: str, others: list[str], lanes: dict[str, models.Lane]) -> models.Config:
@@ -88,7 +108,8 @@ def _replacing(config: models.Config, entry: str, others: list[str], lanes: dict
 
 
 def _server(entry: str, lane: models.Lane, profiles: Mapping[str, Saved]) -> Server:
-    newest_first = sorted(profiles.items(), key=lambda item: -item[1].saved_at)
+    writing = (item for item in profiles.items() if item[1].samples)  # a lane that only transcribes has a profile too
+    newest_first = sorted(writing, key=lambda item: -item[1].saved_at)
     at_its_address = [saved for lane_id, saved in newest_first if lane_id == digest(lane.url, saved.about.model)]
     of_its_name = [saved for _, saved in newest_first if saved.about.lane in (entry, f"{entry}/{saved.about.model}")]
     found = _its_own(entry, lane, at_its_address)
@@ -104,14 +125,21 @@ def _server(entry: str, lane: models.Lane, profiles: Mapping[str, Saved]) -> Ser
 def _its_own(entry: str, lane: models.Lane, candidates: list[Saved]) -> list[Saved]:
     """The profiles of the models that the lane serves now. `candidates` are newest first, and may be of past ones."""
     if lane.model:
-        alike = [saved for saved in candidates if same_model(saved.about.model) == same_model(lane.model)]
+        alike = [saved for saved in candidates if _is_of(saved, lane.model)]
         # An engine may know the model by another name than the file's.
         renamed = [saved for saved in candidates if saved.about.lane == entry and not lane.speed.decode]
         return (alike or renamed)[:1]
     of_several = [saved for saved in candidates if saved.about.lane.endswith(f"/{saved.about.model}")]
     if not of_several or of_several[0] is not candidates[0]:
         return candidates[:1]
-    return list({saved.about.model: saved for saved in reversed(of_several)}.values())
+    listed = of_several[0].about.listed
+    current = [saved for saved in of_several if listed is None or digest(saved.about.model) in listed]
+    return list({saved.about.model: saved for saved in reversed(current)}.values())
+
+
+def _is_of(saved: Saved, model: str) -> bool:
+    """`model` is a lane's setting, for which its engine may have another name."""
+    return saved.about.asked_model == model or same_model(saved.about.model) == same_model(model)
 
 
 def _traits(lane: models.Lane, saved: Saved | None) -> Traits:
@@ -132,7 +160,7 @@ def _model(lane: models.Lane, engine: Traits, name: str, saved: Saved | None, do
         if not lane.engine:
             doubts += ("a plain OpenAI server is assumed, as it has no `engine`",)
         return Model(Facts(name, slots=engine.default_slots), None, doubts)
-    if lane.model and same_model(lane.model) != same_model(name):
+    if lane.model and not _is_of(saved, lane.model):
         doubts += (f"its profile is of the model {name}",)
     about = saved.about
     facts = Facts(

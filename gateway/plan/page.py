@@ -8,19 +8,6 @@ from gateway.plan.charts import Axis
 from gateway.plan.results import Plan, Search
 
 SHARE = Axis(1, 0.25, lambda share: f"{share:.0%}")
-RULES = {
-    "slots": "every slot was taken",
-    "exclusive": "an exclusive partner was running",
-    "context_pool": "the shared context was full",
-    "sparsity": "a batch would touch too many experts",
-    "unmeasured": "a speed had to be measured",
-    "speed": "one more stream would break a floor",
-    "stall": "reading would freeze a stream",
-    "held": "earlier requests came first",
-    "key_limit": "the key was at its limit",
-    "cache": "a busy lane had the prompt cached",
-    "pausing": "other work was making way",
-}
 STYLE = """
 :root { color-scheme: light dark; --ink: #1c2128; --soft: #59636e; --rule: #d8dee4; --paper: #fff;
   --today: #b45309; --changed: #0969da }
@@ -28,13 +15,15 @@ STYLE = """
   --today: #f0a04b; --changed: #58a6ff } }
 body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper); max-width: 1120px;
   margin: 0 auto; padding: 20px 16px; overflow-wrap: anywhere }
-h1 { font-size: 24px; margin: 0 } h2 { font-size: 16px; margin: 0 } p { margin: 4px 0 }
+h1 { font-size: 22px; line-height: 1.3; margin: 0 0 8px } h2 { font-size: 16px; margin: 0 } p { margin: 4px 0 }
 main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)); gap: 28px 48px;
   margin: 24px 0 }
-.finding { font-size: 18px; font-weight: 600 } .soft, li { color: var(--soft) } ul { padding-left: 20px }
+.doubt { padding: 6px 12px; border-left: 3px solid var(--today) }
+.soft, li { color: var(--soft) } ul { padding-left: 20px }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: break-word }
 th, td { padding: 4px 0 4px 12px; border-bottom: 1px solid var(--rule); text-align: right }
 tr > :first-child { text-align: left; padding-left: 0; font-weight: 400 }
+.recorded { color: var(--soft) }
 .today { color: var(--today) } .changed { color: var(--changed) } .key { margin-right: 14px; white-space: nowrap }
 .plot { padding: 14px 24px 28px 56px } svg { display: block; width: 100%; overflow: visible }
 text { font-size: 12px; fill: var(--soft) } text.name { font-size: 13px; fill: var(--ink) }
@@ -49,10 +38,9 @@ def page(plan: Plan) -> str:
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
         f"<title>Pacelane plan (simulated)</title><style>{STYLE}</style>"
     )
-    parts = ["<h1>Pacelane plan</h1>", f"<p>{escape(wording.heading(plan))}</p>"]
-    parts += [f"<p>{escape(wording.changes(plan))}</p>"] if plan.changed else []
-    parts += [f'<p class="finding">{escape(wording.finding(plan.search))}</p>'] if plan.search else []
-    parts.append(f'<p class="soft">{wording.SIMULATED}</p>')
+    parts = [f"<h1>{escape(wording.answer(plan))}</h1>"]
+    parts += [f'<p class="doubt">{escape(doubt)}</p>'] if (doubt := wording.doubt(plan)) else []
+    parts.append(f'<p class="soft">{escape(wording.heading(plan))} {wording.provenance(plan)}</p>')
     parts += ["<main>", *(f"<section>{section}</section>" for section in _sections(plan)), "</main>"]
     if cautions := wording.cautions(plan):
         parts += ["<h2>What is assumed</h2><ul>", *(f"<li>{escape(line)}</li>" for line in cautions), "</ul>"]
@@ -65,7 +53,7 @@ def _sections(plan: Plan) -> Iterator[str]:
     if plan.search:
         yield _search(plan.search)
     columns = wording.columns(plan)
-    key = "".join(f'<span class="key {name.lower()}">● {name}</span>' for name in columns)
+    key = "".join(f'<span class="key {name.lower()}">● {name}</span> ' for name in columns)
     time = _time_axis(plan.seconds)
     if any(figures.judged for figures in columns.values()):
         title = "Good requests over time"
@@ -82,7 +70,7 @@ def _sections(plan: Plan) -> Iterator[str]:
     held: dict[str, dict[str, float]] = {}
     for name, figures in columns.items():
         for each in figures.held:
-            heading = f"{each.rule}: {RULES[each.rule]}" if each.rule in RULES else each.rule
+            heading = wording.rule(each.rule).capitalize()
             held.setdefault(heading, dict.fromkeys(columns, 0))[name] = each.seconds
     drawing = f"<p>{key}</p>{charts.bars(title, held, wording.duration)}" if held else "<p>No request waited.</p>"
     yield f"<h2>{title}</h2>{drawing}"

@@ -1,24 +1,25 @@
 """Replays the same traffic on today's fleet and on a changed one."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from gateway.config.mistakes import suggest
 from gateway.config.models import Config
 from gateway.core.fleet.inventory import Fleet
+from gateway.core.fleet.lane import Lane
 from gateway.domain import Priority
-from gateway.plan import search
+from gateway.plan import search, wording
 from gateway.plan.errors import CannotPlan
 from gateway.plan.fleets import PaperFleet
 from gateway.plan.replay import Replay
-from gateway.plan.results import Figures, Plan, Search, Sought, Trial, figures_of
+from gateway.plan.results import Figures, Plan, Search, Sought, Trial, figures_of, recorded_figures
 from gateway.plan.traffic import MOST_REQUESTS, Arrival, Traffic, scaled
 from gateway.relay.demand import floor_of, priority_of
 from gateway.runtime.profiles import Saved
 
-NOTABLE_GAP = 0.1  # between the good share that was recorded and the one that is replayed
+SELDOM = 0.05  # of the requests; so many may be left out for want of a speed, as they hardly move the answer
 
 Tell = Callable[[str, float], None]  # what is being replayed, and the share of it that is done
 
@@ -53,7 +54,9 @@ class Planner:
         """`profiles` are by lane id."""
         self._profiles, self._tell = profiles, tell
         self._today = PaperFleet.of(config, profiles)
-        self._traffic = _on_known_routes(traffic, Replay(self._today))
+        today = Replay(self._today)
+        self._unused = _unused_entries(traffic, today)
+        self._traffic = self._with_known_speeds(_on_known_routes(traffic, today), today)
 
     def compare(self, change: Change) -> Plan:
         """Replays both fleets, the changed one first, so that a mistake in the change is reported at once."""
@@ -84,13 +87,29 @@ class Planner:
 
     def _plan(self, change: Change, changed: Figures | None, result: Search | None) -> Plan:
         traffic, today = self._traffic, self._replay(Change(), "today's fleet")
-        notes = [*_disagreement(traffic.recorded_good, today.good), *traffic.notes]
-        return Plan(traffic.source, traffic.seconds, change.describe(), today, changed, result, notes)
+        notes, recorded = list(traffic.notes), recorded_figures(traffic)
+        plan = Plan(traffic.source, traffic.seconds, change.describe(), today, changed, result, notes, recorded)
+        if doubt := wording.doubt(plan):
+            notes.insert(0, doubt)
+        return plan
+
+    def _with_known_speeds(self, traffic: Traffic, today: Replay) -> Traffic:
+        """A lane or a route that hardly figures in the history must not stop a plan about others."""
+        asked = Counter(name for arrival in traffic.arrivals for name in arrival.routes)
+        unknown = {name: count for name, count in asked.items() if _why_no_speed(name, today, self._unused)}
+        if sum(unknown.values()) <= SELDOM * len(traffic.arrivals):
+            traffic = _without_routes(traffic, unknown, "has a lane of unknown speed")
+        lanes = (lane for name in asked for lane in today.fleet.routes[today.fleet.names[name]].lanes)
+        idle = dict.fromkeys(lane.name for lane in lanes if lane.spec.entry in self._unused)
+        notes = [f"The lane `{name}` served nothing and has no known speed, so it is left out." for name in idle]
+        return replace(traffic, notes=[*traffic.notes, *notes])
 
     def _fleet(self, change: Change) -> PaperFleet:
         fleet = PaperFleet.of(change.config, self._profiles) if change.config else self._today
         for name in change.add_lanes:
             fleet = fleet.with_lane_like(name)
+            if name in fleet.servers and not fleet.servers[name].models:
+                raise _no_speed(name)
         for name in change.remove_lanes:
             fleet = fleet.without_lane(name)
         return fleet
@@ -98,57 +117,62 @@ class Planner:
     def _replay(self, change: Change, what: str) -> Figures:
         traffic, replay = self._traffic, Replay(self._fleet(change))
         for name in dict.fromkeys(name for arrival in traffic.arrivals for name in arrival.routes):
-            _require_speeds(name, replay)
+            if mistake := _why_no_speed(name, replay, self._unused):
+                raise mistake
         arrivals = scaled(traffic, change.load).arrivals
         if change.floor is not None:
             arrivals = _with_floor(arrivals, change.floor, change.floor_route, replay.fleet)
         replayed = replay.run(arrivals, traffic.began, partial(self._tell, what))
-        return figures_of(replayed, list(replay.fleet.lanes), traffic.seconds, len(traffic.arrivals))
-
-
-def _disagreement(recorded: float | None, replayed: float | None) -> list[str]:
-    """The one check that a plan can make of itself."""
-    if recorded is None or replayed is None or abs(recorded - replayed) <= NOTABLE_GAP:
-        return []
-    return [
-        f"The gateway recorded {recorded:.1%} of requests as good, and today's fleet replays as {replayed:.1%}. "
-        "The fleet has changed since, or it met something that is not simulated, such as an outage or a model's load."
-    ]
+        return figures_of(replayed, list(replay.fleet.lanes), traffic)
 
 
 def _on_known_routes(traffic: Traffic, today: Replay) -> Traffic:
     """A history may be older than the file, and hold routes that it no longer has."""
     fleet = today.fleet
     known = [name for name, route in fleet.names.items() if fleet.routes[route].settings.kind == "lanes"]
-    strays: Counter[str] = Counter()
-    arrivals = []
-    for arrival in traffic.arrivals:
-        if missing := [name for name in arrival.routes if name not in known]:
-            strays[missing[0]] += 1
-        else:
-            arrivals.append(arrival)
-    if not arrivals:
+    strays = Counter(name for arrival in traffic.arrivals for name in arrival.routes if name not in known)
+    traffic = _without_routes(traffic, strays, "is no route with lanes")
+    if not traffic.arrivals:
         name = next(iter(strays))
         if not known and (unknown := [lane.name for lane in fleet.lanes.values() if lane not in today.engines]):
             raise _no_speed(unknown[0])
         raise CannotPlan(f"There is no route `{name}` with lanes of its own; {suggest(name, known)}")
-    notes = [f"Requests left out, as `{name}` is no route with lanes: {count:,}." for name, count in strays.items()]
-    return replace(traffic, arrivals=arrivals, notes=[*traffic.notes, *notes])
+    return traffic
 
 
-def _require_speeds(name: str, replay: Replay) -> None:
-    """A fallback may never have been used. With no speed, it stays down."""
+def _without_routes(traffic: Traffic, requests: Mapping[str, int], why: str) -> Traffic:
+    """`requests` has the number that each of the routes had."""
+    notes = [f"Requests left out, as `{name}` {why}: {count:,}." for name, count in requests.items()]
+    return replace(
+        traffic,
+        arrivals=[arrival for arrival in traffic.arrivals if requests.keys().isdisjoint(arrival.routes)],
+        recording=[each for each in traffic.recording if each.route not in requests],
+        notes=[*traffic.notes, *notes],
+    )
+
+
+def _unused_entries(traffic: Traffic, today: Replay) -> set[str]:
+    """Of the keys under `lanes`, those with no known speed that the history shows to have served nothing."""
+    if (used := traffic.lanes_used) is None:
+        return set()
+    unknown = {lane.spec.entry for lane in today.fleet.lanes.values() if lane not in today.engines}
+    return {each for each in unknown - used if not any(name.startswith((f"{each}/", f"{each}@")) for name in used)}
+
+
+def _why_no_speed(name: str, replay: Replay, unused: Container[str]) -> CannotPlan | None:
+    """Why a route cannot be replayed. A fallback or an `unused` lane needs no speed: with none, it stays down."""
     route = replay.fleet.routes.get(replay.fleet.names.get(name, ""))
     if name not in replay.fleet.names and replay.fleet.config.routes:
-        raise CannotPlan(
+        return CannotPlan(
             f"The changed fleet has no route `{name}`, which the traffic asks for. "
             "If it has a new name, list the old one under its `aliases`."
         )
     if route is None or not route.all_lanes:
-        raise CannotPlan(f"The traffic asks for the route `{name}`, which would have no lane with a known speed.")
-    for lane in route.lanes or route.fallback:
-        if lane not in replay.engines:
-            raise _no_speed(lane.name)
+        return CannotPlan(f"The traffic asks for the route `{name}`, which would have no lane with a known speed.")
+    needed: Sequence[Lane] = route.lanes or route.fallback
+    if any(lane in replay.engines for lane in route.all_lanes):
+        needed = [lane for lane in needed if lane.spec.entry not in unused]
+    return next((_no_speed(lane.name) for lane in needed if lane not in replay.engines), None)
 
 
 def _no_speed(lane: str) -> CannotPlan:

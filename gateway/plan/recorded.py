@@ -11,7 +11,7 @@ from gateway.config.models import Config, Terms
 from gateway.core.model.prefixes import HASH
 from gateway.domain import GENERATING, Api, Priority, Way
 from gateway.plan.errors import CannotPlan
-from gateway.plan.traffic import Arrival, Prefixes, Traffic
+from gateway.plan.traffic import Arrival, Prefixes, Recorded, Traffic
 from gateway.relay.demand import floor_of, may_pause, priority_of, start_within_of
 from gateway.telemetry.record import CLIENT_LEFT, OK, Attempt, Record
 
@@ -36,14 +36,33 @@ def from_records(records: Sequence[Record], config: Config) -> Traffic:
         raise CannotPlan("The history has no answered request in that time. Widen --since, or give --trace FILE.")
 
     left_out, own_terms = len(records) - len(known), sum(map(_has_own_terms, arrivals))
+    beside_outsiders = sum(record.outside_streams > 0 for record in usable)
     counts = {
-        "Records left out, being embeddings, clients' errors or of routes that answered nothing": left_out,
+        "Records left out, being embeddings, speech, clients' errors or of routes that answered nothing": left_out,
         "Requests that were refused or cut short, and are given the sizes of others on their route": sizes.borrowed,
         "Requests that keep a floor, start target or priority that they were recorded with, not the file's": own_terms,
+        "Requests that ran beside outside work, which is not replayed": beside_outsiders,
     }
     notes = [f"{what}: {count:,}." for what, count in counts.items() if count]
-    verdicts = [record.good for record in usable if record.good is not None]
-    return Traffic(arrivals, "the history", notes, sum(verdicts) / len(verdicts) if verdicts else None)
+    lanes_used = frozenset(attempt.lane for record in usable for attempt in record.attempts if attempt.tokens)
+    return Traffic(arrivals, "the history", notes, list(map(_as_recorded, usable)), lanes_used)
+
+
+def _as_recorded(record: Record) -> Recorded:
+    return Recorded(
+        route=_route_of(record),
+        came_at=record.time,
+        ended_at=record.time + record.seconds,
+        first_token=record.first_token,
+        tokens=sum(record.used_tokens),
+        is_batch=record.priority == Priority.LOW.name.lower(),
+        error=record.error,
+        good=record.good,
+        start_kept=record.start_kept,
+        floor_kept=record.floor_kept,
+        pauses=record.pauses,
+        waits={record.wait_cause: record.wait} if record.wait_cause else {},
+    )
 
 
 def _has_own_terms(arrival: Arrival) -> bool:

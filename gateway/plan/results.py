@@ -7,13 +7,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gateway.domain import Code
 from gateway.plan.replay import START, Replayed
+from gateway.plan.traffic import Recorded, Traffic
 from gateway.plan.visit import Visit
 
 MOST_PERIODS, LEAST_IN_A_PERIOD = 48, 20  # the second is in requests, on average
 
 Sought = Literal["floor", "load"]
+Fared = Visit | Recorded
 
 
 class Held(Struct):
@@ -69,17 +70,30 @@ class Plan(Struct):
     changed: Figures | None
     search: Search | None
     notes: list[str]
+    recorded: Figures | None = None  # what the history says, which alone is not simulated
     simulated: bool = True
 
 
-def figures_of(replayed: Replayed, lanes: list[str], seconds: float, requests_today: int) -> Figures:
-    """Sums up a replay. `seconds` and `requests_today` set the periods, which so are the same for every fleet."""
-    visits = replayed.visits
+def figures_of(replayed: Replayed, lanes: list[str], traffic: Traffic) -> Figures:
+    """Sums up a replay. `traffic` is today's: it sets the periods, which so are the same for every fleet."""
+    return _figures(replayed.visits, START, lanes, replayed.doubts, traffic)
+
+
+def recorded_figures(traffic: Traffic) -> Figures | None:
+    if not traffic.recording:
+        return None
+    return _figures(traffic.recording, traffic.began, sorted(traffic.lanes_used or ()), {}, traffic)
+
+
+def _figures(
+    visits: Sequence[Fared], began: float, lanes: list[str], thin: dict[str, list[str]], traffic: Traffic
+) -> Figures:
+    seconds = traffic.seconds
     people = [visit for visit in visits if not visit.is_batch] or visits
     batch = [visit for visit in visits if visit.is_batch and not visit.error]
-    batch_seconds = max((visit.ended_at for visit in batch), default=START) - START
-    batch_tokens = sum(visit.arrival.prompt + visit.written for visit in batch)
-    periods = min(max(requests_today // LEAST_IN_A_PERIOD, 1), MOST_PERIODS)
+    batch_seconds = max((visit.ended_at for visit in batch), default=began) - began
+    batch_tokens = sum(visit.tokens for visit in batch)
+    periods = min(max(len(traffic.arrivals) // LEAST_IN_A_PERIOD, 1), MOST_PERIODS)
     return Figures(
         lanes=lanes,
         requests=len(visits),
@@ -89,17 +103,17 @@ def figures_of(replayed: Replayed, lanes: list[str], seconds: float, requests_to
         floors_kept=_share(visit.floor_kept for visit in visits),
         wait_p50=_percentile(map(_wait, people), 0.5),
         wait_p95=_percentile(map(_wait, people), 0.95),
-        batch_rate=batch_tokens / max(batch_seconds, seconds) if batch else None,
+        batch_rate=batch_tokens / span if batch and (span := max(batch_seconds, seconds)) else None,
         batch_p50=_percentile((visit.ended_at - visit.came_at for visit in batch), 0.5),
         pauses=sum(visit.pauses for visit in visits),
         refusals=dict(Counter(visit.error for visit in visits if visit.error).most_common()),
         held=_held(people),
-        periods=_periods(people, seconds / periods, periods),
-        thin=replayed.doubts,
+        periods=_periods(people, began, seconds / periods, periods),
+        thin=thin,
     )
 
 
-def _wait(visit: Visit) -> float:
+def _wait(visit: Fared) -> float:
     """One that never began waited until it was refused, or leaving it out would flatter a fleet that refuses more."""
     return visit.ended_at - visit.came_at if visit.first_token is None else visit.first_token
 
@@ -115,19 +129,19 @@ def _percentile(values: Iterable[float], share: float) -> float | None:
     return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
 
 
-def _held(visits: Sequence[Visit]) -> list[Held]:
-    waits: defaultdict[Code, list[float]] = defaultdict(list)
+def _held(visits: Sequence[Fared]) -> list[Held]:
+    waits: defaultdict[str, list[float]] = defaultdict(list)
     for visit in visits:
         for rule, seconds in visit.waits.items():
             waits[rule].append(seconds)
-    held = [Held(rule.value, len(seconds), sum(seconds)) for rule, seconds in waits.items()]
+    held = [Held(str(rule), len(seconds), sum(seconds)) for rule, seconds in waits.items()]
     return sorted(held, key=lambda each: -each.seconds)
 
 
-def _periods(visits: Sequence[Visit], width: float, count: int) -> list[Period]:
-    groups: list[list[Visit]] = [[] for _ in range(count)]
+def _periods(visits: Sequence[Fared], began: float, width: float, count: int) -> list[Period]:
+    groups: list[list[Fared]] = [[] for _ in range(count)]
     for visit in visits:
-        index = int((visit.came_at - START) / width) if width else 0
+        index = int(max(visit.came_at - began, 0) / width) if width else 0
         groups[min(index, count - 1)].append(visit)
     return [
         Period((index + 0.5) * width, _share(visit.good for visit in group), _percentile(map(_wait, group), 0.95))

@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -64,11 +64,30 @@ class Arrival:
 
 
 @dataclass(frozen=True, slots=True)
+class Recorded:
+    """How a request really fared. Its fields mean what a visit's do, and its times are those of the arrivals."""
+
+    route: str
+    came_at: float
+    ended_at: float
+    first_token: float | None
+    tokens: int
+    is_batch: bool
+    error: str | None
+    good: bool | None
+    start_kept: bool | None
+    floor_kept: bool | None
+    pauses: int
+    waits: Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True)
 class Traffic:
     arrivals: Sequence[Arrival]  # in order
     source: str  # in words
     notes: Sequence[str] = ()  # what was left out or made up
-    recorded_good: float | None = None  # the share that really was
+    recording: Sequence[Recorded] = ()  # none for a trace
+    lanes_used: frozenset[str] | None = None  # by their names in status; not known for a trace
 
     @property
     def began(self) -> float:

@@ -83,6 +83,10 @@ class Visit:
         return self.demand.priority is Priority.LOW
 
     @property
+    def tokens(self) -> int:
+        return self.arrival.prompt + self.written
+
+    @property
     def first_token(self) -> float | None:
         return None if self.first_at is None else self.first_at - self.came_at
 

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.config.models import Gpu
-from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lane import Lane, digest
 from gateway.core.fleet.server import server_name
 from gateway.core.model.speed.curve import Curve, Sample
 from gateway.core.model.speed.profile import Profile, Solo
@@ -30,7 +30,7 @@ Batch = Annotated[int, Meta(ge=1, le=100_000)]
 
 
 class About(Struct):
-    """What was measured. It names no host, address or path, except in `lane` and perhaps `model`."""
+    """What was measured. It names no host, address or path, except in `lane` and perhaps the models."""
 
     lane: str
     model: str
@@ -48,6 +48,9 @@ class About(Struct):
     pause_loss: Annotated[float, Meta(ge=0, le=1)] | None = None  # the share of its tokens that a resume reads again
     pods: Annotated[int, Meta(ge=1, le=10_000)] = 1
     cache_tokens: Annotated[int, Meta(ge=0)] | None = None  # that its prompt cache was found to hold
+    # An upgrade can rename a model, and leave the profile of its old name behind. These tell the two apart.
+    asked_model: str | None = None  # its lane's `model` in routes.yaml
+    listed: list[str] | None = None  # the digest of each model's name that its server had
 
     @classmethod
     def of(cls, lane: Lane, gpus: list[str] | None, pods: int) -> "About":
@@ -68,6 +71,8 @@ class About(Struct):
             pause_loss=lane.cache.loss,
             pods=pods,
             cache_tokens=lane.cache.learned.tokens,
+            asked_model=lane.settings.model,
+            listed=[digest(each.model) for each in lane.server.report.models] or None,
         )
 
 

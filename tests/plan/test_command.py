@@ -2,6 +2,8 @@
 
 import json
 import time
+from contextlib import closing
+from html import escape
 from html.parser import HTMLParser
 
 import msgspec
@@ -31,7 +33,7 @@ async def test_the_table_sets_the_fleets_side_by_side_and_says_what_is_assumed(p
     result = await plan("--trace", "trace.csv", "--add-lane", "a")
 
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert {"Good requests 50.0% 100.0%", "Held most by slots nothing"} <= set(lines)
+    assert {"Good requests 50.0% 100.0%", "Held most by no free slot nothing"} <= set(lines)
     assert "simulated" in result.stdout and "The profile of a is thin: it has no profile" in result.stdout
     assert result.stderr == ""
 
@@ -104,3 +106,32 @@ async def test_a_lane_with_no_known_speed_is_refused_if_the_traffic_needs_it(pla
 
     assert (await plan("--trace", "trace.csv", "--route", "chat")).exit_code == 0
     assert "`b` has no saved profile" in (await plan("--trace", "trace.csv", "--route", "other")).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [
+        ("--add-lane a", "With 1 more like a, 100.0% of requests would be good, against 50.0% today."),
+        ("--load 1", "On today's fleet, 50.0% of requests would be good."),
+        ("--add-lane a --search floor", "With 1 more like a, the highest floor that keeps 95% of requests good is"),
+    ],
+)
+async def test_the_page_and_the_table_open_with_the_answer(plan, tmp_path, arguments, answer):
+    result = await plan("--trace", "trace.csv", "--html", "plan.html", *arguments.split())
+
+    assert result.stdout.startswith(answer)
+    assert f"<body>\n<h1>{escape(answer)}" in (tmp_path / "plan.html").read_text()
+
+
+async def test_the_recording_is_shown_beside_its_replay(plan, tmp_path):
+    records = [
+        served(time.time() - 600 + 10 * number, good=number > 0, first_token=0.75, seconds=2) for number in range(4)
+    ]
+    with closing(Database.open(tmp_path)) as database:
+        database.write((record, msgspec.json.encode(record)) for record in records)
+    result = await plan("--add-lane", "a", "--html", "plan.html")
+
+    lines = {" ".join(line.split()) for line in result.stdout.splitlines()}
+    assert {"Recorded Today Changed", "Good requests 75.0% 100.0% 100.0%"} <= lines
+    assert any(line.startswith("Wait for the first token, p95 0.75 s") for line in lines)
+    assert "<title>Recorded: 75% at" in (tmp_path / "plan.html").read_text()

@@ -7,6 +7,7 @@ from bench import plan as bench
 from gateway.domain import Priority
 from gateway.plan.planner import Change, Planner
 from gateway.plan.recorded import from_records
+from gateway.plan.results import recorded_figures
 from gateway.telemetry.record import Attempt, Record
 from tests.plan.paper import by_id, config_of, lane, measured, today
 
@@ -105,4 +106,10 @@ def test_the_recorded_share_counts_refusals_that_cannot_be_replayed():
     at_its_first_step = unserved(2, 429, "queue_timeout", route="pipeline", good=False)
     traffic = from_records([served(1, good=True), at_its_first_step], CONFIG)
 
-    assert (len(traffic.arrivals), traffic.recorded_good) == (1, 0.5)
+    assert (len(traffic.arrivals), recorded_figures(traffic).good) == (1, 0.5)
+
+
+def test_outside_work_is_noted_as_not_replayed():
+    (note,) = from_records([served(1), served(2, outside_streams=3)], CONFIG).notes
+
+    assert "outside work" in note and note.endswith(": 1.")
