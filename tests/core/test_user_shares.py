@@ -27,6 +27,16 @@ def test_a_heavy_users_backlog_does_not_keep_a_colleague_waiting(heavy, limit):
         assert world.ask("a", key="chat", user="light", max_streams=limit) in serve(world, 3)
 
 
+def test_nor_does_it_while_many_others_run():
+    world = World(lane("a", slots=1), *(lane(f"b{number}", slots=4) for number in range(10)))
+    for number in range(40):
+        world.write(world.ask(f"b{number // 4}", key="chat", user=f"u{number}"), 1)
+    assert len(world.running) > tuning.MOST_SHARERS
+    for _ in range(50):
+        world.ask("a", key="chat", user="heavy")
+    assert world.ask("a", key="chat", user="light") in serve(world, 3)
+
+
 def test_users_share_time_and_not_turns(busy):
     for user in "L" * 20 + "s" * 400:
         busy.ask("a", key="chat", user=user)
@@ -62,7 +72,7 @@ def test_any_number_of_users_stand_in_a_few_lines_and_are_forgotten(busy):
     assert len({waiter.line for waiter in waiters.values()}) == tuning.MOST_SHARERS + 1
     first = next(iter(waiters.values()))
     serve(busy, 301)
-    assert not waiters and not first.group._classes[first.demand.priority].users["chat"].served
+    assert not waiters and not first.group._classes[first.demand.priority].users["chat"]
 
 
 def test_a_full_queue_sheds_the_user_who_has_filled_it():

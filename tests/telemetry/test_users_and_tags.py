@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from gateway.config.models import Limits
 from gateway.protocols.fields import read_body
 from gateway.relay.attribution import as_header, user_in_body, user_in_headers
+from gateway.simulator import Curve
 from gateway.telemetry.history import usage
 from gateway.telemetry.history.database import FILE_NAME, Database
 from gateway.telemetry.history.keeper import History
@@ -195,3 +196,20 @@ async def test_names_outlive_their_records_and_the_loss_of_a_file(tmp_path, limi
     assert await users(*(asked(time.time() - days * DAY, user=user) for user, days in ages.items())) == left
     (tmp_path / FILE_NAME).unlink()
     assert await users() == left
+
+
+@pytest.mark.virtual_clock
+@pytest.mark.parametrize("shared", ["", "rule " * 1500], ids=["alone", "behind a shared prefix"])
+async def test_a_heavy_user_of_a_chat_front_end_does_not_starve_a_colleague(engines, front, shared):
+    gateway = await front(await engines(slots=2, curve=Curve({1: 40, 2: 30}, prefill=1000)), max_wait=600)
+
+    async def chat(user, number=0):
+        headers = {"x-openwebui-user-email": user}
+        return await gateway.record(
+            await gateway.chat("chat", f"{shared}{user} {number}", headers=headers, max_tokens=40)
+        )
+
+    backlog = asyncio.gather(*(chat("heavy", number) for number in range(60)))
+    await gateway.until_status(lambda now: now["queued"] > 40)
+    light = await chat("light")
+    assert light["status"] == 200 and light["wait"] < max(record["wait"] for record in await backlog) / 6

@@ -22,7 +22,7 @@ from gateway.core.policy.tuning import (
 from gateway.domain import Priority
 
 Lanes = frozenset[str]  # the ids of those that a route has
-CROWD = " "  # stands for a key's users beyond `MOST_SHARERS`; no user's name is blank
+CROWD = " "  # stands for a key's waiting users beyond `MOST_SHARERS`; no user's name is blank
 
 
 @dataclass(slots=True)
@@ -35,56 +35,56 @@ class _Credit:
 
 
 class _Users:
-    """The users of one key who wait or run. One who does neither is forgotten, since names are the client's to make."""
+    """The users of one key who wait or run. One who does neither is forgotten, since names are the client's to make.
 
-    __slots__ = ("_least", "running", "served", "waiting")
+    Any number may run, so nothing here goes through more than those who wait.
+    """
 
     def __init__(self) -> None:
-        self.served: dict[str, float] = {}  # slot-seconds
         self.waiting: Counter[str] = Counter()  # requests
-        self.running: Counter[str] = Counter()  # slots
-        self._least: float | None = None  # as `least` last found it
+        self._running: Counter[str] = Counter()  # slots
+        self._base: dict[str, float] = {}  # see `_served`
+        self._clock = 0.0  # seconds for which the key has run anything
+        self._least = 0.0  # what the least served waiter has had, or had when there last was one
 
-    @property
-    def least(self) -> float:
-        """What the least served waiter has had."""
-        if self._least is None:
-            self._least = min(map(self.served.__getitem__, self.waiting or self.served), default=0)
-        return self._least
+    def __len__(self) -> int:
+        return len(self._base)
 
     def count(self, seconds: float) -> None:
-        for user, slots in self.running.items():
-            self.served[user] += slots * seconds
-        self._least = None
+        self._clock += seconds
+        self._find_least()
 
     def standing(self, user: str) -> int:
         """It counts from the least served waiter, so that a key's long past does not come into it."""
-        if user not in self.served or len(self.served) == 1:
+        if user not in self._base or len(self) == 1:
             return 0
-        return int(self._lead(user) / KEY_QUANTUM) + self.running[user]
+        return int(self._lead(user) / KEY_QUANTUM) + self._running[user]
 
-    def begin(self, counter: Counter[str], user: str, count: int) -> None:
-        self.served[user] = self.least + self._lead(user)
-        counter[user] += count
-        self._least = None
+    def change(self, user: str, waiting: int = 0, running: int = 0) -> None:
+        """So many more of its requests wait, and so many more slots run. Either may be negative."""
+        lead = self._lead(user)
+        _take(self.waiting, user, -waiting)
+        _take(self._running, user, -running)
+        self._base[user] = self._least + lead - self._running[user] * self._clock
+        if user not in self.waiting and user not in self._running:
+            del self._base[user]
+            # The others are let off their part of its lead, or a stream of new names would keep them waiting for ever.
+            for other in self.waiting:
+                self._base[other] -= min(lead / len(self), self._lead(other))
+        self._find_least()
 
-    def end(self, counter: Counter[str], user: str, count: int) -> None:
-        _take(counter, user, count)
-        self._least = None
-        if user not in self.waiting and user not in self.running:
-            self._forget(user)
+    def _served(self, user: str) -> float:
+        """Slot-seconds."""
+        return self._base[user] + self._running[user] * self._clock
 
     def _lead(self, user: str) -> float:
         """As for keys, one who was not waiting has saved up nothing, and is not made to pay for a long past."""
-        lead = max(self.served.get(user, self.least) - self.least, 0)
+        lead = max(self._served(user) - self._least, 0) if user in self._base else 0
         return lead if user in self.waiting else min(lead, LONGEST_LEAD)
 
-    def _forget(self, user: str) -> None:
-        """The others are let off their part of its lead, or a stream of new names would keep them waiting for ever."""
-        least, part = self.least, self._lead(user) / max(len(self.served) - 1, 1)
-        del self.served[user]
-        self.served = {other: max(served - part, min(served, least)) for other, served in self.served.items()}
-        self._least = None
+    def _find_least(self) -> None:
+        if self.waiting:
+            self._least = min(map(self._served, self.waiting))
 
 
 @dataclass(slots=True)
@@ -134,14 +134,14 @@ class Group:
 
     def sharer(self, priority: Priority, key: str, user: str) -> str:
         """Whose share a new request of this user draws on: the `user` of the methods below."""
-        known = self._classes[priority].users[key].served
-        return user if user in known or len(known) < MOST_SHARERS else CROWD
+        waiting = self._classes[priority].users[key].waiting
+        return user if user in waiting or len(waiting) < MOST_SHARERS else CROWD
 
     def begin_waiting(self, priority: Priority, key: str, user: str) -> None:
         self.level(priority, key)
         each = self._classes[priority]
         each.waiting[key] += 1
-        each.users[key].begin(each.users[key].waiting, user, 1)
+        each.users[key].change(user, waiting=1)
 
     def note_earner(self, priority: Priority, lanes: Lanes, change: int) -> None:
         """A waiter has begun (1) or ceased (-1) to earn time for its priority."""
@@ -162,12 +162,12 @@ class Group:
     def end_waiting(self, priority: Priority, key: str, user: str) -> None:
         each = self._classes[priority]
         _take(each.waiting, key, 1)
-        each.users[key].end(each.users[key].waiting, user, 1)
+        each.users[key].change(user, waiting=-1)
 
     def begin_running(self, priority: Priority, key: str, user: str, lane_id: str, slots: int) -> None:
         each = self._classes[priority]
         each.running[key] += slots
-        each.users[key].begin(each.users[key].running, user, slots)
+        each.users[key].change(user, running=slots)
         if lane_id not in each.lanes:
             each.note_busy(lane_id, 1)
         each.lanes[lane_id] += 1
@@ -175,7 +175,7 @@ class Group:
     def end_running(self, priority: Priority, key: str, user: str, lane_id: str, slots: int) -> None:
         each = self._classes[priority]
         _take(each.running, key, slots)
-        each.users[key].end(each.users[key].running, user, slots)
+        each.users[key].change(user, running=-slots)
         _take(each.lanes, lane_id, 1)
         if lane_id not in each.lanes:
             each.note_busy(lane_id, -1)

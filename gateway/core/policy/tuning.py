@@ -73,7 +73,7 @@ LONGEST_IDLE = 3  # for which a lane is kept idle for the conversations in its c
 
 KEY_QUANTUM = 1.0  # slot-seconds by which a key must be ahead to go after the others; also each lease's deposit
 LONGEST_LEAD = 30  # slot-seconds that a key can be ahead by when it starts to wait
-# Users of one key who wait or run at once, each with a share and a line of their own. Any more have one between them,
+# Users of one key who wait at once, each with a share and a line of their own. Any more have one between them,
 # so that a key which names a new user in each request does not make admission slow.
 MOST_SHARERS = 32
 LEAST_SHARE = 0.11  # of a contended lane's time, for a lower priority: a tenth, and some for turns that come late
