@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime
 
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,6 +88,8 @@ async def test_every_api_step_and_line_of_a_job_has_its_user_and_tag(engines, se
         "/v1/responses": {"input": "Hello", "safety_identifier": "ann"},
         "/v1/messages": {"messages": HELLO, "max_tokens": 5, "metadata": {"user_id": "ann"}},
         "/v1/embeddings": {"input": "Hello", "user": "ann"},
+        "/v1/audio/speech": {"input": "Hello", "voice": "alloy", "user": "ann"},
+        "/infill": {"input_prefix": "a", "input_suffix": "b", "user": "ann"},
         "/api/chat": {"messages": HELLO},
     }
     for path, body in bodies.items():
@@ -102,6 +105,14 @@ async def test_every_api_step_and_line_of_a_job_has_its_user_and_tag(engines, se
     assert b"pacelane_" in metrics and not any(name.encode() in metrics for name in ("Müller", "bob"))
     for query in ("by=user,nonsense", "user=", "&".join(["tag=a"] * 101)):
         assert (await gateway.get(f"/admin/usage?{query}")).status == 400
+
+
+async def test_a_form_names_its_user(engines, front):
+    gateway = await front(await engines())
+    async with httpx.AsyncClient(trust_env=False) as client:
+        fields, files = {"model": "chat", "user": "Zoë"}, {"file": ("memo.wav", b"RIFF")}
+        reply = await client.post(f"{gateway.url}/v1/audio/transcriptions", data=fields, files=files)
+    assert (await gateway.record(reply))["user"] == "Zoë"
 
 
 async def test_a_request_without_a_valid_key_leaves_no_name(engines, serve):
