@@ -28,6 +28,7 @@ tr > :first-child { text-align: left; padding-left: 0; font-weight: 400 }
 .plot { padding: 14px 24px 28px 56px } svg { display: block; width: 100%; overflow: visible }
 text { font-size: 12px; fill: var(--soft) } text.name { font-size: 13px; fill: var(--ink) }
 g line { stroke: currentColor; stroke-width: 2 } g.today line { stroke-dasharray: 4 3 }
+@media (max-width: 480px) { h1 { font-size: 19px } table { font-size: 13px } th, td { padding-left: 8px } }
 circle, rect { fill: currentColor } .grid { stroke: var(--rule) } .goal { stroke: var(--ink); stroke-dasharray: 2 4 }
 """
 

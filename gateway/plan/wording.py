@@ -38,13 +38,15 @@ def answer(plan: Plan) -> str:
     fleet = plan.changed or plan.today
     if fleet.good is not None:
         outcome = f"{percent(fleet.good)} of requests would be good"
-        today = None if plan.today.good is None else percent(plan.today.good)
+        today = "" if plan.today.good is None else f"{percent(plan.today.good)} today"
     else:
         outcome = f"95% of requests would have their first token within {duration(fleet.wait_p95)}"
-        today = duration(plan.today.wait_p95)
+        today = f"{duration(plan.today.wait_p95)} today"
+    really = plan.recorded.good if plan.recorded else None
+    recorded = "" if really is None else f" ({percent(really)} as recorded)"
     if not plan.changed:
-        return f"On today's fleet, {outcome}."
-    return _under(plan.changes, f"{outcome}, against {today} today" if today else outcome)
+        return f"On today's fleet, {outcome}{recorded}."
+    return _under(plan.changes, f"{outcome}, against {today}{recorded}" if today else outcome)
 
 
 def _under(changes: list[str], outcome: str) -> str:

@@ -132,6 +132,7 @@ async def test_the_recording_is_shown_beside_its_replay(plan, tmp_path):
     result = await plan("--add-lane", "a", "--html", "plan.html")
 
     lines = {" ".join(line.split()) for line in result.stdout.splitlines()}
+    assert "against 100.0% today (75.0% as recorded)." in result.stdout
     assert {"Recorded Today Changed", "Good requests 75.0% 100.0% 100.0%"} <= lines
     assert any(line.startswith("Wait for the first token, p95 0.75 s") for line in lines)
     assert "<title>Recorded: 75% at" in (tmp_path / "plan.html").read_text()

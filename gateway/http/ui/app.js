@@ -122,12 +122,19 @@ function draw() {
   element("sign-in").hidden = !ui.locked;
   element("board").hidden = !status;
   element("board").classList.toggle("stale", Boolean(ui.outage));
-  element("board").classList.toggle("found", Boolean(ui.search.answer?.isId));
+  bringToSight(Boolean(ui.search.answer?.isId));
   for (const [id, view] of Object.entries({ controls, notices })) render(element(id), view(status, ui));
   for (const [id, view] of Object.entries(SECTIONS)) render(element(id), status && view(status, ui));
   const summary = ui.outage ? "The gateway is unreachable" : status && headline(ui.problems);
   document.title = summary ? `${summary} · Pacelane` : "Pacelane";
   render(element("announcement"), summary);
+}
+
+/** A request that is found by its id goes above the other sections, which have nothing on it. */
+function bringToSight(isFound) {
+  const wasFound = element("board").classList.contains("found");
+  element("board").classList.toggle("found", isFound);
+  if (isFound && !wasFound) scrollTo(0, 0);
 }
 
 function applyFilter() {

@@ -136,7 +136,9 @@ async def test_a_past_request_is_found_by_any_of_its_ids(page, gateway, old):
     for field in ("id", "reply_id", "client_id"):
         await page.get_by_role("searchbox").fill("no-such-id")
         await expect(page.locator("#requests")).to_contain_text("No request matches")
+        await page.evaluate("scrollTo(0, document.body.scrollHeight)")
         await page.get_by_role("searchbox").fill(f" {old[field]} ")
+        await expect(page.locator(".disclosure")).to_be_in_viewport()
         await expect(page.locator(".disclosure")).to_have_accessible_name(re.compile(old["id"]))
     await page.locator(".disclosure").click()
     await expect(page.locator("tr.details")).to_contain_text(f"client's id {old['client_id']}")
