@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from gateway.cli.status import view
 from gateway.simulator import Curve, Fault
+from tests.cli.test_status import shown
 
 pytestmark = pytest.mark.virtual_clock
 
@@ -95,11 +95,13 @@ async def test_a_floor_that_is_given_up_is_still_shown_and_outlasts_a_pause(engi
         await slowed.read(120)
         (stream,) = (await only_lane(gateway))["streams"]
         assert (stream["floor"], stream["defended"]) == (30, False) and stream["speed"] < 10
-        assert any("is slow" in str(line) for line in view(await gateway.status()))
+        assert "is slow" in shown(await gateway.status())
 
         engine.curve = Curve({1: 50})
         async with gateway.running("chat", max_tokens=1000) as urgent:
-            (waiter,) = (await gateway.status())["queue"]
+            status = await gateway.status()
+        (waiter,) = status["queue"]
+        assert "tokens, for chat" in shown(status)
         assert (waiter["floor"], waiter["paused"]["cause"]) == (30, "priority")
         assert waiter["paused"]["for"] == urgent.headers["x-request-id"]
 
