@@ -59,9 +59,8 @@ class Reply:
         return str(self._response.headers.get("content-type", ""))
 
     @property
-    def is_json(self) -> bool:
-        kind = self.content_type
-        return "json" in kind and "ndjson" not in kind
+    def has_length(self) -> bool:
+        return "content-length" in self._response.headers
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""

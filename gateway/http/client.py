@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from gateway.domain import Refusal
+from gateway.engines.connection import MAX_REPLY_BYTES
 from gateway.engines.faults import LaneRefusal
 from gateway.http.asgi import Headers, Send
 from gateway.http.connection import connection_of, send_part_of
@@ -49,7 +50,9 @@ class Client:
         self._last = b""  # goes out with the end of the reply
 
     def admitted(self, seconds: float) -> None:
-        if self.request and self.request.stream and not self._heartbeat:
+        if self.request and self.request.bare_stream:  # a player reads no faster than it plays
+            self.stream_headers, self._max_buffer = EVENTS[1:], max(self._max_buffer, MAX_REPLY_BYTES)
+        elif self.request and self.request.stream and not self._heartbeat:
             self._heartbeat = IdleTimer(seconds, self._beat)
 
     async def write(self, data: bytes) -> None:
@@ -85,7 +88,7 @@ class Client:
         if self._streaming:
             await self._send({"type": "http.response.body", "body": last})
             return
-        streams = status == 200 and self.request and self.request.stream
+        streams = status == 200 and self.request and self.request.stream and not self.request.bare_stream
         kind = [] if "content-type" in self.headers else JSON
         headers = [*self.stream_headers] if streams else [*kind, (b"content-length", b"%d" % len(last))]
         await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
@@ -93,6 +96,8 @@ class Client:
 
     async def refuse(self, refusal: Refusal, shape: type[Request]) -> None:
         refusal.message = f"{refusal.message.strip()} (request {self.headers['x-request-id']})"
+        if self._streaming and self.request and self.request.bare_stream:
+            return self._connection.output.close()  # without the last chunk, so that no client takes it for whole
         if self._streaming and self.request:
             return await self._end(self.request.writer.error(refusal))
         if not isinstance(refusal, LaneRefusal):

@@ -20,6 +20,7 @@ class Source(NamedTuple):
     context: int | None = None
     unique_ids: bool = True  # no two of its replies share an id
     content_type: str = ""  # of this reply
+    has_length: bool = False  # so the lane had all of it before it sent any
 
 
 class WholeReply(NamedTuple):
@@ -89,6 +90,7 @@ class Request:
     # Its stream is one run of tokens. They can be counted as they come, ended at any point, and put together into the
     # reply of a client that does not stream.
     plain_stream = False
+    bare_stream = False  # its stream is not in events, so it has no heartbeat, and can only fail by being broken off
     writer = Writer()
     native: NativeForm | None = None
     is_native = False  # it has been put into that form
@@ -131,6 +133,10 @@ class Request:
 
     def payload(self, body: Body) -> Payload:
         return Payload(encode(body))
+
+    def comes_whole(self, source: Source) -> bool:
+        """Whether a lane that was asked to stream has not."""
+        return not self.stream and "json" in source.content_type and "ndjson" not in source.content_type
 
     def reader(self, source: Source) -> Reader:
         raise NotImplementedError

@@ -24,6 +24,8 @@ class Stage(IntEnum):
 class Reader:
     """Reads one attempt's stream."""
 
+    content_type = ""  # of a bare stream
+
     def __init__(self) -> None:
         self.stage = Stage.WRITING
         self._events = EventReader()

@@ -204,17 +204,16 @@ class Attempt:
             reply = await self._held.watcher.connection.open(path, payload.data, headers, payload.content_type)
         except Fault as fault:
             raise window.with_advice(self._held, fault) from None
-        source = Source(asked.max_tokens, self._lane.context, self._engine.unique_ids, reply.content_type)
-        # A lane may ignore our `stream`. Sound's APIs can make a client's events from a whole reply.
-        came_whole = (
-            "event-stream" not in reply.content_type if self._is_sound else reply.is_json and not request.stream
-        )
+        unique_ids = self._engine.unique_ids
+        source = Source(asked.max_tokens, self._lane.context, unique_ids, reply.content_type, reply.has_length)
         try:
             with ReadingReply():
-                if not asked.streamed or came_whole:
+                if not asked.streamed or request.comes_whole(source):
                     await self._take_whole(reply, request, source)
                 else:
                     self._reader = request.reader(source)
+                    if self._reader.content_type:
+                        self._sink.headers["content-type"] = self._reader.content_type
                     # In a task of its own, or each token would be woken through every frame up to the HTTP server's.
                     relay = self._relay(reply, self._reader, timer, room if request.plain_stream else None)
                     await asyncio.create_task(relay)

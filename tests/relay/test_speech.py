@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import json
+import time
 
+import aiohttp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -121,15 +123,23 @@ async def test_a_stream_that_is_cut_short_ends_in_an_error(hearing, front, scrip
 
 
 @virtual
-async def test_audio_comes_whole_or_from_another_lane(hearing, front):
-    cut = await hearing(Script([CLIP[:100]], content_type="audio/wav", cut=True), SPEAK)
-    sound = await hearing(Script([CLIP[:100], 1.0, CLIP[100:]], content_type="audio/wav"), SPEAK)
-    gateway = await front(cut, fallback=[sound])
-    asked = {"model": "chat", "input": "Dear Sir", "voice": "alloy"}
-    reply = await gateway.post(SPEAK, asked)
-    assert (reply.body, reply.headers["content-type"], reply.lane) == (CLIP, "audio/wav", "b")
+async def test_spoken_audio_is_passed_on_as_it_comes_or_put_into_events(hearing, front):
+    silent = await hearing(Script([], content_type="audio/wav"), SPEAK)
+    sound = await hearing(Script([20.0, CLIP[:100], 10.0, CLIP[100:]], content_type="audio/wav"), SPEAK)
+    gateway = await front(silent, fallback=[sound])
+    asked, began = {"model": "chat", "input": "Dear Sir", "voice": "alloy"}, time.monotonic()
+    async with aiohttp.request("POST", gateway.url + SPEAK, json=asked) as reply:
+        assert (await reply.content.readany(), time.monotonic() - began < 25) == (CLIP[:100], True)
+        assert (await reply.read(), reply.headers.getall("content-type")) == (CLIP[100:], ["audio/wav"])
     audio, done = (await gateway.post(SPEAK, asked | {"stream_format": "sse"})).events
     assert (base64.b64decode(audio["audio"]), done["type"]) == (CLIP, "speech.audio.done")
+
+
+@virtual
+async def test_spoken_audio_that_is_cut_never_looks_whole(hearing, front):
+    gateway = await front(await hearing(Script([CLIP[:100], 1.0], content_type="audio/wav", cut=True), SPEAK))
+    reply = await gateway.post(SPEAK, {"model": "chat", "input": "Dear Sir", "voice": "alloy"})
+    assert reply.cut and (await gateway.record(reply))["status"] == 502
 
 
 @virtual

@@ -1,6 +1,6 @@
 """The streams of /v1/audio. A client gets OpenAI's events, whichever of three forms its lane writes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gateway.domain import Usage
 from gateway.protocols.chunks import Fields, read_choices, read_object, read_usage
@@ -63,6 +63,28 @@ class SpeechReader(Reader):
         self.stage = Stage.MAY_GO_ON
         space, self._has_text = " " * self._has_text, True
         return (Delta(token=True, text=space + text.strip()),)
+
+
+class AudioReader(Reader):
+    """Passes on bare audio as it comes, so that a player can begin. Only the end of the HTTP body ends it."""
+
+    def __init__(self, content_type: str) -> None:
+        super().__init__()
+        self.content_type = content_type
+
+    def feed(self, chunk: bytes) -> Iterator[Delta]:
+        if chunk:
+            self.stage = Stage.MAY_GO_ON
+            yield SpeechEvent(token=True, data=chunk)
+
+
+class AudioWriter(Writer):
+    def write(self, delta: Delta) -> bytes:
+        assert isinstance(delta, SpeechEvent)
+        return delta.data
+
+    def end(self, ending: Sequence[Delta], total: Usage | None) -> bytes:
+        return b""
 
 
 class SpeechWriter(Writer):

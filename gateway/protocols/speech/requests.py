@@ -2,12 +2,13 @@
 
 import base64
 import re
+import secrets
 from typing import Annotated, Any
 
-import httpx
 from msgspec import Meta, Struct
+from multipart import content_disposition_quote
 
-from gateway.domain import NO_USAGE, Api, invalid
+from gateway.domain import Api, invalid
 from gateway.protocols.chunks import read_object
 from gateway.protocols.errors import BadReply
 from gateway.protocols.fields import Body, encode, field, read
@@ -18,6 +19,8 @@ from gateway.protocols.speech.events import (
     AUDIO_DONE,
     TEXT_DELTA,
     TEXT_DONE,
+    AudioReader,
+    AudioWriter,
     SpeechReader,
     SpeechWriter,
     event,
@@ -77,10 +80,16 @@ class Transcription(Request):
         return body
 
     def payload(self, body: Body) -> Payload:
-        fields = {name: _as_form_value(field(body, name)) for name in body}
-        file = self.sound.name, self.sound.data, self.sound.content_type
-        form = httpx.Request("POST", "/", data=fields, files={"file": file})  # only its encoder is used
-        return Payload(form.read(), form.headers["content-type"])
+        boundary, sound = secrets.token_hex(16), self.sound
+        parts = [(content_disposition_quote(name), value) for name in body for value in _form_values(field(body, name))]
+        parts.append((f'"file"; filename="{sound.name}"\r\nContent-Type: {sound.content_type}', sound.data))
+        head = f"--{boundary}\r\nContent-Disposition: form-data; name="
+        pieces = [piece for name, value in parts for piece in (f"{head}{name}\r\n\r\n".encode(), value, b"\r\n")]
+        data = b"".join((*pieces, f"--{boundary}--\r\n".encode()))
+        return Payload(data, f"multipart/form-data; boundary={boundary}")
+
+    def comes_whole(self, source: Source) -> bool:
+        return "event-stream" not in source.content_type
 
     def reader(self, source: Source) -> Reader:
         return SpeechReader()
@@ -102,35 +111,43 @@ class Translation(Transcription):
 
 
 class Speech(Request):
-    """Audio that is not in events is held until it is whole, since nothing in it could tell a client of a failure."""
-
     api = Api.SPEECH
+    stream = True
 
     def _read(self, data: bytes) -> None:
         asked = read(data, _Spoken)
-        self.model, self.stream = asked.model, asked.stream_format == "sse"
+        self.model, self.bare_stream = asked.model, asked.stream_format != "sse"
         self.text.sound_seconds = max(len(asked.input.encode()) / BYTES_SPOKEN_A_SECOND, SHORTEST_SPOKEN)
         self.text.has_links = links_to_media({"audio_url": asked.ref_audio}, is_input=False)
-        self.writer = SpeechWriter()
+        self.writer = AudioWriter() if self.bare_stream else SpeechWriter()
+
+    def comes_whole(self, source: Source) -> bool:
+        if self.bare_stream:
+            return source.has_length or not _is_audio(source)
+        return "event-stream" not in source.content_type
 
     def reader(self, source: Source) -> Reader:
-        return SpeechReader()
+        return AudioReader(_audio_type(source)) if self.bare_stream else SpeechReader()
 
     def read_whole(self, data: bytes, source: Source) -> WholeReply:
-        kind = source.content_type
-        if "json" in kind:
+        if "json" in source.content_type:
             read_object(data)  # which raises the lane's error, if it is one
-        if not data or "json" in kind or kind.startswith("text/"):
+        if not (data and _is_audio(source)):
             raise BadReply("sent no audio")
-        if self.stream:  # and its lane does not
+        if not self.bare_stream:  # its lane has no events
             return WholeReply(event(AUDIO_DELTA, audio=base64.b64encode(data).decode()) + event(AUDIO_DONE))
-        return WholeReply(
-            data, NO_USAGE, content_type=kind if AUDIO_TYPE.fullmatch(kind) else "application/octet-stream"
-        )
+        return WholeReply(data, content_type=_audio_type(source))
 
 
-def _as_form_value(value: Any) -> Any:
-    """A route's `defaults` may hold an object, which a form carries as JSON."""
-    if isinstance(value, list):
-        return [_as_form_value(each) for each in value]
-    return encode(value).decode() if isinstance(value, dict) else value
+def _is_audio(source: Source) -> bool:
+    return "json" not in source.content_type and not source.content_type.startswith("text/")
+
+
+def _audio_type(source: Source) -> str:
+    return source.content_type if AUDIO_TYPE.fullmatch(source.content_type) else "application/octet-stream"
+
+
+def _form_values(value: Any) -> list[bytes]:
+    """A route's `defaults` may hold any JSON, which a form carries as text."""
+    values = value if isinstance(value, list) else [value]
+    return [each.encode() if isinstance(each, str) else encode(each) for each in values if each is not None]
