@@ -97,7 +97,7 @@ def test_every_key_of_the_schema_is_documented():
 def test_the_documented_keys_and_timeouts_are_the_schemas():
     schema = Config.model_json_schema()["$defs"]
     models = {"lanes": "Lane", "routes": "Route", "hosts": "Host", "keys": "Key", "access": "Access"}
-    models |= {"timeouts": "Timeouts", "limits": "Limits", "jobs": "Jobs"}
+    models |= {"timeouts": "Timeouts", "limits": "Limits", "jobs": "Jobs", "alerts": "Alerts"}
     rows = defaultdict(dict)
     for section in read("docs/configuration.md").split("\n## "):
         for names, second in re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE):

@@ -207,7 +207,7 @@ networkPolicy:
   enabled: false
   # Peers that may reach the gateway, your ingress controller and Prometheus among them. Empty: this namespace.
   from: []
-  # Egress rules for your lanes, and any Redis, PostgreSQL or collector of your own. Empty: no restriction.
+  # Egress rules for your lanes, and any Redis, PostgreSQL, webhook or collector of your own. Empty: no restriction.
   # DNS, the bundled Redis and PostgreSQL, and `agent.nodes` are added.
   egress: []
 

@@ -8,7 +8,7 @@ from gateway.config.mistakes import ConfigError
 
 COMMANDS = (
     "serve", "check", "init", "demo", "status", "explain", "usage", "requests", "jobs", "drain", "resume",
-    "calibrate", "plan", "report", "topology", "agent", "key", "schema",
+    "calibrate", "alert", "plan", "report", "topology", "agent", "key", "schema",
 )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from gateway.cluster.alerts import AlertBoard
 from gateway.cluster.names import Kept
 from gateway.cluster.questions import Questions
 from gateway.cluster.spending import Spending, Spent
@@ -32,8 +33,9 @@ class Ledger:
     def __init__(self) -> None:
         self.drained: set[str] = set()  # lane names
         self.spending = Spending()
-        self.usage: UsageBoard | None = None  # these two only with Redis
+        self.usage: UsageBoard | None = None  # these three only with Redis
         self.questions: Questions | None = None
+        self.alerts: AlertBoard | None = None
 
     async def run(self, replica: Replica) -> None:
         """Background work, until cancelled."""

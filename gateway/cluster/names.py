@@ -26,6 +26,7 @@ class Names:
         self.ledger_keys = [self.start + name for name in ("meta", "state", "log", "alive", "scopes")]
         self.ledger_keys += [self.kept(kind) + part for kind in Kept for part in ("", ":order")]
         self.usage_keys = [f"{self.start}usage:{name}" for name in ("meta", "entries", "changes", "hours")]
+        self.alerts_key = f"{self.start}alerts"
 
     def kept(self, kind: Kept) -> str:
         return self.start + kind.name.lower()

@@ -15,6 +15,7 @@ from redis.asyncio import Redis
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from gateway.cluster import rights, wire
+from gateway.cluster.alerts import AlertBoard
 from gateway.cluster.link import PATIENCE, TROUBLE, Answer, Link, connect
 from gateway.cluster.local import Capacities, Ledger, Replica
 from gateway.cluster.mirror import Mirror
@@ -57,6 +58,7 @@ class RedisLedger(Ledger):
         self._link, self._outbox = Link(client, names), Outbox(self._replica)
         self._mirror = Mirror(self.drained, self.spending, self._replica, self._keyring)
         self.usage, self.questions = UsageBoard(client, names), Questions(client, names, self._replica)
+        self.alerts = AlertBoard(client, names)
         self._outage = Outage(self._replica, expected_replicas, self._capacities, self._announce)
         self._gateway: Replica | None = None  # while it runs
         self._number = 0  # of its latest exchange

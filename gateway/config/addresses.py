@@ -38,18 +38,23 @@ def port_of(url: str) -> int:
     return parts.port or (443 if parts.scheme == "https" else 80)
 
 
-def base_url(text: str) -> str:
-    """A server's address with no trailing slash, /v1 or endpoint."""
+def is_web_address(text: str) -> bool:
     try:
-        parts = urlsplit(text.strip())
+        parts = urlsplit(text)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         if re.fullmatch(r"\d+(\.\d+){3}", parts.hostname or ""):
             ipaddress.ip_address(parts.hostname or "")
         (parts.hostname or "").encode("idna")
     except ValueError:
-        valid = False
-    if not valid or re.search(r"\s", text.strip()):
+        return False
+    return bool(valid) and not re.search(r"\s", text)
+
+
+def base_url(text: str) -> str:
+    """A server's address with no trailing slash, /v1 or endpoint."""
+    if not is_web_address(text.strip()):
         raise ValueError("write an address such as http://localhost:8080")
+    parts = urlsplit(text.strip())
     if parts.username is not None or parts.query or parts.fragment:
         raise ValueError("write the address with no user, password or query; a secret belongs in `api_key`")
     path = parts.path.rstrip("/")

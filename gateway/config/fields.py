@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, SecretStr
 from pydantic_core import CoreSchema
 
-from gateway.config.addresses import base_url
+from gateway.config.addresses import base_url, is_web_address
 from gateway.config.units import (
     BYTES,
     CARD_GIB,
@@ -101,6 +101,13 @@ def _header_safe(secret: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _web_address(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    if not (text.isprintable() and is_web_address(text)):
+        raise ValueError("write a whole address, such as https://chat.example.com/hooks/abc")
+    return SecretStr(text)
+
+
 def _compiles(text: str) -> str:
     try:
         re.compile(text)
@@ -113,6 +120,7 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_printable)]
 Url = Annotated[str, AfterValidator(base_url)]
 Secret = Annotated[SecretStr, AfterValidator(_header_safe)]
+SecretUrl = Annotated[SecretStr, AfterValidator(_web_address)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(refuse_grouped_digits)]

@@ -103,13 +103,15 @@ def with_admin_key(config: Config, secret: str) -> Config:
 
 def _resolve_ca_files(data: dict[str, Any], folder: FilePath, offline: bool) -> Iterator[Mistake]:
     lanes = data.get("lanes")
-    for name, lane in lanes.items() if isinstance(lanes, dict) else ():
-        if isinstance(lane, dict) and isinstance(lane.get("ca_file"), str) and not offline:
-            lane["ca_file"] = str(folder / os.path.expanduser(lane["ca_file"]))
+    sections: dict[Path, Any] = {("lanes", name): lanes[name] for name in lanes} if isinstance(lanes, dict) else {}
+    sections["alerts",] = data.get("alerts")
+    for path, section in sections.items():
+        if isinstance(section, dict) and isinstance(section.get("ca_file"), str) and not offline:
+            section["ca_file"] = str(folder / os.path.expanduser(section["ca_file"]))
             try:
-                ssl.create_default_context(cafile=lane["ca_file"])
+                ssl.create_default_context(cafile=section["ca_file"])
             except OSError as error:
-                yield Mistake(("lanes", name, "ca_file"), f"{error.strerror}; give the path of a PEM certificate")
+                yield Mistake((*path, "ca_file"), f"{error.strerror}; give the path of a PEM certificate")
 
 
 def _emptied_sections(document: Document) -> Iterator[Mistake]:

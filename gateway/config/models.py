@@ -28,6 +28,7 @@ from gateway.config.fields import (
     Seconds,
     SecondsOrZero,
     Secret,
+    SecretUrl,
     Tokens,
     Url,
     gpu_indices,
@@ -306,6 +307,15 @@ class Jobs(Section):
     """The size of a key's files, beyond which it can add neither a file nor a job."""
 
 
+class Alerts(Section):
+    webhook: SecretUrl | None = None
+    """The address to which alerts are posted, which is a secret. Absent: no alerts."""
+    about: list[Literal["lanes", "jobs", "quotas", "promises"]] = ["lanes", "jobs", "quotas", "promises"]
+    """What to tell of."""
+    ca_file: str | None = None
+    """A private CA's certificate in PEM form, relative to this file."""
+
+
 class Quota(Section):
     tokens: QuotaTokens
     """Prompt and completion tokens together."""
@@ -411,6 +421,8 @@ class Config(Section):
     """Bounds on memory."""
     jobs: Jobs = Jobs()
     """The Files and Batch APIs."""
+    alerts: Alerts = Alerts()
+    """A webhook for outages, ended jobs, spent quotas and missed promises."""
     keys: dict[Name, Key] = {}
     """API keys by name. Absent: no authentication."""
     access: Access = Access()

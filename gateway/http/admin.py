@@ -1,4 +1,4 @@
-"""/admin: status, dry runs, draining and calibration."""
+"""/admin: status, dry runs, draining, calibration and a test alert."""
 
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, TypeVar
@@ -122,4 +122,9 @@ async def _calibration(gateway: Gateway, lanes: list[Lane]) -> AsyncIterator[byt
         yield encode(openai_error(refusal)) + b"\n"
 
 
-router = Router("/admin", route_handlers=[status, dry_run, lane_action], guards=[admin_key])
+@post("/alerts/test", status_code=200)
+async def test_alert(request: AnyRequest) -> Response[bytes]:
+    return json({"object": "alert", **await gateway_of(request).alerts.send_test()})
+
+
+router = Router("/admin", route_handlers=[status, dry_run, lane_action, test_alert], guards=[admin_key])

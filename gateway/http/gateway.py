@@ -5,6 +5,7 @@ import time
 from importlib.metadata import version
 from typing import Any
 
+from gateway.alerts.service import Alerts
 from gateway.cluster.names import Kept
 from gateway.config.models import Config
 from gateway.config.reload import Source
@@ -57,6 +58,7 @@ class Gateway:
         self.quotas = Quotas(driver.ledger, history.book.origin, self.sharing.recalled)
         self.requests = Requests(driver, self.quotas, self.spans, self.journal, self.running)
         self.jobs = Desk(jobs, driver, self.quotas, self.requests)
+        self.alerts = Alerts(driver, self.quotas, self.jobs, jobs.state_dir)
         self.stopping = False
         self.started_at = time.time()
         self._version = version("pacelane")
@@ -72,12 +74,14 @@ class Gateway:
         self.capacity.limits = config.limits
         self.history.configure(config.limits)
         self.jobs.note_reload()
+        self.alerts.webhook.configure(config.alerts)
         self._findings = (float("-inf"), [])
 
     def stop(self) -> None:
         """Refuses new requests, and sends waiting batch work back, or people would be shut out until it was done."""
         self.stopping = True
         self.jobs.stop()
+        self.alerts.stop()
         self.driver.stop_waiting_work()
 
     @property
@@ -108,6 +112,7 @@ class Gateway:
             },
             "history": self.history.status(),
             "quotas": self.quotas.status(self.config.keys),
+            "alerts": self.alerts.webhook.status(),
             **status.status(self.driver),
         }
 
@@ -132,5 +137,6 @@ class Gateway:
 
     def _recorded(self, record: Record, line: bytes) -> None:
         self.metrics.add(record)
+        self.alerts.note(record)
         self.sharing.note(self.history.add(record, line))
         self.driver.ledger.keep(Kept.RECORDS, record.id, line)

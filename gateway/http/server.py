@@ -74,11 +74,13 @@ async def serve(source: Source, options: Options, on_ready: Callable[[str], None
             history_tasks.append(driver.spawn(gateway.lookup.recall_latest(gateway.started_at)))
             driver.spawn(source.watch(gateway.configure))
             driver.spawn(gateway.jobs.resume())
+            gateway.alerts.start()
             driver.spawn(_announce(gateway, url, notifier, on_ready))
             try:
                 await Server(gateway, listener, options.certificate, notifier).run()
             finally:
                 await gateway.jobs.close()
+                await gateway.alerts.close()
                 for task in history_tasks:
                     task.cancel()
                 await _close_telemetry(gateway)

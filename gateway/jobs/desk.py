@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.domain import Refusal
+from gateway.jobs.nouns import Ended
 from gateway.relay.serve import Requests
 from gateway.runtime.driver import Driver
 from gateway.runtime.quotas import Quotas
@@ -63,6 +64,10 @@ class Desk:
                 if not self._is_stopping:
                     self._running = self._driver.spawn(self._jobs.runner.run())
         return self._jobs
+
+    async def ended_between(self, after: float, until: float, most: int) -> Ended:
+        """It does not start the service, which runs already if there are jobs."""
+        return await self._jobs.ended_between(after, until, most) if self._jobs else Ended(0, [])
 
     def note_reload(self) -> None:
         """So that a key that it has revoked sends no further line."""

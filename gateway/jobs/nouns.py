@@ -88,6 +88,13 @@ class Job(Struct, kw_only=True):
     reasoning_tokens: int = 0
 
 
+class Ended(NamedTuple):
+    """The jobs that ended in some span of time."""
+
+    total: int
+    some: list[Job]  # those that went wrong come first
+
+
 class Part(Struct, kw_only=True):
     """The lines of one job for one model."""
 

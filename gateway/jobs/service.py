@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from gateway.jobs import outlook, shapes
-from gateway.jobs.nouns import File, Job, Page, Part, Status, new_id
+from gateway.jobs.nouns import Ended, File, Job, Page, Part, Status, new_id
 from gateway.jobs.outlook import Outlook
 from gateway.jobs.runner import Runner
 from gateway.jobs.shapes import Json, NewJob
@@ -87,6 +87,9 @@ class Jobs:
 
     async def of_all_keys(self) -> list[Json]:
         return await self._shown(await self.database.run(jobs.of_all_keys, SHOWN_UNFINISHED, SHOWN_ENDED), None)
+
+    async def ended_between(self, after: float, until: float, most: int) -> Ended:
+        return await self.database.run(jobs.ended_between, after, until, most)
 
     async def cancel(self, owner: str | None, job_id: str) -> Json:
         await self.database.run(jobs.cancel, owner, job_id)

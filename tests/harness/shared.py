@@ -8,7 +8,7 @@ from urllib.parse import quote
 from gateway.simulator import Engine
 from tests.harness.process import Gateway
 
-_SECTIONS = ("timeouts", "limits", "keys", "access")
+_SECTIONS = ("alerts", "timeouts", "limits", "keys", "access")
 
 
 def chat_config(*lanes, fallback=(), **settings):

@@ -13,6 +13,8 @@ from gateway.core.model.speed.profile import Profile
 from gateway.domain import OWN_ROUTE, Facts, OwnRoute, RouteId, State, same_model
 from gateway.hardware.placement import place
 
+NO_SLOTS_HERE = "Redis cannot be reached, and this replica has none of the lane's slots until it can"
+
 SavedProfiles = Callable[[str, str], Profile]  # (profile id, identity) -> what was saved for it, or a new profile
 
 
@@ -167,7 +169,7 @@ class Fleet:
         if lane.silence.hung:
             return State.DOWN, "has hung: it does not answer a request for one token"
         if self.allowances and self.allowances.lasting and self.allowances.slots.get(lane.id) == 0:
-            return State.DOWN, "Redis cannot be reached, and this replica has none of the lane's slots until it can"
+            return State.DOWN, NO_SLOTS_HERE
         if lane.breaker.resting(now):
             return State.RESTING, lane.breaker.detail
         return State.UP, ""

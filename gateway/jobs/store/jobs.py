@@ -14,6 +14,7 @@ from gateway.jobs.nouns import (
     INPUT,
     MAX_UNFINISHED_JOBS,
     OUTPUT,
+    Ended,
     File,
     Job,
     Line,
@@ -65,6 +66,14 @@ def of_all_keys(connection: Connection, most_unfinished: int, most_ended: int) -
     unfinished = select(jobs).where(UNFINISHED).order_by(jobs.c.due_at).limit(most_unfinished)
     ended = select(jobs).where(~UNFINISHED).order_by(jobs.c.ended_at.desc()).limit(most_ended)
     return rows_as(Job, [*connection.execute(unfinished), *connection.execute(ended)])
+
+
+def ended_between(connection: Connection, after: float, until: float, most: int) -> Ended:
+    within = (jobs.c.ended_at > after) & (jobs.c.ended_at <= until)
+    went_well = (jobs.c.status == Status.COMPLETED) & (jobs.c.failed == 0)
+    some = rows_as(Job, connection.execute(select(jobs).where(within).order_by(went_well, jobs.c.id).limit(most)))
+    total = len(some) if len(some) < most else connection.execute(select(func.count()).where(within)).scalar_one()
+    return Ended(total, some)
 
 
 def unfinished_parts(connection: Connection, owner: str | None = None) -> list[Part]:
