@@ -13,6 +13,7 @@ from gateway.config.models import Gpu
 
 PATH = "/gpus"
 MAX_GPUS = 256  # on one host
+MOST_PROGRAMS, MOST_PORTS, LONGEST_NAME = 32, 64, 64  # on one card, and of one program
 LOW_MEMORY = 0.03  # the share that is free; vLLM leaves 10% by default
 
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -24,6 +25,16 @@ class RecoverableXid(Struct, frozen=True):
 
     number: int
     count: int  # of all such errors since the agent started, which shows a repeat
+
+
+class Program(Struct, frozen=True):
+    """A process that uses a card."""
+
+    name: Annotated[str, Meta(max_length=LONGEST_NAME)] | None = None  # None if the agent cannot see it
+    memory: Bytes | None = None
+    utilization: Amount | None = None  # 0 to 1
+    like_engine: bool = False  # it or an ancestor is named like one
+    ports: Annotated[tuple[int, ...], Meta(max_length=MOST_PORTS)] = ()  # that it and its ancestors listen on
 
 
 class Reading(Struct, frozen=True):
@@ -42,6 +53,7 @@ class Reading(Struct, frozen=True):
     xids: tuple[int, ...] = ()  # the latest, serious or not
     fault: str | None = None  # why no lane should use it
     recoverable_xid: RecoverableXid | None = None
+    programs: Annotated[tuple[Program, ...], Meta(max_length=MOST_PROGRAMS)] = ()
 
     @property
     def low_memory(self) -> bool:

@@ -128,6 +128,10 @@ class Hosts:
     def cards(self) -> dict[str, dict[int, models.Gpu]]:
         return {name: self._cards(name) for name, readings in self._readings.items() if readings}
 
+    def readings(self) -> dict[str, dict[int, Reading]]:
+        """By host, and by index in the file."""
+        return self._readings
+
     def polled(self) -> list[asyncio.Event]:
         """One for each agent, set once it has first been asked."""
         return [agent.polled for agent in self._agents.values()]

@@ -3,9 +3,10 @@
 import heapq
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gateway.config.addresses import port_of
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.route import Route
@@ -13,6 +14,7 @@ from gateway.core.model.loading import room_of
 from gateway.core.model.reserves import reserve
 from gateway.core.policy.order import Waiter
 from gateway.domain import OWN_ROUTE, Api, Priority, Resume
+from gateway.hardware import other_programs
 from gateway.hardware.findings import Finding, Seen, find
 from gateway.runtime.bottleneck import bottleneck
 from gateway.runtime.driver import Driver
@@ -50,7 +52,18 @@ def findings(driver: Driver) -> list[Finding]:
         is_called_directly = bool(outside.streams) or outside.recurs(time.monotonic())
         called = is_called_directly if outside.streams is not None else None
         seen.append(Seen(lane.name, lane.settings, engine, lane.facts, speed if certain else None, floors, called))
-    return find(driver.hosts.with_links(fleet.config), seen, driver.hosts.cards(), driver.discovery.names.resolved)
+    found = find(driver.hosts.with_links(fleet.config), seen, driver.hosts.cards(), driver.discovery.names.resolved)
+    return sorted([*_other_programs(driver), *found], key=lambda finding: not finding.warning)
+
+
+def _other_programs(driver: Driver) -> Iterator[Finding]:
+    for host, readings in driver.hosts.readings().items():
+        tenants = [
+            other_programs.Tenant(lane.name, port_of(lane.settings.url), lane.placement.gpus, lane.loaded)
+            for lane in driver.fleet.lanes.values()
+            if lane.placement.host == host
+        ]
+        yield from other_programs.find(tenants, readings)
 
 
 def _lane(lane: Lane, driver: Driver, now: float) -> dict[str, Any]:

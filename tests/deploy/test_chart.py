@@ -102,6 +102,12 @@ def test_secret_env_can_give_what_would_otherwise_be_random(helm):
     assert mine.items() <= Container.of_pod(objects).env.items()
 
 
+def test_a_webhook_can_come_from_the_secret(helm):
+    hook = "https://chat.example.com/hooks/abc"
+    objects = helm.render(with_config(alerts={"webhook": "${HOOK}"}) | {"secretEnv": {"HOOK": hook}})
+    assert config_of(objects).alerts.webhook.get_secret_value() == hook
+
+
 def test_a_hung_nvml_does_not_restart_the_agent(helm):
     [agent] = helm.render(FULL).pod("pacelane-agent-volta")["spec"]["containers"]
     assert "httpGet" not in agent["livenessProbe"]

@@ -22,7 +22,7 @@
 {{- else if not $config.lanes }}
   there are no lanes; set config.lanes.NAME.url to an engine's address, or set existingConfigMap
 {{- else }}
-  {{- $shapes := include "pacelane.misshapen" (list "config" (pick $config "hosts" "lanes" "routes" "other_models" "keys" "timeouts" "limits") "map") }}
+  {{- $shapes := include "pacelane.misshapen" (list "config" (pick $config "hosts" "lanes" "routes" "other_models" "keys" "timeouts" "limits" "alerts") "map") }}
   {{ $shapes }}
   {{- if not (trim $shapes) }}
     {{- range $name, $lane := $config.lanes }}

@@ -5,15 +5,17 @@ Any call may be unsupported by a card, or missing from an older driver, so each 
 
 import ctypes
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Set
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 import pynvml
 
 from gateway.hardware.agent import xids
-from gateway.hardware.readings import Reading, RecoverableXid
+from gateway.hardware.agent.programs import identify
+from gateway.hardware.readings import MOST_PROGRAMS, Program, Reading, RecoverableXid
 
 THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
 FAULTS = {
@@ -29,6 +31,7 @@ REMEDIES = {
 RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack; 0 means none
 MOST_EVENTS = 256  # per reading, since a failing card can raise them without end
 MOST_PROCESSES = 1024  # on one card, for the oldest call
+SAMPLED_SECONDS = 10  # over which a process's utilization is averaged
 UNKNOWN_BYTES = 2**64 - 1
 
 
@@ -98,6 +101,7 @@ class Device:
             xids=tuple(self.xids),
             fault=self._fault or xid or recovery,
             recoverable_xid=self.recoverable_xid,
+            programs=self._programs(),
         )
 
     def note_xid(self, number: int, harmless: Set[int]) -> None:
@@ -119,16 +123,41 @@ class Device:
             return "needs the recovery action that `nvidia-smi -q` names"
         return None
 
-    def processes(self) -> dict[int, int | None]:
+    def _programs(self) -> tuple[Program, ...]:
+        """The busiest and largest."""
+        memory = self.processes("Graphics") | self.processes()
+        shares = self._shares_of_time() if memory else None
+        ranked = sorted(memory, key=lambda pid: ((shares or {}).get(pid, 0), memory[pid] or 0), reverse=True)
+        programs = []
+        for pid in ranked[:MOST_PROGRAMS]:
+            name, like_engine, ports = identify(pid)
+            share = None if shares is None else shares.get(pid, 0)
+            programs.append(Program(name, memory[pid], share, like_engine, ports))
+        return tuple(programs)
+
+    def _shares_of_time(self) -> dict[int, float] | None:
+        """By process id, for those that were not idle. Cards before Maxwell do not tell."""
+        since = int((time.time() - SAMPLED_SECONDS) * 1e6)
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self.handle, since)
+        except pynvml.NVMLError as error:  # with no samples, the binding raises even a success
+            return {} if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS) else None
+        shares = defaultdict(list)
+        for sample in samples:
+            if sample.smUtil <= 100:
+                shares[sample.pid].append(sample.smUtil / 100)
+        return {pid: fmean(each) for pid, each in shares.items()}
+
+    def processes(self, kind: str = "Compute") -> dict[int, int | None]:
         """Bytes in use, by process id. Drivers before 510, and 535.98, lack the newest call."""
-        found = self._either("ComputeRunningProcesses_v3", "ComputeRunningProcesses_v2")
+        found = self._either(f"{kind}RunningProcesses_v3", f"{kind}RunningProcesses_v2")
         if found is None:
-            return self._processes_by_oldest_call()
+            return self._processes_by_oldest_call(kind)
         return {each.pid: each.usedGpuMemory for each in found}
 
-    def _processes_by_oldest_call(self) -> dict[int, int | None]:
+    def _processes_by_oldest_call(self, kind: str) -> dict[int, int | None]:
         """pynvml has no binding for it: its function of this name makes the newest call."""
-        call = getattr(pynvml.nvmlLib, "nvmlDeviceGetComputeRunningProcesses", None)
+        call = getattr(pynvml.nvmlLib, f"nvmlDeviceGet{kind}RunningProcesses", None)
         count, found = ctypes.c_uint(MOST_PROCESSES), (_OldestProcess * MOST_PROCESSES)()
         if not (call and self.handle) or call(self.handle, ctypes.byref(count), found) != pynvml.NVML_SUCCESS:
             return {}

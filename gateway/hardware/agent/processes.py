@@ -177,7 +177,7 @@ def behind(port: int, engine: str, any_program: bool = True) -> Process | None:
         return None  # /proc is not mounted
     parents = {each.pid: each.info["ppid"] for each in everyone}
     tried = (each for each in everyone if any_program or ENGINE_NAME.search(" ".join(each.info["cmdline"] or [])))
-    found = _eldest([each for each in tried if _listens(each, port)])
+    found = _eldest([each for each in tried if port in listening_ports(each)])
     # Another user's sockets are hidden, but not their command lines.
     found = found or _eldest([each for each in everyone if _is_started_as(each.info["cmdline"] or [], engine, port)])
     if found is None:
@@ -189,12 +189,12 @@ def behind(port: int, engine: str, any_program: bool = True) -> Process | None:
     return Process(found.info["cmdline"] or [], _settings(found), folder, frozenset(family))
 
 
-def _listens(process: psutil.Process, port: int) -> bool:
+def listening_ports(process: psutil.Process) -> list[int]:
     try:
         sockets = process.net_connections("tcp")
     except (psutil.Error, OSError):  # it has ended, or is another user's
-        return False
-    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == port for each in sockets)
+        return []
+    return [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN]
 
 
 def _is_started_as(arguments: Sequence[str], engine: str, port: int) -> bool:

@@ -55,16 +55,18 @@ export function findProblems(status) {
     ...routeProblems(status),
     ...status.lanes.flatMap(laneProblems),
     ...status.hosts.flatMap(hostProblems),
+    ...status.findings.flatMap(sharedGpuProblems),
     ...queueProblems(status),
     ...requestProblems(status),
   ];
   return all.sort((a, b) => severity(b) - severity(a));
 }
 
-function* gatewayProblems({ state, config, ledger }) {
+function* gatewayProblems({ state, config, ledger, alerts }) {
   if (state === "starting") yield { tone: "warn", title: "The gateway is starting" };
   if (state === "stopping") yield { tone: "bad", title: "The gateway is stopping", detail: "new requests are refused" };
   if (config.error) yield { tone: "warn", title: "The config has an error", detail: "the last good one is in force" };
+  if (alerts?.error) yield { tone: "warn", title: "Alerts are not being delivered", detail: alerts.error };
   if (!ledger.connected) {
     yield { tone: "bad", title: "Redis is unreachable", detail: "this replica cannot see the others' streams" };
   }
@@ -104,6 +106,11 @@ function hostProblems({ name, agent, gpus }) {
   });
   if (agent?.state !== "silent") return problems;
   return [{ tone: "warn", title: `The agent on ${name} is silent`, since: agent.since }, ...problems];
+}
+
+function sharedGpuProblems({ code, warning, lane, message }) {
+  if (code !== "other_program" || !warning) return [];
+  return { tone: "warn", title: `Another program loads the GPU of ${lane}`, detail: message, lane };
 }
 
 /** Paused work and batch work are meant to wait. */

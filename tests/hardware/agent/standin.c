@@ -100,14 +100,33 @@ int nvmlDeviceGetP2PStatus(Card *card, Card *peer, int kind, int *status) {
 #else
 #define LIST_PROCESSES nvmlDeviceGetComputeRunningProcesses_v3
 #endif
-int LIST_PROCESSES(Card *card, unsigned *count, Process *processes) {
+static int list(Card *card, const char *field, unsigned *count, Process *processes) {
     char text[256], *next = text;
-    int code = get(card->index, "processes", text, sizeof text), length;
+    int code = get(card->index, field, text, sizeof text), length;
     unsigned room = *count;
     Process process = {0};
     for (*count = 0; !code && sscanf(next, "%u %llu%n", &process.pid, &process.used, &length) == 2; next += length)
         if ((*count)++ < room) processes[*count - 1] = process;
     return code ? code : *count > room ? INSUFFICIENT_SIZE : OK;
+}
+
+int LIST_PROCESSES(Card *card, unsigned *count, Process *found) { return list(card, "processes", count, found); }
+#ifndef OLD_DRIVER
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Card *card, unsigned *count, Process *found) {
+    return list(card, "graphics", count, found);
+}
+#endif
+
+/* GPU.shares holds pairs of a process id and its percent of the card's time. */
+typedef struct { unsigned pid; u64 time; unsigned percent, others[3]; } Sample;
+int nvmlDeviceGetProcessUtilization(Card *card, Sample *samples, unsigned *count, u64 since) {
+    Process pairs[64];
+    unsigned room = *count;
+    *count = 64;
+    int code = list(card, "shares", count, pairs);
+    if (code || *count > room) return code ? code : INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) samples[i] = (Sample){pairs[i].pid, since + 1, pairs[i].used};
+    return OK;
 }
 
 /* The file `events` has a line "GPU XID" for each error. As in NVML, those from before the set was made are gone. */

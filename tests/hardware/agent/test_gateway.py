@@ -1,10 +1,12 @@
 """A real agent and a real gateway, with simulated engines and a stand-in for NVML."""
 
 import asyncio
+import os
+import signal
 from contextlib import AsyncExitStack
 
 from gateway.simulator import Fault
-from tests.harness import until
+from tests.harness import Client, until
 
 pytest_plugins = ["tests.hardware.agent.standin"]
 
@@ -99,3 +101,25 @@ async def test_after_a_recoverable_xid_a_lane_is_back_once_it_passes_a_trial(nvm
     async with gateway.running("m", "[[tokens=5000]]") as one, gateway.running("m", "[[tokens=5000]]") as two:
         assert (one.lane, two.lane) == ("a", "a")
     assert "b rests" not in gateway.log
+
+
+async def test_another_program_on_a_lanes_gpu_is_named_without_its_arguments(nvml, engines, serve):
+    # Not a child of this process, in which the engines listen, or it would be taken for their worker.
+    shell = await asyncio.create_subprocess_shell("sleep 98.765 >/dev/null & echo $!", stdout=asyncio.subprocess.PIPE)
+    other, own, gib = int((await shell.communicate())[0]), os.getpid(), 2**30
+    try:
+        nvml.install(2)
+        nvml.set(0, processes=f"{own} {gib}", graphics=f"{other} {2 * gib}", shares=f"{own} 30 {other} 50 {other} 70")
+        nvml.set(1, processes=f"{own} {gib}", graphics=f"{other} {2**22}", shares="!6")
+        servers = await engines(), await engines()
+        agent = await nvml.agent()
+        gateway = await serve(two_lanes(agent, *servers))
+        async with Client(agent) as client:
+            report = await client.get("/gpus")
+    finally:
+        os.kill(other, signal.SIGKILL)
+    [finding] = [each for each in (await gateway.status())["findings"] if each["code"] == "other_program"]
+    assert (finding["lane"], finding["warning"]) == ("a", True)
+    assert "GPU 0 is also used by sleep (2.0 GiB, 60% of its time)" in finding["message"]
+    assert [each["utilization"] for each in report.json["gpus"][1]["programs"]] == [0, 0]
+    assert b"98.765" not in report.body
