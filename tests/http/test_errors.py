@@ -90,7 +90,7 @@ async def test_an_unknown_model_is_told_the_nearest(engines, front):
 
 async def test_unknown_paths_and_methods_have_the_same_shape(engines, front):
     gateway = await front(await engines())
-    for reply, status in [(await gateway.post("/v1/audio/speech", GOOD), 404), (await gateway.get(CHAT), 405)]:
+    for reply, status in [(await gateway.post("/v1/images/generations", GOOD), 404), (await gateway.get(CHAT), 405)]:
         assert (reply.status, bool(reply.error["message"])) == (status, True)
 
 
