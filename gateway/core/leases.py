@@ -204,12 +204,13 @@ class LeaseBook:
 
     def take_census(self, lane: Lane, census: Census | None, now: float) -> bool:
         """None if the engine no longer tells. Returns whether the lane's outside streams have changed."""
-        before, batch, state = lane.outside.streams or 0, (lane, *lane.mates), lane.outside
+        before, batch, state = lane.outside.streams or 0, (lane, *lane.counted_with), lane.outside
         if census is None:
             state.streams = None
+            state.clean_profiles.clear()  # or all that is learned until it tells again could be unlearned
         else:
             ours = [lease for each in batch for lease in each.gateway_leases]
-            is_sure = state.take(census, ours, sum(bool(each.silence.asked) for each in batch), now)
+            is_sure = state.take(census, ours, sum(bool(each.silence.asked) for each in batch), lane.slots, now)
             if not state.streams and (is_sure or now - state.clean_at > LONGEST_DOUBT):
                 state.clean_profiles, state.clean_at = {each.id: each.profile.snapshot() for each in batch}, now
         streams = state.streams or 0
@@ -223,7 +224,7 @@ class LeaseBook:
 
     def _unlearn(self, lane: Lane) -> None:
         """Outside work is found only after it has begun, so what was timed since the last clean census is suspect."""
-        for each in (lane, *lane.mates):
+        for each in (lane, *lane.counted_with):
             if snapshot := lane.outside.clean_profiles.pop(each.id, None):
                 profile = Profile.restored(snapshot)
                 if profile.identity == each.profile.identity:

@@ -75,6 +75,7 @@ class Engine:
     may_sleep = False  # it can be put to sleep between two surveys, and a request would then hang or kill it
     census_page = ""  # where it tells how many requests it has
     census_keeps_awake = False  # to ask counts as work, and so puts off its model's sleep
+    counts_aborted_for: float = 0  # seconds for which its census may have an aborted request, if nothing else runs
     limit_must_fit = False  # it refuses a token limit that the context has no room for
     counts_each_choice = False  # with `n` choices, its usage is that of one
     steady_probe: Mapping[str, Any] = {}  # request fields that keep a speed probe from ending early

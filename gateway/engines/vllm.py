@@ -76,6 +76,7 @@ class Vllm(Engine):
     caches = shares_cache = keeps_prompts = counts = may_continue = True
     limit_must_fit = True
     census_page = "/metrics"
+    counts_aborted_for = 2 * STALE_AFTER  # which counts only from the census that finds its last step
     steady_probe: Mapping[str, Any] = {"ignore_eos": True}
 
     def __init__(self, connection: Connection) -> None:

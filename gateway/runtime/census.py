@@ -91,7 +91,7 @@ class CensusTaker:
     async def _count_until_quiet(self, lane: Lane, watch: _Watch) -> None:
         try:
             while lane is lane.lead and self._tells(lane):
-                watch.wanted = any(each.leases for each in (lane, *lane.mates))
+                watch.wanted = any(each.leases for each in (lane, *lane.counted_with))
                 await self._count(lane, watch)
                 if not watch.first.done():
                     watch.first.set_result(None)
@@ -114,4 +114,5 @@ class CensusTaker:
             return
         if running and self._ledger.shared:
             await asyncio.sleep(REPLICA_LAG)
-        self._on_census(lane, Census(running, asked_at, watch.unsent) if self._ledger.connected else None)
+        census = Census(running, asked_at, watch.unsent, engine.counts_aborted_for)
+        self._on_census(lane, census if self._ledger.connected else None)

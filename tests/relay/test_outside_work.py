@@ -238,3 +238,50 @@ async def test_where_the_engine_does_not_tell_it_is_named_as_a_likely_cause(engi
     assert status["lanes"][0]["outside_streams"] is None
     [advice] = [each["message"] for each in status["findings"] if each["code"] == "below_floor"]
     assert advice.index("call its engine directly") < advice.index("faster model")
+
+
+async def test_once_it_has_gone_our_own_prefills_do_not_stand_in_for_it(engines, front):
+    engine = await engines(slots=4, curve=Curve({1: 100, 4: 80}, 500))
+    gateway = await front(engine)
+
+    async def client(number):
+        for turn in range(1000):
+            await gateway.chat("chat", f"{number} {turn} river " * 100, max_tokens=1)
+
+    async with AsyncExitStack() as stack:
+        async with outsiders(engine, 2):
+            await gateway.until_status(lambda status: status["lanes"][0]["outside_streams"] == 2)
+            for number in range(6):
+                stack.push_async_callback(leave, asyncio.create_task(client(number)))
+            await asyncio.sleep(15)
+            assert await outside_streams(gateway) == [2]
+        await asyncio.sleep(15)
+        assert await outside_streams(gateway) == [0]
+
+
+async def test_a_request_of_ours_that_vllm_still_counts_after_an_abort_is_not_taken_for_it(engines, front):
+    engine = await engines(dialect="vllm", **FAST)
+    gateway, counts = await front(engine), set()
+    async with gateway.running("chat", max_tokens=3000):
+        await asyncio.sleep(2.2)
+        stale = b"vllm:num_requests_running 1\nvllm:iteration_tokens_total_count 5000\n"
+        engine.scripts = {"/metrics": Script([stale], content_type="text/plain")}
+    for _ in range(30):
+        await asyncio.sleep(0.2)
+        counts.update(await outside_streams(gateway))
+    assert counts == {0}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "second"), [("llama.cpp", {}), ("vllm", {}), ("llama.cpp", {"model": "x"}), ("vllm", {"api_key": "k"})]
+)
+async def test_two_lanes_on_one_engine_do_not_take_each_other_for_it(engines, configure, dialect, second):
+    engine = await engines(dialect=dialect, **FAST)
+    lanes = {"a": {"url": engine.url}, "b": {"url": engine.url, **second}}
+    gateway = await configure({"lanes": lanes, "routes": {"chat": {"lanes": ["a"]}, "code": {"lanes": ["b"]}}})
+    async with gateway.running("chat", max_tokens=3000), gateway.running("code", max_tokens=3000):
+        await asyncio.sleep(3)
+        assert await outside_streams(gateway) == [0, 0]
+        async with outsiders(engine, 1):
+            await asyncio.sleep(1.5)
+            assert await outside_streams(gateway) == [1, 1]

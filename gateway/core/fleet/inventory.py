@@ -225,7 +225,9 @@ class Fleet:
         hosts = hosts_of((lane.placement for lane in lanes), self._gpu_faults)
         devices = {lane: hosts[lane.placement.host].devices_under(lane.placement) for lane in lanes}
         groups: defaultdict[str | None, list[Lane]] = defaultdict(list)
+        batches: defaultdict[tuple[str, ...], list[Lane]] = defaultdict(list)
         for lane in lanes:
+            batches[_batch_of(lane)].append(lane)
             for device in devices[lane]:
                 device.lane_ids.append(lane.id)
             if lane.settings.exclusive:
@@ -233,6 +235,7 @@ class Fleet:
         for lane in lanes:
             near = dict.fromkeys(lane_id for device in devices[lane] for lane_id in device.lane_ids)
             lane.mates = tuple(other for other in self._served[lane.server] if _run_in_one_batch(lane, other))
+            lane.counted_with = tuple(other for other in batches[_batch_of(lane)] if other is not lane)
             near |= dict.fromkeys(mate.id for mate in lane.mates)
             lane.neighbours = tuple(self.by_id[lane_id] for lane_id in near if lane_id != lane.id)
             lane.partners = tuple(other for other in groups[lane.settings.exclusive] if other is not lane)
@@ -284,6 +287,13 @@ def _with_drain(lane: Lane, now: float) -> tuple[State, str, float]:
         return State.DRAINED, "", lane.drained_since
     detail = f"also {health.state}: {health.detail}" if health.detail else f"also {health.state}"
     return State.DRAINED, detail, min(health.since, lane.drained_since)
+
+
+def _batch_of(lane: Lane) -> tuple[str, ...]:
+    """Equal for lanes whose requests their engine counts together, however the config divides its slots."""
+    if not lane.facts:
+        return (lane.id,)
+    return lane.settings.url, lane.spec.pod or "", lane.facts.runner or lane.facts.model
 
 
 def _run_in_one_batch(one: Lane, other: Lane) -> bool:

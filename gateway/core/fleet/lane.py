@@ -109,6 +109,7 @@ class Lane:
     gpu_fault: str = ""
     neighbours: tuple["Lane", ...] = ()
     mates: tuple["Lane", ...] = ()  # the neighbours that run in its batch, and so use its slots and its pool
+    counted_with: tuple["Lane", ...] = ()  # others whose requests are in its census, such as its mates
     partners: tuple["Lane", ...] = ()  # those with the same `exclusive` name
     siblings: tuple["Lane", ...] = ()  # the other models of its server
     around: tuple["Lane", ...] = ()  # itself and all of those: the lanes that a change on it can matter to
@@ -244,13 +245,13 @@ class Lane:
 
     @property
     def lead(self) -> "Lane":
-        """The one of its batch that has the outside work, since an engine does not count that by model."""
-        return min((self, *self.mates), key=lambda lane: lane.id) if self.mates else self
+        """The one that has the outside work of all that are counted together."""
+        return min((self, *self.counted_with), key=lambda lane: lane.id) if self.counted_with else self
 
     @property
     def outside_nearby(self) -> int:
         """The outside streams on its hardware."""
-        return sum(lane.outside.streams or 0 for lane in (self, *self.neighbours))
+        return sum(lane.outside.streams or 0 for lane in {self.lead, *self.neighbours})
 
     @property
     def has_free_slot(self) -> bool:

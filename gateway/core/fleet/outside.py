@@ -20,16 +20,19 @@ ENDS_KEPT = 256
 # it drops at its next token, and one that it is silent on, beyond twice the predicted time of its prefill.
 FINISHED_FOR, WRITING_FOR, SILENT_FOR = 0.05, 0.5, 2
 UNTIMED_PREFILL = 30  # seconds
+UNCONFIRMED_FOR = 5  # seconds for which outside streams are kept while requests of ours explain the count
 
 
 class Census(NamedTuple):
     running: int  # with those that wait in the engine's own queue
     asked_at: float
     unsent: Container[Lease] = ()  # leases whose requests are held back until it is in
+    counts_aborted_for: float = 0  # seconds, while its engine takes no step
 
 
 class _End(NamedTuple):
     at: float
+    finished: bool
     counted_until: float
     slots: float
 
@@ -45,6 +48,7 @@ class Outside:
     first_spell_at: float = 0
     clean_profiles: dict[str, bytes] = field(default_factory=dict)  # by lane id, as of `clean_at`
     clean_at: float = -math.inf  # the last census that left no room for outside work
+    _confirmed_at: float = 0  # the last census that our own requests did not explain
     _ends: deque[_End] = field(default_factory=lambda: deque(maxlen=ENDS_KEPT))
 
     def note_end(self, lease: Lease, finished: bool, now: float) -> None:
@@ -54,18 +58,29 @@ class Outside:
             seconds = WRITING_FOR
         else:
             seconds = SILENT_FOR + 2 * (lease.state.prefill.whole_stall or UNTIMED_PREFILL)
-        self._ends.append(_End(now, now + seconds, _most_slots(lease)))
+        self._ends.append(_End(now, finished, now + seconds, _most_slots(lease)))
 
-    def take(self, census: Census, ours: Sequence[Lease], questions: int, now: float) -> bool:
+    def take(self, census: Census, ours: Sequence[Lease], questions: int, slots: int, now: float) -> bool:
         """`questions` are requests of ours that have no lease. Returns whether the count is sure."""
         ours = [lease for lease in ours if lease not in census.unsent]
-        lingering = sum(end.slots for end in self._ends if end.counted_until >= census.asked_at)
+        surely_running = sum(_is_surely_running(lease, census.asked_at) for lease in ours)
+        lag = 0 if surely_running else census.counts_aborted_for
+        lingering = sum(
+            end.slots for end in self._ends if end.counted_until + (0 if end.finished else lag) >= census.asked_at
+        )
         least = max(census.running - sum(map(_most_slots, ours)) - lingering - questions, 0)
-        most = max(census.running - sum(_is_surely_running(lease, census.asked_at) for lease in ours), 0)
-        self._set(int(min(max(self.streams or 0, least), most)), now)
+        most = max(census.running - surely_running, 0)
+        self._set(int(min(max(self._still_likely(census, ours, slots, now), least), most)), now)
         if is_sure := self.streams == most:  # so none that had ended is still there
             self._ends = deque((end for end in self._ends if end.at >= census.asked_at), ENDS_KEPT)
         return is_sure
+
+    def _still_likely(self, census: Census, ours: Sequence[Lease], slots: int, now: float) -> int:
+        """Of the streams that it had. A run of prefills of ours gives no upper bound, and would keep them for ever."""
+        streams, unexplained = self.streams or 0, census.running - sum(lease.slots for lease in ours)
+        if unexplained >= streams or census.running >= slots:  # if it is full, ours may wait in it uncounted
+            self._confirmed_at = now
+        return streams if now - self._confirmed_at < UNCONFIRMED_FOR else unexplained
 
     def _set(self, streams: int, now: float) -> None:
         if streams and not self.streams:

@@ -103,7 +103,7 @@ class SpeedSampler:
             sampler.discard(until=now + AFTER_STALL_SECONDS)
 
     def note_outside(self, lane: Lane) -> None:
-        for each in (lane, *lane.neighbours):
+        for each in (lane, *lane.neighbours, *lane.counted_with):
             self._of(each).note_outside()
 
     def written(self, lane: Lane) -> float:
