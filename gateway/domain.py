@@ -307,6 +307,8 @@ class Demand(Struct, frozen=True, eq=False):  # a frozen dataclass this wide tak
     set_aside: int = POOL_OUTPUT  # more once it has overflowed a pool
     only: frozenset[str] | None = None  # each a `Lane.kin`: the lanes that can honour all of it
     continues: bool = False  # it asks for the rest of an answer
+    written_before: int = 0  # tokens of that answer, for display
+    answer_began: float | None = None  # when the first of those came
     model: ModelTie | None = None
     counted: Mapping[str, int] = field(default_factory=dict)  # lane name -> the engine's own count of the prompt
     failed: Mapping[str, Reason] = field(default_factory=dict)  # lane name -> how that lane let it down

@@ -190,6 +190,8 @@ class _Attempts:
                 self.size, lambda: (answer.next_request().api, prompt_of(answer.next_prompt()))
             )
             self.retries.ask_for_rest(api, prompt, answer.tokens_left, self._model_to_continue(held))
+            if progress.events:
+                self.retries.keep_written(round(progress.tokens), progress.first_at)
             if held.watcher.engine.truncates:  # it has no tokenizer, and its own tokens beat an estimate of their text
                 self.retries.counted({held.lane.name: held.lease.prompt_tokens + round(progress.tokens)})
 

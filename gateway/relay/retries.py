@@ -115,6 +115,12 @@ class Retries:
         rest = replace(self.demand.again(), api=api, prompt=prompt, max_tokens=max_tokens, counted={})
         self.demand = replace(rest, continues=True, model=model)
 
+    def keep_written(self, tokens: int, first_at: float) -> None:
+        """The next attempt goes on from what the last one wrote."""
+        demand = self.demand
+        began = first_at if demand.answer_began is None else demand.answer_began
+        self.demand = replace(demand, written_before=demand.written_before + tokens, answer_began=began)
+
     def tie_to(self, model: ModelTie) -> None:
         self.demand = replace(self.demand, model=model)
 

@@ -209,3 +209,13 @@ async def test_an_empty_offer_of_tools_does_not_excuse_ollamas_silence(engines, 
     gateway = await front(preferred(silent, timeouts={"idle": 0.3, "first_token": 600}), reserve(await engines()))
     async with asyncio.timeout(30):
         assert_seamless(await gateway.chat("chat", stream=True, tools=tools), words(16))
+
+
+@pytest.mark.virtual_clock
+async def test_status_counts_on_from_the_tokens_before_the_failure(engines, front):
+    a, b = await engines(fault=Fault("cut", after=200)), await engines()
+    gateway = await front(preferred(a), reserve(b))
+    async with gateway.running("chat", "[[tokens=3000]]") as reply:
+        await reply.read(tokens=210)
+        [stream] = (await gateway.lanes())["b"]["streams"]
+    assert 200 < stream["tokens"] < 230

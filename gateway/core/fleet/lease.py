@@ -66,7 +66,7 @@ class Lease(Struct, frozen=True, eq=False):
     loss: float = 1  # the share of its prefill so far that a preemption is expected to lose
     # For display:
     asked_floor: float = 0  # whether or not it is defended
-    written_before: int = 0  # tokens of its answer, in the attempts that were paused
+    written_before: int = 0  # tokens of its answer, in attempts that were paused or failed
     answer_began: float | None = None  # when the first of those came
 
     @property

@@ -330,8 +330,8 @@ def lease_for(option: Option, lease_id: str, now: float) -> Lease:
         restartable=restartable,
         loss=lane.cache.loss if demand.writes else 1,
         asked_floor=demand.asked_floor,
-        written_before=demand.resume.written if demand.resume else 0,
-        answer_began=demand.resume.first_at if demand.resume else None,
+        written_before=demand.written_before,
+        answer_began=demand.answer_began,
     )
 
 
