@@ -285,3 +285,21 @@ async def test_two_lanes_on_one_engine_do_not_take_each_other_for_it(engines, co
         async with outsiders(engine, 1):
             await asyncio.sleep(1.5)
             assert await outside_streams(gateway) == [1, 1]
+
+
+async def test_direct_callers_who_keep_the_engine_full_do_not_leave_us_one_slot(engines, front):
+    engine = await engines(slots=4, curve=Curve({1: 100, 4: 50}, 5000))
+    gateway = await front(engine, max_wait=30)
+    await warm(gateway)
+
+    async def caller():
+        async with Client(engine.url) as client:
+            for _ in range(60):
+                await client.chat("m", max_tokens=200)
+
+    async with AsyncExitStack() as stack:
+        for _ in range(6):
+            stack.push_async_callback(leave, asyncio.create_task(caller()))
+        await asyncio.sleep(3)
+        replies = await asyncio.gather(*(gateway.chat("chat", f"Hello {n}", max_tokens=200) for n in range(8)))
+    assert [reply.status for reply in replies] == [200] * 8
