@@ -303,3 +303,17 @@ async def test_direct_callers_who_keep_the_engine_full_do_not_leave_us_one_slot(
         await asyncio.sleep(3)
         replies = await asyncio.gather(*(gateway.chat("chat", f"Hello {n}", max_tokens=200) for n in range(8)))
     assert [reply.status for reply in replies] == [200] * 8
+
+
+async def test_a_lane_has_not_hung_when_it_takes_the_slot_that_we_thought_was_free(engines, front):
+    engine = await engines(slots=2, curve=Curve({1: 100, 2: 80}))
+    gateway = await front(engine)
+    await warm(gateway)
+    async with outsiders(engine, 1):
+        await asyncio.sleep(1.5)
+        await warm(gateway, 1)
+        async with outsiders(engine, 1):
+            task = asyncio.create_task(gateway.chat("chat", stream=True))
+            await asyncio.sleep(40)
+            assert (await gateway.lanes())["a"]["state"] == "up"
+    assert (await task).whole

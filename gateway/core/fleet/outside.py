@@ -42,6 +42,7 @@ class Outside:
     """Of one engine's batch. Only `LeaseBook` changes it."""
 
     streams: int | None = None  # None if the engine does not tell, or has not been asked
+    is_full: bool = False  # the last census found every slot taken, so ours may wait in its engine uncounted
     since: float = 0  # when they last rose from none
     seen_at: float = -math.inf
     spells: int = 0  # of outside work, each within MEMORY of the last
@@ -63,6 +64,7 @@ class Outside:
     def take(self, census: Census, ours: Sequence[Lease], questions: int, slots: int, now: float) -> bool:
         """`questions` are requests of ours that have no lease. Returns whether the count is sure."""
         ours = [lease for lease in ours if lease not in census.unsent]
+        self.is_full = census.running >= slots
         surely_running = sum(_is_surely_running(lease, census.asked_at) for lease in ours)
         lag = 0 if surely_running else census.counts_aborted_for
         lingering = sum(
@@ -70,15 +72,15 @@ class Outside:
         )
         least = max(census.running - sum(map(_most_slots, ours)) - lingering - questions, 0)
         most = max(census.running - surely_running, 0)
-        self._set(int(min(max(self._still_likely(census, ours, slots, now), least), most)), now)
+        self._set(int(min(max(self._still_likely(census, ours, now), least), most)), now)
         if is_sure := self.streams == most:  # so none that had ended is still there
             self._ends = deque((end for end in self._ends if end.at >= census.asked_at), ENDS_KEPT)
         return is_sure
 
-    def _still_likely(self, census: Census, ours: Sequence[Lease], slots: int, now: float) -> int:
+    def _still_likely(self, census: Census, ours: Sequence[Lease], now: float) -> int:
         """Of the streams that it had. A run of prefills of ours gives no upper bound, and would keep them for ever."""
         streams, unexplained = self.streams or 0, census.running - sum(lease.slots for lease in ours)
-        if unexplained >= streams or census.running >= slots:  # if it is full, ours may wait in it uncounted
+        if unexplained >= streams or self.is_full:
             self._confirmed_at = now
         return streams if now - self._confirmed_at < UNCONFIRMED_FOR else unexplained
 

@@ -88,7 +88,7 @@ def _has_excuse(lane: Lane, grants: Sequence[Grant]) -> bool:
     """Whether a sound lane might not answer: it is loading, or every slot may be another's or writing unseen."""
     if not lane.loaded or any(grant.predicted_load is not None and not grant.progress.events for grant in grants):
         return True
-    if (lane.lead.outside.streams or 0) >= lane.slots:  # so ours wait in its own queue
+    if lane.lead.outside.streams and lane.lead.outside.is_full:  # so ours may wait in its own queue
         return True
     leases = [lease for each in (lane, *lane.mates) for lease in each.leases]
     if sum(lease.slots for lease in leases) < lane.slots:
