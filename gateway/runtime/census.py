@@ -12,13 +12,12 @@ from dataclasses import dataclass, field
 from gateway.cluster.local import Ledger
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease
-from gateway.core.fleet.outside import Census
+from gateway.core.fleet.outside import CENSUS_EVERY, Census
 from gateway.domain import Kind, State
 from gateway.engines.faults import Fault
 from gateway.runtime.discovery import Discovery
 from gateway.runtime.tasks import Tasks
 
-INTERVAL = 1  # seconds
 LONGEST_WAIT = 0.5  # seconds for a first answer. A slow one means a long step, which a request would sit out too.
 REPLICA_LAG = 0.05  # seconds in which another replica's request can reach an engine before its lease reaches us
 NEW_VIEWER_AFTER = 600  # seconds
@@ -67,7 +66,7 @@ class CensusTaker:
             self._next_views.clear()
         self._viewed_at, firsts = now, []
         for lane in lanes:
-            due, gap = self._next_views.get(lane.id, (now, INTERVAL))
+            due, gap = self._next_views.get(lane.id, (now, CENSUS_EVERY))
             if lane is lane.lead and lane not in self._watches and now >= due and self._tells(lane):
                 if self._discovery.watcher_of(lane).engine.census_keeps_awake:
                     self._next_views[lane.id] = now + gap, 2 * gap
@@ -95,7 +94,7 @@ class CensusTaker:
                 await self._count(lane, watch)
                 if not watch.first.done():
                     watch.first.set_result(None)
-                await asyncio.sleep(INTERVAL)
+                await asyncio.sleep(CENSUS_EVERY)
                 if not (watch.wanted or lane.outside.streams or lane.outside.recurs(time.monotonic())):
                     return
                 self._next_views.pop(lane.id, None)

@@ -14,6 +14,7 @@ from gateway.core.fleet.lease import Lease, LeaseState, Prefill
 from gateway.domain import OUTSIDE_ROUTE, Priority
 
 ASSUMED_PROMPT = ASSUMED_REPLY = 256  # tokens; the reply's are always still to come
+CENSUS_EVERY = 1  # seconds
 MEMORY = 60  # seconds after outside work within which more of it is expected, once it has come twice
 ENDS_KEPT = 256
 # Seconds for which an engine may still count a request of ours: one that has finished, one that it was writing, which
@@ -95,10 +96,10 @@ class Outside:
         return self.spells > 1 and now - self.seen_at < MEMORY
 
     def chance_within(self, seconds: float, now: float) -> float:
-        """That more will come, if it comes at random."""
+        """That more will come, or has since the last census, if it comes at random."""
         if not self.recurs(now):
             return 0
-        return 1 - math.exp(-seconds * (self.spells - 1) / max(now - self.first_spell_at, 1))
+        return 1 - math.exp(-(seconds + CENSUS_EVERY) * (self.spells - 1) / max(now - self.first_spell_at, 1))
 
 
 def stand_in(lane_id: str, now: float) -> Lease:

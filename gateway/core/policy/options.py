@@ -240,8 +240,10 @@ def _risk_from_outside(option: Option, now: float) -> float:
     lane, floor = option.lane, option.newcomer.floor
     if not (floor and (chance := lane.lead.outside.chance_within(option.decode_seconds, now))):
         return 0
-    step = lane.profile.curve.predict(1 + max(len(lane.leases) + (not option.start), 1), 0)
-    return chance if step is None or step.likely * floor > 1 else 0
+    curve, batch = lane.profile.curve, 1 + max(len(lane.leases) + (not option.start), 1)
+    step = curve.predict(batch, batch * option.newcomer.prefill.tokens)
+    doubt = 1 if curve.is_measured(batch) else tuning.UNMEASURED_BATCH
+    return chance if step is None or doubt * step.planned * floor > 1 else 0
 
 
 def _crowding(lane: Lane, now: float) -> float:

@@ -54,7 +54,8 @@ RESTART = 12  # for which waiters stay when their lane goes down: 10, and the ti
 # Outside work
 
 OUTSIDE_PATIENCE = 10  # for which it is waited for: about one reply
-LOST_FLOOR = 30  # the cost of a floor that it breaks
+UNMEASURED_BATCH = 2  # times its predicted step, which a real llama.cpp has taken for two streams
+LOST_FLOOR = 120  # the cost of a floor that it breaks. At 30, real llama.cpp lost 5% to 8% of floors to it.
 
 # Caches
 
