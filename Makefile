@@ -6,7 +6,7 @@ BIN := .venv/bin
 SERVING := .venv/.serving
 INSTALLED := .venv/.installed
 
-.PHONY: help install python downloads run test simulate lint format constraints test-clients test-image bench bench-floor bench-jobs bench-growth bench-soak bench-real bench-plan
+.PHONY: help install python downloads run test simulate lint format constraints test-clients test-image bench bench-review bench-interfaces bench-floor bench-jobs bench-growth bench-soak bench-real bench-plan
 
 help:
 	@echo "make run          serve routes.yaml in front of a real llama.cpp and a real Ollama"
@@ -15,6 +15,8 @@ help:
 	@echo "make test-clients try Codex, Claude Code, Ollama's clients, the Node SDK, AIPerf and Inspect; a large download"
 	@echo "make test-image   build the image with buildah and run it, as root; BASE=debootstrap needs no image registry"
 	@echo "make bench        measure overhead beside vllm-router, LiteLLM and nginx; ARGS=--quick shortens a benchmark"
+	@echo "make bench-review measure a review job beside chat, against HAProxy and vllm-router; ARGS=--real uses llama.cpp"
+	@echo "make bench-interfaces time every API, page and command, on small and large inputs"
 	@echo "make bench-floor  measure good requests and work done beside HAProxy, on simulated engines; TRACE=FILE replays a trace"
 	@echo "make bench-real   measure floors kept on real llama.cpp"
 	@echo "make bench-plan   compare what pacelane plan predicts with a run; ARGS=--real uses llama.cpp, ARGS=--day times a plan"
@@ -79,7 +81,7 @@ bench: $(INSTALLED)
 bench-floor: $(INSTALLED)
 	@exec $(BIN)/python -m bench.floor $(if $(TRACE),--trace "$(TRACE)") $(if $(DOCUMENTS),--documents "$(DOCUMENTS)") $(ARGS)
 
-bench-jobs bench-growth bench-soak bench-real bench-plan: bench-%: $(INSTALLED)
+bench-review bench-interfaces bench-jobs bench-growth bench-soak bench-real bench-plan: bench-%: $(INSTALLED)
 	@exec $(BIN)/python -m bench.$* $(ARGS)
 
 lint: $(INSTALLED)

@@ -2,23 +2,16 @@
 
 import multiprocessing
 import random
-import signal
 import sys
-import textwrap
 from functools import partial
 from pathlib import Path
 
 from bench import balancer, chart, overload, proxies, replay, report, traces
 from bench.scenarios import SCENARIOS
 
-ROOT = Path(__file__).parents[1]
-CHART, README, MANUAL = ROOT / "docs/images/floor.svg", ROOT / "README.md", ROOT / "docs/performance.md"
-BEGIN, END = "<!-- Written by make bench-floor -->", "<!-- End of what make bench-floor writes -->"
-
 SECONDS, QUICK_SECONDS = 270, 20
 WARM_UP = 1 / 9  # of the counted time
 PER_MINUTE = 18  # people's requests; served one at a time, typical chats would fill one lane of the three
-TOO_LATE = 0.05  # seconds at p99; a simulated device makes up this much lateness, and beyond it runs slow
 
 TITLE = "Good requests and work done (simulated GPUs)"
 COLUMNS = (
@@ -49,15 +42,9 @@ def measure(workload):
     sessions = {request.session for request in workload.people}
     contenders = [None, *balancer.settings(sessions_return=len(sessions) < len(workload.people))]
     report.progress(f"{len(contenders)} contenders side by side, for {workload.warm_up + workload.seconds:.0f} s")
-    with multiprocessing.Pool(len(contenders), initializer=_obey_only_the_pool) as pool:
+    with multiprocessing.Pool(len(contenders), initializer=replay.obey_only_the_pool) as pool:
         results = {result.name: result for result in pool.imap_unordered(partial(replay.run, workload), contenders)}
     return results["Pacelane"], [results[setting.name] for setting in contenders[1:]]
-
-
-def _obey_only_the_pool():
-    """Ctrl-C reaches workers too. They wait for the pool's SIGTERM, so that they stop their proxies just once."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def unbeaten(results):
@@ -73,19 +60,6 @@ def sources(options):
     people = options.trace.name if options.trace else "a synthetic trace"
     documents = options.documents.name if options.documents else "a synthetic trace"
     return f"People's requests are from {people}, and documents from {documents}."
-
-
-def headline(options, ours, theirs):
-    best = unbeaten(theirs)
-    rivals = sum(result.good >= ours.good and result.work >= ours.work for result in theirs)
-    return (
-        f"On three **simulated** V100s kept full of batch work, **{ours.good:.0%} of {ours.requests} people's requests "
-        f"were good**: whole, started within {replay.START_WITHIN} s, and written at {replay.FLOOR} tokens/s or more. "
-        f"Batch work ran at {ours.work:,.0f} tokens/s meanwhile. Of {len(theirs)} settings of HAProxy, the best for "
-        f"people made {best[0].good:.0%} good at {best[0].work:,.0f} tokens/s, and the best for work "
-        f"{best[-1].good:.0%} at {best[-1].work:,.0f}. {rivals or 'None'} of them matched or beat Pacelane on both "
-        f"counts. {sources(options)}"
-    )
 
 
 def full_table(results):
@@ -111,7 +85,7 @@ def method(options, workload, ours, lag):
         f"Simulated engines. {sources(options)} {ours.requests} requests of people were counted in "
         f"{workload.seconds:g} s, after {workload.warm_up:.3g} s of warm-up, with seed {options.seed}. HAProxy is "
         f"{proxies.system_version('haproxy')}. Timers ran {lag * 1000:.0f} ms late at p99 in the worst process; up to "
-        f"{TOO_LATE * 1000:.0f} ms is sound."
+        f"{replay.TOO_LATE * 1000:.0f} ms is sound."
     )
     return report.method_text(text, options.quick)
 
@@ -121,39 +95,17 @@ def draw(options, ours, theirs):
     return chart.draw(TITLE, sources(options), COLUMNS, {heading: [ours, *unbeaten(theirs)]})
 
 
-def rewrite(page, text):
-    """Replace what stands between the page's two markers."""
-    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        sys.exit(f"{page} has no place for the figures. It needs a line {BEGIN} and then a line {END}")
-    page.write_text(f"{before}{BEGIN}\n\n{text.strip()}\n\n{END}{after}", encoding="utf-8")
-    report.progress(f"Wrote {page}")
-
-
-def paragraph(text):
-    return textwrap.fill(text, width=120, break_on_hyphens=False)
-
-
 def main(options):
     workload = make_workload(options)
     ours, theirs = measure(workload)
     theirs.sort(key=lambda result: (result.good, result.work), reverse=True)
     lag = max(result.lag for result in [ours, *theirs])
 
-    summary = paragraph(headline(options, ours, theirs))
-    details = f"{full_table([ours, *theirs])}\n{paragraph(method(options, workload, ours, lag))}"
-    print(f"{details}\n\n{summary}\n", flush=True)
+    print(f"{full_table([ours, *theirs])}\n{method(options, workload, ours, lag)}\n", flush=True)
     if options.chart:
         chart.save(options.chart, draw(options, ours, theirs))
-    if lag > TOO_LATE:
+    if lag > replay.TOO_LATE:
         print(report.TOO_BUSY)
-        if options.publish:
-            sys.exit("Nothing was published.")
-    elif options.publish:
-        chart.save(CHART, draw(options, ours, theirs))
-        rewrite(README, summary)
-        rewrite(MANUAL, details)
 
 
 def parse_options(arguments):
@@ -164,7 +116,6 @@ def parse_options(arguments):
     parser.add_argument("--seconds", type=report.positive, help="that are counted")
     parser.add_argument("--seed", type=int, default=1, help="picks the stretch of the trace, and its sessions")
     parser.add_argument("--chart", type=Path, help="an SVG to write")
-    parser.add_argument("--publish", action="store_true", help="rewrite the figures and chart of the README and docs")
     group = parser.add_argument_group("floors under overload", "any of these runs that benchmark instead")
     group.add_argument("--overload", action="store_true", help="every scenario")
     group.add_argument("--scenario", action="append", choices=SCENARIOS, help="repeatable")
@@ -173,8 +124,8 @@ def parse_options(arguments):
 
     options = parser.parse_args(arguments)
     options.overload = any((options.overload, options.scenario, options.clients, options.all_caps))
-    if options.overload and (options.trace or options.documents or options.publish):
-        parser.error("the overload scenarios take no trace, and are not published")
+    if options.overload and (options.trace or options.documents):
+        parser.error("the overload scenarios take no trace")
     return options
 
 

@@ -63,7 +63,7 @@ def pacelane(directory, port, engine):
 
 LAUNCHERS: dict[str, Callable] = {
     "Pacelane": pacelane,
-    "vllm-router": proxies.vllm_router,
+    "vllm-router": lambda directory, port, engine: proxies.vllm_router(directory, port, [engine], "round_robin"),
     "LiteLLM": proxies.litellm,
     "nginx": proxies.nginx,
 }

@@ -136,8 +136,8 @@ http {{
     return Launch([programs.find("nginx"), *flags], "/health")
 
 
-def vllm_router(directory, port, engine):
-    flags = ["--host", LOOPBACK, "--port", port, "--worker-urls", engine.url, "--policy", "round_robin"]
+def vllm_router(directory, port, engines, policy):
+    flags = ["--host", LOOPBACK, "--port", port, "--worker-urls", *(each.url for each in engines), "--policy", policy]
     flags += ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port(), "--log-level", "error"]
     return Launch([tools.environment("vllm-router") / "bin/vllm-router", *flags], "/health")
 

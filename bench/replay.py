@@ -24,6 +24,7 @@ START_WITHIN = 5  # seconds
 PATIENCE = 60  # seconds after which a person leaves
 BATCH_CLIENTS = LANES * SLOTS
 BATCH_PATIENCE = 900  # seconds
+TOO_LATE = 0.05  # seconds at p99; a simulated device makes up this much lateness, and beyond it runs slow
 # In tokens. An idle lane can serve the longest request of a person in time, so every one of them could be good.
 LONGEST_PROMPT, LONGEST_DOCUMENT, LONGEST_REPLY = 8000, 16_000, 1000
 
@@ -55,14 +56,25 @@ class Result(NamedTuple):
 
 
 def run(workload, setting):
-    """Measure HAProxy with a setting, or Pacelane with None. For a worker process, which SIGTERM stops."""
+    """Measure HAProxy with a setting, or Pacelane with None."""
+    return until_terminated(measure(workload, setting))
 
-    async def until_terminated():
+
+def obey_only_the_pool():
+    """Ctrl-C reaches workers too. They wait for the pool's SIGTERM, so that they stop their proxies just once."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def until_terminated(measurement):
+    """Run a coroutine in a worker process, which SIGTERM stops."""
+
+    async def main():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
-        return await measure(workload, setting)
+        return await measurement
 
     try:
-        return asyncio.run(until_terminated())
+        return asyncio.run(main())
     except asyncio.CancelledError:
         raise SystemExit from None
 

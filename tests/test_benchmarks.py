@@ -94,3 +94,10 @@ def test_the_best_caps_keep_the_floor_first_and_are_fastest_second():
 def test_pods():
     result = clock.run(pods.measure(discover=True, killed_at_once=True, seconds=4))
     assert result.whole == result.requests > 0
+
+
+def test_review_gets_every_contender_to_the_end_of_its_job():
+    require("haproxy")
+    ours, *theirs = benchmark("review", "--beside", "HAProxy")[2:]
+    assert ours[0] == "Pacelane" and len(theirs) == 7
+    assert all(float(row[1].replace(",", "")) > 0 for row in (ours, *theirs))

@@ -144,43 +144,11 @@ def test_only_settings_that_are_beaten_on_both_counts_are_left_out():
     assert floor.unbeaten([scored(1, 5), scored(0.5, 15), scored(0.1, 40), *reversed(best)]) == best
 
 
-@pytest.mark.parametrize(("work", "verdict"), [(21, "None of them matched"), (20, "1 of them matched")])
-def test_the_headline_says_whether_haproxy_did_as_well(work, verdict):
-    theirs = [scored(0.9, 20), scored(0.2, 40)]
-    assert verdict in floor.headline(floor.parse_options([]), scored(0.9, work), theirs)
-
-
-@pytest.fixture
-def pages(tmp_path, monkeypatch):
+def test_a_run_in_which_any_process_lagged_says_so(monkeypatch, capsys):
     require("haproxy")
-    for name in ("README", "MANUAL"):
-        monkeypatch.setattr(floor, name, written(tmp_path / name, f"above\n{floor.BEGIN}stale{floor.END}\nbelow"))
-    monkeypatch.setattr(floor, "CHART", tmp_path / "chart.svg")
-
-
-def test_publishing_rewrites_only_the_figures(pages, monkeypatch):
-    monkeypatch.setattr(floor, "measure", lambda workload: (scored(0.97, 30), [scored(0.8, 20)]))
-
-    floor.main(floor.parse_options(["--publish"]))
-
-    for text in (floor.README.read_text(), floor.MANUAL.read_text()):
-        assert text.startswith("above\n") and text.endswith("\nbelow") and "97" in text and "stale" not in text
-    assert "97%" in floor.CHART.read_text()
-
-
-def test_a_run_in_which_any_process_lagged_is_not_published(pages, monkeypatch, capsys):
     monkeypatch.setattr(floor, "measure", lambda workload: (scored(0.97, 30), [scored(0.8, 20, lag=0.2)]))
-
-    with pytest.raises(SystemExit, match="Nothing was published"):
-        floor.main(floor.parse_options(["--publish"]))
-
+    floor.main(floor.parse_options([]))
     assert "too busy" in capsys.readouterr().out
-    assert "stale" in floor.README.read_text() and not floor.CHART.exists()
-
-
-def test_the_pages_have_a_place_for_the_figures():
-    for page in (floor.README, floor.MANUAL):
-        assert page.read_text().index(floor.BEGIN) < page.read_text().index(floor.END)
 
 
 @asynccontextmanager
