@@ -101,3 +101,8 @@ def test_review_gets_every_contender_to_the_end_of_its_job():
     ours, *theirs = benchmark("review", "--beside", "HAProxy")[2:]
     assert ours[0] == "Pacelane" and len(theirs) == 7
     assert all(float(row[1].replace(",", "")) > 0 for row in (ours, *theirs))
+
+
+def test_interfaces_gets_an_answer_from_each():
+    times = {row[0]: row[-1] for row in benchmark("interfaces")}
+    assert all(float(times[name].replace(",", "")) > 0 for name in ("Messages", "Speech", "`/metrics`", "`status`"))
