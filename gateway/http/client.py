@@ -60,14 +60,23 @@ class Client:
             self.reply_id = id_of_stream(data)
         if not self._streaming:
             self._streaming = True
-            headers = [*self.stream_headers, *_encoded(self.headers)]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        elif self._since_look > LOOK_EVERY_BYTES:
-            self._refuse_if_behind()
+            await self._start(200, [*self.stream_headers, *_encoded(self.headers)], data, more=True)
+        else:
+            if self._since_look > LOOK_EVERY_BYTES:
+                self._refuse_if_behind()
+            await self._send_part({"type": "http.response.body", "body": data, "more_body": True})
         self._since_look += len(data)
-        await self._send_part({"type": "http.response.body", "body": data, "more_body": True})
         if self._heartbeat:
             self._heartbeat.since = time.monotonic()
+
+    async def _start(self, status: int, headers: Headers, body: bytes, more: bool) -> None:
+        output = self._connection.output
+        output.cork()
+        try:
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+            await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        finally:
+            output.uncork()
 
     def _refuse_if_behind(self) -> None:
         self._since_look = 0
@@ -91,8 +100,7 @@ class Client:
         streams = status == 200 and self.request and self.request.stream and not self.request.bare_stream
         kind = [] if "content-type" in self.headers else JSON
         headers = [*self.stream_headers] if streams else [*kind, (b"content-length", b"%d" % len(last))]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers + _encoded(self.headers)})
-        await self._send({"type": "http.response.body", "body": last})
+        await self._start(status, headers + _encoded(self.headers), last, more=False)
 
     async def refuse(self, refusal: Refusal, shape: type[Request]) -> None:
         refusal.message = f"{refusal.message.strip()} (request {self.headers['x-request-id']})"

@@ -14,13 +14,24 @@ class BufferedTransport(asyncio.Transport):
         self.request_is_arriving = False  # set by the connection
         self.socket_is_full = False  # likewise
         self._socket = socket
-        self._held = bytearray()  # empty unless the socket is full
+        self._held = bytearray()  # empty unless the socket is full, or corked
         self._closing = False
+        self._corked = False
+
+    def cork(self) -> None:
+        """Holds what is written until `uncork`, so that a reply's head and first bytes take one system call."""
+        self._corked = True
+
+    def uncork(self) -> None:
+        self._corked = False
+        self.flush()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         if self._closing or self._socket.is_closing():
             return
-        if self.socket_is_full or len(data) > SLICE_BYTES:
+        if self._corked:
+            self._held += data
+        elif self.socket_is_full or len(data) > SLICE_BYTES:
             self._held += data
             self.flush()
         else:
