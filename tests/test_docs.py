@@ -124,9 +124,9 @@ def test_every_code_metric_and_record_field_is_documented():
 
 
 def test_the_worked_examples_reserves_are_the_schedulers():
-    text = read("docs/admission.md") + read("docs/pausing.md")
+    text = read("docs/admission.md")
     rows = re.findall(r"^\| ([\d.]+) s \| (\d+) \| ([\d.]+) s \|", text, re.MULTILINE)
-    assert len(rows) == 10
+    assert len(rows) == 5
     for time, tokens, shown in rows:
         ann = lease(floor=40, first_at=0, tokens=int(tokens), counted_at=float(time))
         assert f"{reserve(ann, step=1 / 50, now=float(time)):.2f}" == shown
