@@ -50,6 +50,8 @@ export const JOB_STATES = {
 export const OUTCOMES = { ok: "finished", cancelled: "cancelled", paused: "paused" };
 
 export const ERRORS = {
+  alert_undelivered: "alert not delivered",
+  alerts_disabled: "alerts are off",
   client_left: "client left",
   client_too_slow: "client stopped reading",
   context_length_exceeded: "prompt too long",
