@@ -1,4 +1,4 @@
-"""Whether replies stay whole, and memory, tasks and sockets flat, through pauses, failing lanes and reloads."""
+"""Whether replies and jobs stay whole, and memory, tasks and sockets flat, through pauses, faults and reloads."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ import psutil
 from bench import load, report
 from bench.report import MB
 from gateway.simulator import Curve, Fault, words
-from tests.harness import CHAT, Reply, Rig, chat_config, user
+from tests.harness import CHAT, Reply, Rig, chat_config, jobs, user
 
 FULL_RUN, QUICK_RUN = 100_000, 1000  # requests
 SAMPLES, QUARTER = 20, 5  # the first quarter is the warm-up, in which caches and lists of recent things fill
@@ -30,6 +30,9 @@ DIALECTS, SLOTS = ("llama.cpp", "llama.cpp", "ollama", "vllm", "vllm"), 2
 CURVE = Curve({1: 200, 2: 160}, prefill=50_000)
 LOW = {"x-pacelane-priority": "low", "x-pacelane-floor": "0"}
 COUNTED = ("pauses", "failovers", "continuations", "config_reloads")  # by the gateway's metrics
+JOBS_AT_ONCE, JOB_LINES, JOB_DOCUMENTS = 2, 16, 3
+DOCUMENT_TOKENS = 300  # enough for lines that share one to follow each other through a slot
+NAMED, USERS, TAGS = 0.3, 40, 5  # the share of requests with a user and a tag, and how many there are of each
 
 
 class Crowd(NamedTuple):
@@ -70,12 +73,22 @@ def outcome_of(reply, tokens):
     return "broken"
 
 
+def is_answer(result, tokens):
+    """Whether a line of a job's output is the whole of the answer that was asked for."""
+    [choice] = result["response"]["body"]["choices"]
+    return (choice["message"]["content"], choice["finish_reason"]) == (words(tokens), "stop")
+
+
 class Soak:
     """It lasts for `seconds` if they are given, and otherwise for so many `requests`."""
 
     def __init__(self, gateway, engines, seed, requests, seconds):
         self.outcomes, self.mishaps = Counter(), Counter()
         self.broken = None  # the first reply that was neither whole nor an explicit error
+        self.jobs = 0  # that have ended
+        self.wrong_lines = []  # of jobs: each that has no result, or a wrong one
+        # Requests by user and tag. One whose client left early may never have reached the gateway.
+        self._named_sent, self._named_answered = Counter(), Counter()
         self._gateway, self._engines, self._dice = gateway, engines, random.Random(seed)
         self._requests, self._seconds = requests, seconds
         self._sent, self._began = 0, time.monotonic()
@@ -91,6 +104,8 @@ class Soak:
             for crowd in (PEOPLE, BATCH):
                 for _ in range(crowd.clients):
                     group.create_task(self._client(session, crowd))
+            for _ in range(JOBS_AT_ONCE):
+                group.create_task(self._run_jobs())
             group.create_task(self._make_trouble())
             for number in range(1, SAMPLES + 1):
                 while self._progress < number / SAMPLES:
@@ -108,6 +123,12 @@ class Soak:
         tasks = (await self._gateway.status())["process"]["tasks"]
         resident, sockets = process.memory_info().rss, len(process.net_connections("tcp"))
         return Sample(self.outcomes.total(), time.monotonic() - self._began, resident, tasks, sockets)
+
+    async def miscounted_users(self):
+        """Each user and tag for which usage has fewer requests than were answered, or more than were sent."""
+        rows = (await self._gateway.get("/admin/usage?by=user&by=tag")).json["usage"]
+        counted = Counter({(row["user"], row["tag"]): row["requests"] for row in rows if row["user"]})
+        return [*(self._named_answered - counted), *(counted - self._named_sent)]
 
     def _reload(self, engines):
         self._gateway.write_config(config(engines))
@@ -132,23 +153,51 @@ class Soak:
             engine.fault, engine.slowdown = None, 1
             await engine.start()
 
+    async def _run_jobs(self):
+        while self._progress < 1:
+            await self._job()
+            self.jobs += 1
+
+    async def _job(self):
+        """Each line asks for another length, so an answer that is filed under another line's id is wrong."""
+        dice = self._dice
+        documents = [load.prose(dice, DOCUMENT_TOKENS) for _ in range(JOB_DOCUMENTS)]
+        asked = {f"line-{n}": tokens for n, tokens in enumerate(dice.sample(range(1, JOB_LINES + 1), JOB_LINES))}
+        lines = [
+            jobs.line(name, f"{dice.choice(documents)} [[tokens={tokens}]]", max_tokens=JOB_LINES + 1)
+            for name, tokens in asked.items()
+        ]
+        job = await jobs.submit(self._gateway, lines, metadata={"tag": "job"})
+        await jobs.ended(self._gateway, job, timeout=HUNG)
+        answers, failures = await jobs.results(self._gateway, job)  # which refuses a line that has two
+        for name in sorted(asked | answers | failures):
+            if not (name in asked and name in answers and is_answer(answers[name], asked[name])):
+                self.wrong_lines.append(f"{name} asked for {asked.get(name)} tokens: {(answers | failures).get(name)}")
+
     async def _client(self, session, crowd):
         while self._progress < 1:
             self._sent += 1
-            outcome = await self._request(session, crowd)
+            headers, dice, name = crowd.headers, self._dice, None
+            if dice.random() < NAMED:
+                name = f"user-{dice.randrange(USERS)}", f"tag-{dice.randrange(TAGS)}"
+                headers = headers | {"x-pacelane-user": name[0], "x-pacelane-tag": name[1]}
+            outcome = await self._request(session, crowd.lengths, headers)
+            if name:
+                self._named_sent[name] += 1
+                self._named_answered[name] += outcome != "left"
             self.outcomes[outcome] += 1
             # A refusal is instant, and must not make a busy loop.
-            await asyncio.sleep(0.1 if outcome in EXPLICIT else self._dice.uniform(0, crowd.most_thought))
+            await asyncio.sleep(0.1 if outcome in EXPLICIT else dice.uniform(0, crowd.most_thought))
 
-    async def _request(self, session, crowd):
+    async def _request(self, session, lengths, headers):
         dice = self._dice
-        tokens = dice.choice(crowd.lengths)
+        tokens = dice.choice(lengths)
         prompt = f"{load.prose(dice, dice.randint(10, 300))} [[tokens={tokens}]]"
         body = {"model": "chat", "messages": [user(prompt)], "stream": dice.random() < 0.8}
         leaves = dice.random() < LEAVING
         try:
             async with asyncio.timeout(dice.uniform(0, 0.1) if leaves else None):
-                async with session.post(CHAT, json=body, headers=crowd.headers) as response:
+                async with session.post(CHAT, json=body, headers=headers) as response:
                     reply = await Reply(response).read()
         except (TimeoutError, aiohttp.ClientError) as error:
             if leaves and isinstance(error, TimeoutError):
@@ -206,6 +255,7 @@ async def main(options):
         async with Rig.open(Path(directory), tracebacks_fail=False) as rig:
             engines = [await rig.engine(dialect=each, slots=SLOTS, curve=CURVE, keep_alive=0.5) for each in DIALECTS]
             gateway = await rig.serve(config(engines))
+            await jobs.until_store(gateway)
             soak = Soak(gateway, engines, options.seed, requests, options.minutes and options.minutes * 60)
             before = await soak.sample()
             samples = await soak.run()
@@ -214,6 +264,7 @@ async def main(options):
             counted = Counter({name: await gateway.metric(f"pacelane_{name}_total") for name in COUNTED})
             recorded = sum(row["requests"] for row in (await gateway.get("/admin/usage?by=route")).json["usage"])
             history = (await gateway.status())["history"]
+            miscounted = await soak.miscounted_users()
 
         resident = [sample.resident for sample in samples]
         growth = max(resident) - max(resident[:QUARTER])
@@ -224,13 +275,20 @@ async def main(options):
             f"config is reloaded: {soak.mishaps.total():,} times in all. Memory is the gateway's resident size, and a "
             f"quarter shows the highest of {QUARTER} samples. After the first it grew by {growth / MB:.1f} MB. "
             f"Replies: {listed(soak.outcomes)}. The gateway counted {listed(counted)}. "
+            f"Beside them ran {soak.jobs:,} jobs, {JOBS_AT_ONCE} at a time: of their {soak.jobs * JOB_LINES:,} lines, "
+            f"{len(soak.wrong_lines):,} lacked their one right answer. "
             f"Requests that were paused: {listed(ends_of_paused_requests(gateway))}. "
-            f"The history counts {recorded:,} requests.",
+            f"The history counts {recorded:,} requests and tries of lines. "
+            f"{NAMED:.0%} of requests had a user and a tag.",
             options.quick,
         )
         gateway.assert_no_traceback()
     if soak.broken:
         raise SystemExit(f"A reply was neither whole nor an explicit error: {soak.broken}")
+    if soak.wrong_lines:
+        raise SystemExit(f"A job's line lacked its one right answer: {soak.wrong_lines[0]}")
+    if miscounted:
+        raise SystemExit(f"Usage is wrong for these users and tags: {miscounted}")
     if is_left_over(after, before):
         raise SystemExit("Tasks or sockets were left over.")
     if history["problem"] or history["dropped"]:
