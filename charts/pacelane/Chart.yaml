@@ -2,8 +2,8 @@ apiVersion: v2
 name: pacelane
 description: An OpenAI-compatible gateway that keeps a speed floor on your own GPUs
 type: application
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.3.0
+appVersion: "0.3.0"
 kubeVersion: ">=1.30.0-0"  # for the preStop `sleep` action
 keywords: [llm, gateway, openai, llama.cpp, ollama, vllm]
 annotations:
