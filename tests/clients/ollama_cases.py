@@ -34,7 +34,7 @@ def weather(city: str) -> str:
 def after_examples(call):
     """Earlier tool turns, for the model to imitate. `call(city)` is a tool call in the client's form."""
     messages = []
-    for city in ("Paris", "Oslo", "Lima"):
+    for city in ("Paris", "Oslo", "Lima", "Cairo", "Tokyo", "Madrid"):
         messages += [
             {"role": "user", "content": f"Weather in {city}?"},
             {"role": "assistant", "content": "", "tool_calls": [call(city)]},
