@@ -30,7 +30,8 @@ DIALECTS, SLOTS = ("llama.cpp", "llama.cpp", "ollama", "vllm", "vllm"), 2
 CURVE = Curve({1: 200, 2: 160}, prefill=50_000)
 LOW = {"x-pacelane-priority": "low", "x-pacelane-floor": "0"}
 COUNTED = ("pauses", "failovers", "continuations", "config_reloads")  # by the gateway's metrics
-JOBS_AT_ONCE, JOB_LINES, JOB_DOCUMENTS = 2, 16, 3
+JOBS_AT_ONCE, JOB_LINES, JOB_DOCUMENTS = 2, 8, 2  # more lines deepen the queue, which slows the whole run
+LONGEST_LINE = 16  # tokens
 DOCUMENT_TOKENS = 300  # enough for lines that share one to follow each other through a slot
 NAMED, USERS, TAGS = 0.3, 40, 5  # the share of requests with a user and a tag, and how many there are of each
 
@@ -162,9 +163,9 @@ class Soak:
         """Each line asks for another length, so an answer that is filed under another line's id is wrong."""
         dice = self._dice
         documents = [load.prose(dice, DOCUMENT_TOKENS) for _ in range(JOB_DOCUMENTS)]
-        asked = {f"line-{n}": tokens for n, tokens in enumerate(dice.sample(range(1, JOB_LINES + 1), JOB_LINES))}
+        asked = {f"line-{n}": tokens for n, tokens in enumerate(dice.sample(range(1, LONGEST_LINE + 1), JOB_LINES))}
         lines = [
-            jobs.line(name, f"{dice.choice(documents)} [[tokens={tokens}]]", max_tokens=JOB_LINES + 1)
+            jobs.line(name, f"{dice.choice(documents)} [[tokens={tokens}]]", max_tokens=LONGEST_LINE + 1)
             for name, tokens in asked.items()
         ]
         job = await jobs.submit(self._gateway, lines, metadata={"tag": "job"})
