@@ -45,8 +45,9 @@ class Crowd(NamedTuple):
     most_thought: float  # seconds
 
 
-# There are a few more clients than slots, so a person often has to pause batch work.
-PEOPLE = Crowd(7, {}, lengths=(1, 2, 3, 4, 5, 6, 8, 20), most_thought=0.1)
+# There are more clients than slots. Replies are so short that it is mostly a start target that makes a pause worth it.
+PEOPLE = Crowd(4, {}, lengths=(1, 2, 3, 4, 5, 6, 8, 20), most_thought=0.1)
+HURRIED = PEOPLE._replace(clients=3, headers={"x-pacelane-start-within": "0.05"})
 BATCH = Crowd(6, LOW, lengths=(1, 3, 5, 8, 12, 16, 40), most_thought=0)
 
 
@@ -102,7 +103,7 @@ class Soak:
         """Returns samples taken at even steps of its progress."""
         samples = []
         async with load.client(self._gateway.url, timeout=HUNG) as session, asyncio.TaskGroup() as group:
-            for crowd in (PEOPLE, BATCH):
+            for crowd in (PEOPLE, HURRIED, BATCH):
                 for _ in range(crowd.clients):
                     group.create_task(self._client(session, crowd))
             for _ in range(JOBS_AT_ONCE):
@@ -271,7 +272,8 @@ async def main(options):
         growth = max(resident) - max(resident[:QUARTER])
         print_table(before, samples, after)
         report.method(
-            f"{PEOPLE.clients} people, {BATCH.clients} batch clients of low priority and {len(engines)} simulated "
+            f"{PEOPLE.clients + HURRIED.clients} people, {HURRIED.clients} of them with a start target, "
+            f"{BATCH.clients} batch clients of low priority and {len(engines)} simulated "
             f"engines, with seed {options.seed}. One lane at a time is killed, hung, slowed or made to fail, or the "
             f"config is reloaded: {soak.mishaps.total():,} times in all. Memory is the gateway's resident size, and a "
             f"quarter shows the highest of {QUARTER} samples. After the first it grew by {growth / MB:.1f} MB. "
