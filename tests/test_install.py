@@ -15,7 +15,7 @@ import aiohttp
 import pytest
 
 from gateway.simulator import words
-from tests.harness import Client, free_port, jobs, until
+from tests.harness import Client, free_port, until
 
 ROOT = Path(__file__).parent.parent
 ENV = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PACELANE_"))}
@@ -77,38 +77,29 @@ async def serving(command, port, directory, env):
         process.wait()
 
 
-async def test_the_readmes_commands_get_an_answer_from_outside_the_checkout(pacelane, engines, tmp_path):
+async def test_the_readmes_commands_get_an_answer_and_run_a_job_from_outside_the_checkout(pacelane, engines, tmp_path):
     """Only the two addresses are changed. The fixture has done the installing."""
     ollama, port = await engines(dialect="ollama", model="any-model:7b", preloaded=False), free_port()
     readme = (ROOT / "README.md").read_text()
     readme = readme.replace("http://localhost:11434", ollama.url).replace("localhost:8400", f"127.0.0.1:{port}")
-    start, ask, *_ = re.findall(r"^```sh\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+    start, ask, job, *_ = re.findall(r"^```sh\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
     install, serve = start.splitlines()
     env = ENV | {
         "PATH": f"{pacelane.parent}{os.pathsep}{ENV['PATH']}",
         "PACELANE_LISTEN_PORT": str(port),
+        "PACELANE_URL": f"http://127.0.0.1:{port}",
         "XDG_STATE_HOME": str(tmp_path),
     }
 
     async with serving(serve, port, tmp_path, env):
-        shell = await asyncio.create_subprocess_shell(ask, cwd=tmp_path, env=env, stdout=subprocess.PIPE)
+        shell = await asyncio.create_subprocess_shell(
+            f"{ask}({job}) >&2", cwd=tmp_path, env=env, stdout=subprocess.PIPE
+        )
         output, _ = await shell.communicate()
 
     assert install.endswith("pip install .")
     [choice] = json.loads(output)["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (words(ollama.length), "stop")
-
-
-async def test_a_job_runs_from_outside_the_checkout(pacelane, engines, tmp_path):
-    engine, port = await engines(model="chat"), free_port()
-    lines = [jobs.line(f"line-{tokens}", max_tokens=tokens) for tokens in (3, 1, 2)]
-    (tmp_path / "review.jsonl").write_bytes(jobs.jsonl(lines))
-    env = ENV | {"XDG_STATE_HOME": str(tmp_path)}
-    command = [pacelane, "jobs", "run", "review.jsonl", "--url", f"http://127.0.0.1:{port}"]
-
-    async with serving(f"{pacelane} serve --lane {engine.url} --port {port}", port, tmp_path, env):
-        await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, env=env, timeout=60, check=True)
-
-    results = map(json.loads, (tmp_path / "review.results.jsonl").read_text().splitlines())
-    answers = [(each["custom_id"], each["response"]["body"]["choices"][0]["message"]["content"]) for each in results]
-    assert answers == [(f"line-{tokens}", words(tokens)) for tokens in (3, 1, 2)]
+    results = map(json.loads, (tmp_path / "rivers.results.jsonl").read_text().splitlines())
+    answers = {each["custom_id"]: each["response"]["body"]["choices"][0]["message"]["content"] for each in results}
+    assert list(answers.items()) == [(river, words(60)) for river in ("Nile", "Rhine", "Ganges")]

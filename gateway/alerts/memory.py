@@ -12,6 +12,7 @@ import msgspec
 from gateway.alerts.news import FORMAT_VERSION, Told
 from gateway.cluster.alerts import AlertBoard
 from gateway.cluster.link import TROUBLE
+from gateway.runtime.profiles import replace_file
 
 log = logging.getLogger("pacelane")
 
@@ -36,7 +37,7 @@ class Memory:
     async def save(self) -> None:
         try:
             if self._path:
-                await asyncio.to_thread(_write, self._path, msgspec.json.encode(self.told))
+                await asyncio.to_thread(replace_file, self._path, msgspec.json.encode(self.told))
         except OSError as error:
             log.warning("%s cannot be written (%s), so a restart may repeat an alert", self._path, error.strerror)
 
@@ -66,10 +67,3 @@ class Memory:
             other = msgspec.json.decode(text, type=Told)
             if other.version == FORMAT_VERSION and other.changed_at >= self.told.changed_at:
                 self.told = other
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(data)
-    draft.replace(path)
