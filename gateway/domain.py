@@ -54,6 +54,7 @@ class Feature(StrEnum):
     IMAGES = "images"
     AUDIO = "audio"
     TOOLS = "tools"
+    TOOL_CALL = "a required tool call"
     CHOICES = "several choices"
 
 

@@ -254,6 +254,7 @@ def with_props(facts: Facts, props: dict[str, Any]) -> Facts:
         Feature.IMAGES: modalities.get("vision"),
         Feature.AUDIO: modalities.get("audio"),
         Feature.TOOLS: template.get("supports_tools"),
+        Feature.TOOL_CALL: template.get("supports_tools") or template.get("supports_tool_calls"),
     }
     source = str(props.get("chat_template") or "")
     return replace(

@@ -62,9 +62,11 @@ class Text:
     def thinking(self) -> list[str]:
         return [self.pieces[index] for index in self.thinking_at]
 
-    def add_tools(self, tools: list[Raw] | None) -> None:
+    def add_tools(self, tools: list[Raw] | None, choice: object) -> None:
         if tools:
             self.needs.add(Feature.TOOLS)
+            if _requires_call(choice):
+                self.needs.add(Feature.TOOL_CALL)
             self.pieces.append(b"".join(tools).decode(errors="replace"))
 
     def add_messages(self, messages: list[Message]) -> None:
@@ -141,3 +143,13 @@ class Text:
                 self.tokens.append(len(item))
             else:
                 self.add(item)
+
+
+def _requires_call(choice: object) -> bool:
+    """Whether a `tool_choice`, in any API's form, allows no answer but a tool call."""
+    match choice:
+        case "required" | {"mode": "required"} | {"allowed_tools": {"mode": "required"}}:
+            return True
+        case {"type": "any" | "tool" | "function" | "custom"}:
+            return True
+    return False

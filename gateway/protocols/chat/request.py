@@ -38,7 +38,7 @@ class Chat(Completions):
     def _read(self, data: bytes) -> None:
         asked = read(data, _Asked)
         self._take_sampling(asked)
-        self.text.add_tools(asked.tools)
+        self.text.add_tools(asked.tools, field(self.body, "tool_choice"))
         self.text.add_messages(asked.messages)
         self.messages = asked.messages
         self.prefilled = asked.messages[-1].role == "assistant"

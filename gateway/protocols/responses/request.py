@@ -38,7 +38,7 @@ class Responses(ContinuedAsChat):
                 raise invalid(f"`{name}` is not supported: lanes share no state. Send the whole conversation.", name)
         self.model, self.stream = asked.model, bool(asked.stream)
         self.max_tokens = token_limit(asked.max_output_tokens)
-        self.text.add_tools(asked.tools)
+        self.text.add_tools(asked.tools, field(self.body, "tool_choice"))
         self.text.add(asked.instructions)
         self.text.add_items(asked.input if isinstance(asked.input, list) else [asked.input])
         self.text.messages = 1 + (len(asked.input) if isinstance(asked.input, list) else 1)
