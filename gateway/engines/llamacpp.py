@@ -225,10 +225,29 @@ def _insist(body: Body, api: Api, settings: Body) -> None:
 
 def respell_for_llama_cpp(body: Body, context: int | None) -> None:
     """To Ollama and older builds, -1 means the whole context, or no limit. New builds refuse it."""
+    _offer_only_the_chosen_tool(body)
     if is_at_most(body, "repeat_last_n", -1):
         body["repeat_last_n"] = context or USUAL_CONTEXT
     if is_at_most(body, "top_k", -1):
         body["top_k"] = 0
+
+
+def _offer_only_the_chosen_tool(body: Body) -> None:
+    """It ignores the name in a `tool_choice`, and takes OpenAI's form of one for `auto`."""
+    choice = field(body, "tool_choice")
+    if not (name := _tool_name(choice)) or not isinstance(tools := field(body, "tools"), list):
+        return
+    if chosen := [tool for tool in tools if _tool_name(tool) == name]:
+        body["tools"] = chosen
+        if choice.get("type") == "function":
+            body["tool_choice"] = "required"
+
+
+def _tool_name(tool_or_choice: object) -> str | None:
+    match tool_or_choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
 
 
 def _give_template_the_effort(body: Body, api: Api) -> None:

@@ -1,11 +1,11 @@
-"""llama.cpp answers in prose if its template has no tools, even where the request allows only a tool call."""
+"""A request that allows only a tool call gets one, or an error, where llama.cpp by itself would answer in prose."""
 
 import json
 
 import pytest
 
 from gateway.domain import Facts, Feature
-from gateway.engines.llamacpp import with_props
+from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
 
 MESSAGES = [{"role": "user", "content": "Weather in Rome?"}]
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
@@ -63,3 +63,27 @@ async def test_a_lane_with_tools_is_asked_for_the_call(engines, front):
 def test_a_template_that_has_calls_but_lists_no_tools_can_be_made_to_call():
     props = {"chat_template_caps": {"supports_tools": False, "supports_tool_calls": True}}
     assert with_props(Facts("model", slots=1), props).lacks == {Feature.TOOLS}
+
+
+@pytest.mark.parametrize(
+    ("form", "choice", "sent"),
+    [
+        (lambda name: {"function": {"name": name}}, {"type": "function", "function": {"name": "time"}}, "required"),
+        (lambda name: {"name": name}, {"type": "function", "name": "time"}, "required"),
+        (lambda name: {"name": name}, {"type": "tool", "name": "time"}, {"type": "tool", "name": "time"}),
+    ],
+    ids=["chat", "responses", "messages"],
+)
+def test_llama_cpp_is_made_to_call_the_named_tool(form, choice, sent):
+    body = {"tools": [form("weather"), form("time")], "tool_choice": choice}
+    respell_for_llama_cpp(body, None)
+    assert body == {"tools": [form("time")], "tool_choice": sent}
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "any"}, {"type": "function", "name": "other"}, {"function": 1}]
+)
+def test_a_choice_that_names_none_of_the_tools_is_left_to_the_engine(choice):
+    body = {"tools": [{"name": "weather"}, 7, {}], "tool_choice": choice}
+    respell_for_llama_cpp(body, None)
+    assert body == {"tools": [{"name": "weather"}, 7, {}], "tool_choice": choice}
