@@ -150,7 +150,8 @@ class World:
             for replica in self._replicas:
                 await asyncio.sleep(LOOK_EVERY)
                 if any(clients.busy for clients in self._clients):
-                    self._history.looks.append((time.monotonic(), await replica.status()))
+                    status = await replica.status()  # which may first wait for a census
+                    self._history.looks.append((time.monotonic(), status))
 
     async def _client(self, request):
         if request.follows is not None:

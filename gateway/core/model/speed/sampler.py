@@ -34,6 +34,9 @@ MISCOUNT_TO_CORRECT = 0.02  # as a share of a reply's tokens
 MISCOUNT_TO_DISCARD = 0.1  # for a reply whose tokens are not all streamed
 MIN_TOKENS_PER_EVENT = 0.1
 
+# Of the time to a first token. On some engines that token takes a step too, but where it does not, a short prompt
+# would seem to be read twice as fast as it is, and a long one be let in beside a floor.
+LEAST_PREFILL_SHARE = 0.75
 MIN_STALL_STEPS = 10  # a shorter stall cannot be told from the steps round it
 ESTABLISHED_TOKENS = 150  # of evidence, under which a batch size is still learned beside busy neighbours
 BESIDE_NEIGHBOURS_WEIGHT = 0.5  # of such a sample, against one taken alone
@@ -237,7 +240,7 @@ class _LaneSampler:
             return
         self._reading.remove(stream)
         waited = now - stream.sent_at
-        stream.prefill = max(waited - lease.state.step, waited / 2)  # the first token takes a step too
+        stream.prefill = max(waited - lease.state.step, waited * LEAST_PREFILL_SHARE)
         if stream.bystander:
             self._learn_stall(lease, stream.bystander, now)
             stream.bystander = None
