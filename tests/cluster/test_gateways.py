@@ -16,7 +16,7 @@ async def test_gateways_share_records_and_slots_and_a_killed_ones_lease_is_free_
     doomed = await serve(config, "--redis", redis.url)
     survivor = await serve(config, env={"PACELANE_REDIS": redis.url})
 
-    served = await doomed.chat("chat", f"{MARKER} " * 200, user=MARKER)
+    served = await doomed.chat("chat", f"{MARKER} " * 200, prompt_cache_key=MARKER)
     assert (await survivor.record(served))["lane"] == "a"
     engine.fault, hang = Fault("status", status=400, message=f"cannot parse {MARKER}"), engine.fault
     assert (await survivor.record(await doomed.chat("chat", MARKER)))["status"] == 400

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -85,7 +86,7 @@ async def test_a_token_that_comes_just_after_a_heartbeat_is_due_does_not_overtak
     async def send(message):
         sent.append(message.get("body", b""))
 
-    connection = SimpleNamespace(unsent_bytes=0)
+    connection = SimpleNamespace(unsent_bytes=0, output=Mock())
     client = Client(send, {"state": {"connection": connection, "send_part": send}}, {}, 10**6)
     client.request = Responses(RESPONSES)
     client._beat()
