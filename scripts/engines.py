@@ -30,7 +30,7 @@ class EngineProcess:
     """An engine that is up and answering. As a context manager, it is stopped on exit."""
 
     def __init__(self, command: Sequence[str | Path], env: Mapping[str, str], port: int, ready_path: str) -> None:
-        self.url = f"http://{LOOPBACK}:{port}"
+        self.port, self.url = port, f"http://{LOOPBACK}:{port}"
         self.env = env
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115 (open until `stop`)
         # Ollama and llama.cpp's router run models in child processes. A process group lets one signal end them
