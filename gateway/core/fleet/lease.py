@@ -99,9 +99,9 @@ class Lease(Struct, frozen=True, eq=False):
 
     def stall_left(self, now: float) -> float:
         """Seconds of its prefill that are still to come. One that is overdue has probably missed the cache."""
-        if not self.in_prefill(now):
+        first_at, prefill = self.state.first_at, self.state.prefill
+        if first_at is not None and first_at <= now:
             return 0
-        prefill = self.state.prefill
         if prefill.whole_stall <= OVERDUE_GRACE:  # too short to count down
             return prefill.stall
         elapsed = max(now - prefill.begins_at, 0)

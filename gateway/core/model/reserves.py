@@ -11,16 +11,20 @@ FLOOR_MARGIN = 1.03  # reserves are reckoned against a slightly higher floor, fo
 def reserve(lease: Lease, step: float, now: float, later: float = 0, decoded: float = 0) -> float:
     """Its reserve `later` seconds from now, if it has `decoded` so many more tokens by then.
 
-    `step` is its seconds per token. The result holds even if the reply ends as early as a floor can apply.
+    `step` is its seconds per token. The result holds even if the reply ends as early as a floor can apply. Each
+    admission asks this of every stream, so it does without `min` and `max`, which cost more than all the rest.
     """
-    pace, first_at = _pace(lease.state.floor, step), lease.state.first_at
-    tokens = max(lease.tokens_at(now), 1) + decoded
+    state = lease.state
+    pace, first_at = _pace(state.floor, step), state.first_at
+    tokens = state.tokens if state.watched else lease.tokens_at(now)
+    tokens = (tokens if tokens > 1 else 1) + decoded
     if lease.resume_by is not None:  # the client's clock has run since an earlier attempt's first token
         return lease.resume_by + (tokens - 1) * pace - (now + later)
     if first_at is None:
         first_at = now + lease.stall_left(now)
     credit = _tokens_to_come(lease.max_tokens, tokens) * (pace - step)
-    return (tokens - 1) * pace - max(now + later - first_at, 0) + credit
+    elapsed = now + later - first_at
+    return (tokens - 1) * pace - (elapsed if elapsed > 0 else 0) + credit
 
 
 def seconds_to_earn(lease: Lease, seconds: float, step: float, tokens: float) -> float:
@@ -45,7 +49,8 @@ def resume_by(demand: Demand) -> float | None:
 
 def _pace(floor: float, step: float) -> float:
     """The seconds that each token earns. The margin is given up on a lane that only just reaches the floor."""
-    return max(1 / (floor * FLOOR_MARGIN), min(step, 1 / floor))
+    with_margin = 1 / (floor * FLOOR_MARGIN)
+    return with_margin if step <= with_margin else min(step, 1 / floor)
 
 
 def _tokens_to_come(max_tokens: int | None, tokens: float) -> float:

@@ -60,7 +60,7 @@ class Timeline:
             now, seconds = self.now, self.settling(lane)
             for each in (lane, *lane.neighbours):
                 for lease in self.leases_of(each):
-                    if lease.in_prefill(now) and lease not in self.victims:
+                    if lease not in self.victims:
                         seconds += lease.stall_left(now)
             self._stalls[lane] = seconds
         return self._stalls[lane]
@@ -120,13 +120,13 @@ class Phase:
             likely, planned = max(likely * profile.correction, own[0]), max(planned * profile.correction, own[1])
         return Step(likely * profile.drift, max(planned, likely * profile.drift))
 
-    def reserve(self, lane: Lane, lease: Lease, step: float) -> float:
-        """A stream's reserve once it decodes in this phase, which is after all admitted prefill."""
-        timeline = self.timeline
-        return reserve(lease, step, timeline.now, max(self.start, timeline.stall(lane)), self._decoded.get(lane, 0))
+    def reserves(self, lane: Lane, step: float) -> list[tuple[Lease, float]]:
+        """Of the streams with floors, once they decode in this phase, which is after all admitted prefill."""
+        now, later, decoded = self.timeline.now, max(self.start, self.timeline.stall(lane)), self._decoded.get(lane, 0)
+        return [(lease, reserve(lease, step, now, later, decoded)) for lease in self.leases(lane) if lease.state.floor]
 
     def time_to_gain(self, lane: Lane, lease: Lease, seconds: float) -> float:
-        """When a stream's `reserve` would have grown by so many seconds, if this phase went on."""
+        """When a stream's reserve would have grown by so many seconds, if this phase went on."""
         tokens = lease.tokens_at(self.timeline.now) + self._decoded.get(lane, 0)
         begins = max(self.start, self.timeline.stall(lane))
         return begins + seconds_to_earn(lease, seconds, self._likely_step(lane), tokens)

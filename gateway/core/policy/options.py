@@ -138,12 +138,9 @@ def _when_reserves_allow(newcomer: Newcomer, phase: Phase, room: Room, stall: fl
         if newcomer.prefill_seconds is None and newcomer.prefill.uncached > SHORT_PROMPT and lane is not newcomer.lane:
             message = f"its prefill could freeze {lane.name}, and is not measured yet"
             return math.inf, Reason(Code.UNMEASURED, name, message)
-        for lease in phase.leases(lane):
-            if not lease.state.floor:
-                continue
+        for lease, left in phase.reserves(lane, step.likely):
             spare = tuning.SPARE if is_returning or demand.priority < lease.priority else 0
             spare += kept_for_urgent_work(lane) if demand.priority < lease.priority and not newcomer.waiter.turn else 0
-            left = phase.reserve(lane, lease, step.likely)
             if left < stall + spare and (then := phase.time_to_gain(lane, lease, stall + spare - left)) > when:
                 message = f"prefill would freeze a stream on {lane.name} for {stall:.2f} s"
                 message += f"; it can spare {left:.2f} s" if left >= 0.01 else "; it has no time to spare"
