@@ -12,7 +12,7 @@ def reserve(lease: Lease, step: float, now: float, later: float = 0, decoded: fl
     """Its reserve `later` seconds from now, if it has `decoded` so many more tokens by then.
 
     `step` is its seconds per token. The result holds even if the reply ends as early as a floor can apply. Each
-    admission asks this of every stream, so it does without `min` and `max`, which cost more than all the rest.
+    admission asks this of every stream, so it makes as few calls as it can.
     """
     state = lease.state
     pace, first_at = _pace(state.floor, step), state.first_at

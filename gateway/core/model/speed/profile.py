@@ -78,7 +78,7 @@ class Profile:
         self.joules = self.metered = 0.0  # energy, and the tokens written with it
 
     def snapshot(self) -> bytes:
-        """All of it, for this process alone. One is taken each second, and `deepcopy` is ten times as slow."""
+        """All of it, for this process alone. One is taken each second, so it is pickled and not copied in Python."""
         return pickle.dumps(self)
 
     @staticmethod
