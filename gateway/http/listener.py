@@ -48,7 +48,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def open_plain(new_connection: ProtocolFactory, client: socket.socket) -> None:
-    await asyncio.get_running_loop().connect_accepted_socket(new_connection, client)
+    """Goes on though it is cancelled. uvloop would then close the socket under a request, and not tell the protocol."""
+    await asyncio.shield(asyncio.get_running_loop().connect_accepted_socket(new_connection, client))
 
 
 async def open_tls(

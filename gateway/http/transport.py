@@ -35,19 +35,13 @@ class BufferedTransport(asyncio.Transport):
             self._held += data
             self.flush()
         else:
-            self._send(data)
-
-    def _send(self, data: bytes | bytearray | memoryview) -> None:
-        try:  # noqa: SIM105  `suppress` would cost each token a call
             self._socket.write(data)
-        except RuntimeError:  # uvloop has closed it for a reset, and says so only in the loop's next pass
-            pass
 
     def flush(self) -> None:
         """Hands the socket as much as it has room for, and goes on with a `close` once nothing is left."""
         held, socket = self._held, self._socket
         while held and not self.socket_is_full and not socket.is_closing():
-            self._send(held[:SLICE_BYTES])
+            socket.write(held[:SLICE_BYTES])
             del held[:SLICE_BYTES]
         if not self._closing or held or socket.is_closing():
             return
@@ -62,7 +56,7 @@ class BufferedTransport(asyncio.Transport):
         """Gives the socket all that is held, whether or not it has room."""
         held, self._held = self._held, bytearray()
         if held and not self._socket.is_closing():
-            self._send(held)
+            self._socket.write(held)
 
     def close(self) -> None:
         if not self._closing:

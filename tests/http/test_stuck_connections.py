@@ -4,12 +4,10 @@ import asyncio
 import socket
 import time
 from contextlib import ExitStack, asynccontextmanager
-from unittest.mock import Mock
 
 import pytest
 
 from gateway.http.connection import protocol_factory
-from gateway.http.transport import SLICE_BYTES, BufferedTransport
 from tests.harness import Client, chat_config, until
 
 
@@ -98,11 +96,3 @@ async def test_a_client_that_has_stopped_sending_gets_the_rest_of_its_reply():
         theirs.shutdown(socket.SHUT_WR)
         with theirs.makefile("rb") as reply:
             assert (await asyncio.to_thread(reply.read)).count(0) == 5_000_000
-
-
-@pytest.mark.parametrize("size", [1, 2 * SLICE_BYTES])
-def test_a_write_just_after_a_reset_is_dropped(size):
-    """uvloop closes a socket that was reset at once, and says so only in the loop's next pass."""
-    socket = Mock(is_closing=lambda: False, write=Mock(side_effect=RuntimeError("the handler is closed")))
-    BufferedTransport(socket).write(b"x" * size)
-    assert socket.write.called

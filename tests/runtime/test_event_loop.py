@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -14,9 +15,11 @@ import pytest
 
 from gateway.cluster.link import connect
 from gateway.cluster.redis import RedisLedger
+from gateway.http.connection import protocol_factory
 from gateway.http.listener import Acceptor, listen, open_plain
 from gateway.runtime import event_loop
 from gateway.simulator.clock import VirtualLoop
+from tests.harness import until
 
 
 def on_the_gateways_loop(test):
@@ -99,6 +102,53 @@ async def test_a_crowd_of_clients_is_accepted_in_a_few_passes():
         accepting.cancel()
         await asyncio.wait([accepting])
     assert passes < 50
+
+
+@pytest.mark.parametrize("passes", range(8))
+@on_the_gateways_loop
+async def test_a_client_that_is_taken_as_accepting_ends_is_answered_and_seen_to_leave(passes):
+    """Cancelled in one pass of these, uvloop would close the socket under the request, and tell nobody."""
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 503})
+        await send({"type": "http.response.body"})
+
+    def new_connection():
+        made.append(protocol_factory(app, connections)())
+        return made[-1]
+
+    made, connections = [], set()
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname(), timeout=30) as client:
+        client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        accepting = asyncio.create_task(Acceptor(partial(open_plain, new_connection), connections).run(listener))
+        while not made:
+            await asyncio.sleep(0)
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        accepting.cancel()
+        assert (await asyncio.to_thread(client.recv, 4096)).startswith(b"HTTP/1.1 503")
+    await until(lambda: not connections)
+
+
+@pytest.mark.parametrize("passes", range(5))
+@on_the_gateways_loop
+async def test_a_reply_to_a_client_that_has_reset_its_connection_is_dropped(passes, caplog):
+    async def app(scope, receive, send):
+        client.close()
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        await send({"type": "http.response.start", "status": 200})
+        for size in (1, 1, 200_000, 0):
+            await send({"type": "http.response.body", "body": bytes(size), "more_body": size > 0})
+        answered.set()
+
+    connections, answered = set(), asyncio.Event()
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        await open_plain(protocol_factory(app, connections), server.accept()[0])
+        await until(lambda: answered.is_set() and not connections)
+    assert not caplog.records
 
 
 @on_the_gateways_loop
