@@ -2,11 +2,10 @@
 
 import base64
 import re
-import secrets
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
-from multipart import content_disposition_quote
+from urllib3 import encode_multipart_formdata
 
 from gateway.domain import Api, invalid
 from gateway.protocols.chunks import read_object
@@ -80,13 +79,9 @@ class Transcription(Request):
         return body
 
     def payload(self, body: Body) -> Payload:
-        boundary, sound = secrets.token_hex(16), self.sound
-        parts = [(content_disposition_quote(name), value) for name in body for value in _form_values(field(body, name))]
-        parts.append((f'"file"; filename="{sound.name}"\r\nContent-Type: {sound.content_type}', sound.data))
-        head = f"--{boundary}\r\nContent-Disposition: form-data; name="
-        pieces = [piece for name, value in parts for piece in (f"{head}{name}\r\n\r\n".encode(), value, b"\r\n")]
-        data = b"".join((*pieces, f"--{boundary}--\r\n".encode()))
-        return Payload(data, f"multipart/form-data; boundary={boundary}")
+        fields = [(name, value) for name in body for value in _form_values(field(body, name))]
+        file = self.sound.name, self.sound.data, self.sound.content_type
+        return Payload(*encode_multipart_formdata([*fields, ("file", file)]))
 
     def comes_whole(self, source: Source) -> bool:
         return "event-stream" not in source.content_type
