@@ -6,11 +6,12 @@ from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease
 from gateway.core.fleet.route import Route
 from gateway.core.model.timeline import Timeline
+from gateway.core.policy.decision import Decision
 from gateway.core.policy.limits import unable
 from gateway.core.policy.options import Newcomer, Option, earliest, price
 from gateway.core.policy.order import Waiter
 from gateway.core.policy.repair import cause_of
-from gateway.core.queue import Decision, Queue
+from gateway.core.queue import Queue
 from gateway.domain import Code, Demand, Priority, Reason, Refusal
 
 CHOSEN = "chosen"

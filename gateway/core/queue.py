@@ -6,47 +6,25 @@ grow with the queue or the fleet.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
-from typing import NamedTuple
 
 from gateway.core.fleet.inventory import Fleet
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import DEFAULT_SETTINGS, Route
 from gateway.core.leases import LeaseBook
 from gateway.core.model.reserves import resume_by
-from gateway.core.model.timeline import UNKNOWN_STEP, Timeline
+from gateway.core.model.timeline import Timeline
 from gateway.core.policy import following, outside, repair, reservations, spells, swaps, tiers, tuning
-from gateway.core.policy.following import Following
+from gateway.core.policy.decision import Decision, predicted_start, refusal_as_late
 from gateway.core.policy.limits import unable
 from gateway.core.policy.options import Newcomer, Option, choose, earliest
 from gateway.core.policy.order import Lines, Waiter
 from gateway.core.policy.reservations import Reservations
 from gateway.core.policy.tiers import Tier, describe
-from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId, Way
+from gateway.domain import Code, Demand, OwnRoute, Priority, Reason, Refusal, RouteId
 
 CAUSES_WITH_NO_OPTION = (Code.CACHE, Code.HELD, Code.RESIDENCY, Code.LOADING, Code.SLOTS, *tiers.OUT)
-
-
-class Decision(NamedTuple):
-    refusal: Refusal | None = None
-    best: Option | None = None  # None if it has no option now
-    options: Sequence[Option] = ()  # one for each able lane that was looked at
-    obstacles: Mapping[Lane, Reason] = {}  # why it does not start on each lane that was looked at
-    deferred: Sequence[Option] = ()  # options that are put off, for requests whose model or prompt is loaded
-    following: Following | None = None  # the one of those that waits for a leader
-
-    @property
-    def starts(self) -> bool:
-        return self.best is not None and self.best.is_ready and not self.refusal
-
-    @property
-    def aside(self) -> Hashable:
-        """What it waits for by choice, if it does. Those behind it in line need not wait with it."""
-        if self.following:
-            return self.following.topic
-        is_for_cache = self.best is None and any(self.obstacles[each.lane].code is Code.CACHE for each in self.deferred)
-        return Code.CACHE if is_for_cache else None
 
 
 class Queue:
@@ -324,40 +302,16 @@ class Queue:
                 self._changed |= dict.fromkeys(route.all_lanes)
         waiter.moved_at = now
 
-    # Predictions, and the refusals that rest on them
+    # Predictions and refusals
 
     def predicted_start(self, waiter: Waiter, decision: Decision) -> float | None:
-        """Seconds from now to its first token: its best option's, and the work of the waiters ahead that it lacks."""
-        best = decision.best or min(decision.deferred, key=lambda option: option.first_token, default=None)
         route = self._route_of(waiter.demand)
-        if not (best and route) or best.first_token == math.inf:
-            return None
-        if not (best.obstacle and best.obstacle.code is Code.HELD):
-            return best.first_token
-        lane, options = best.lane, decision.options or decision.deferred
-        step = (best.step.likely if best.step else UNKNOWN_STEP) / max(len(lane.leases), 1)
-        prefill, decode, count = 0.0, 0.0, 0
-        for other, number in self._lines.ahead_of(waiter, route):
-            prefill += number * (lane.profile.prefill_seconds(lane.prompt_tokens(other.demand)) or 0)
-            decode, count = decode + number * other.expected_tokens * step, count + number
-        # The first on each lane is in the timeline. Of the rest, one that has a slot of its own need not end first.
-        unreserved = max(count - len(options), 0)
-        slots = sum(option.lane.slots - _slots_kept(option.lane, waiter.demand.priority) for option in options)
-        slotless = min(max(count + 1 - slots, 0), unreserved)
-        return best.first_token + (prefill * unreserved + decode * slotless) / max(count, 1) / len(options)
+        return predicted_start(decision, self._lines.ahead_of(waiter, route)) if route else None
 
     def too_late(self, waiter: Waiter, decision: Decision, now: float) -> Refusal | None:
-        """Only before its first attempt: a request that has been preempted or has failed is never refused for it."""
-        demand = waiter.demand
-        if not demand.refuse_late or demand.retry or demand.start_within is None:
+        if not waiter.demand.refuse_late:
             return None
-        if decision.best and not decision.best.obstacle and decision.best.loading.begins:
-            return None  # refused for the load's time, no request would ever load it
-        start = now + (self.predicted_start(waiter, decision) or 0)
-        if start - _benefit_of_doubt(decision.best) <= waiter.start_by:
-            return None
-        message = f"Its first token is predicted after {start - demand.arrived:.1f} s, over {demand.start_within:g} s."
-        return Refusal(429, "start_unreachable", f"{message} {describe(waiter.obstacles)}", retry_after=start - now)
+        return refusal_as_late(waiter, decision, self.predicted_start(waiter, decision) or 0, now)
 
     def crowded_out_by(self, newcomer: Waiter) -> Waiter | None:
         """Who must go, if it has overfilled the queue. The least important goes first."""
@@ -418,18 +372,6 @@ class Queue:
     def _cancel_key_reservation(self, waiter: Waiter) -> None:
         if self.reservations.cancel_key(waiter):
             self.touch_key(waiter.demand.key)
-
-
-def _slots_kept(lane: Lane, priority: Priority) -> int:
-    return sum(lease.slots for lease in lane.leases if lease.priority >= priority or lease.state.way is Way.RUN_ON)
-
-
-def _benefit_of_doubt(option: Option | None) -> float:
-    """The seconds of its prediction that no refusal may rest on. Refused for a guess, no prompt would ever be timed."""
-    if option is None:
-        return 0
-    is_guess = not option.lane.profile.knows_prefill(option.newcomer.prefill.uncached)
-    return option.settling + (option.newcomer.prefill_seconds or 0) * is_guess
 
 
 def _awaits_first_probe(option: Option, beside: Lane) -> bool:

@@ -41,9 +41,10 @@ from gateway.core.model.probing import Prober
 from gateway.core.model.speed.profile import Profile
 from gateway.core.model.timeline import Timeline
 from gateway.core.policy import repair, tuning
+from gateway.core.policy.decision import Decision
 from gateway.core.policy.options import Newcomer, Option, earliest
 from gateway.core.policy.order import Waiter
-from gateway.core.queue import Decision, Queue
+from gateway.core.queue import Queue
 from gateway.core.supervisor import Supervisor
 from gateway.core.tasks import REBUILD, Chore, Defend, Gone, Look, Refresh, Rejoin, Task
 from gateway.domain import (
