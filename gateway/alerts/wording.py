@@ -70,7 +70,7 @@ def jobs_ended(ended: Ended) -> Alert:
         return f"job {quoted(job['job'])}{whose} ended as {job['status']}, with {lines}"
 
     jobs = [
-        {"job": job.id, "key": job.owner or None, "status": job.status}
+        {"job": job.id, "key": job.key or None, "status": job.status}
         | {"total": job.total, "completed": job.completed, "failed": job.failed}
         for job in ended.some
     ]

@@ -20,8 +20,11 @@ After = Annotated[str | None, QueryParameter(pattern=r"^[A-Za-z0-9_-]{0,64}$")]
 
 async def jobs_and_owner(request: AnyRequest) -> tuple["Jobs", str]:
     gateway = gateway_of(request)
-    owner, _ = gateway.access.authenticate(request.headers)
-    return await gateway.jobs.for_client(), owner
+    gateway.access.authenticate(request.headers)
+    jobs = await gateway.jobs.for_client()
+    held = await jobs.owners.held()
+    name, _ = gateway.access.authenticate(request.headers)  # again, as a reload may have given its name away meanwhile
+    return jobs, held[name]
 
 
 @post("/", status_code=200)

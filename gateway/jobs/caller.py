@@ -78,7 +78,7 @@ class LineCaller:
     # As a caller
 
     def authenticate(self) -> tuple[str, Key | None]:
-        return self._part.owner, self._key
+        return self._part.key, self._key
 
     async def read(self, call: Call) -> Request:
         call.run = self._run

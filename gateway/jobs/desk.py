@@ -37,6 +37,7 @@ class Desk:
         self._jobs: Jobs | None = None
         self._running: asyncio.Task[None] | None = None
         self._is_stopping = False
+        self._keys_so_far = [driver.fleet.config.keys]  # of each config that the service has yet to hear of
 
     @property
     def has_store(self) -> bool:
@@ -60,7 +61,8 @@ class Desk:
         if self._jobs is None:
             service = await asyncio.to_thread(importlib.import_module, "gateway.jobs.service")
             if self._jobs is None:
-                self._jobs = service.Jobs(service.Database(self._place), self._driver, self._quotas, self._requests)
+                database = service.Database(self._place)
+                self._jobs = service.Jobs(database, self._driver, self._quotas, self._requests, self._keys_so_far)
                 if not self._is_stopping:
                     self._running = self._driver.spawn(self._jobs.runner.run())
         return self._jobs
@@ -70,9 +72,13 @@ class Desk:
         return await self._jobs.ended_between(after, until, most) if self._jobs else Ended(0, [])
 
     def note_reload(self) -> None:
-        """So that a key that it has revoked sends no further line."""
+        """So that a key that it has revoked sends no further line, and leaves nothing to the next of its name."""
+        keys = self._driver.fleet.config.keys
         if self._jobs:
+            self._jobs.owners.note(keys)
             self._jobs.runner.jobs_changed()
+        else:
+            self._keys_so_far = [*self._keys_so_far, keys] if self.has_store else [keys]
 
     def stop(self) -> None:
         self._is_stopping = True

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -17,7 +18,10 @@ ENDPOINTS = {f"/v1/{api}": api for api in (Api.CHAT, Api.COMPLETIONS, Api.EMBEDD
 INPUT, OUTPUT = "batch", "batch_output"  # the purposes of files
 ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
+NOBODY = ""  # the owner on a gateway with no keys
+
 Name = tuple[int, int]  # of a line: its part and its position
+Held = Mapping[str, str]  # each key's owner, by the key's name, which is empty on a gateway with no keys
 
 
 def new_id(prefix: str) -> str:
@@ -42,7 +46,7 @@ class Page(NamedTuple):
 
 class File(Struct, kw_only=True):
     id: str
-    owner: str  # its key's name; empty on a gateway with no keys
+    owner: str  # an id, which `store.owners` gives out
     purpose: str
     filename: str
     bytes: int = 0
@@ -63,6 +67,7 @@ class Problem(Struct):
 class Job(Struct, kw_only=True):
     id: str
     owner: str
+    key: str  # that owner's name in routes.yaml, which may since have gone to another
     endpoint: str
     input_file: str
     output_file: str | None = None
@@ -101,6 +106,7 @@ class Part(Struct, kw_only=True):
     number: int
     job: str
     owner: str
+    key: str
     endpoint: str
     input_file: str
     labels: dict[str, str] | None = None  # its job's

@@ -10,7 +10,7 @@ from gateway.core.fleet.inventory import Fleet
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.route import TYPICAL_REPLY, Route
 from gateway.domain import GENERATING, Refusal, State
-from gateway.jobs.nouns import ENDPOINTS, Part
+from gateway.jobs.nouns import ENDPOINTS, Held, Job, Part
 from gateway.relay.routing import route_for
 from gateway.runtime.quotas import Quotas
 
@@ -31,37 +31,42 @@ class Outlook(NamedTuple):
     is_forbidden: bool = False  # so that even the lines which it has sent must stop
 
 
-def _why_forbidden(fleet: Fleet, owner: str) -> str | None:
-    """Why the key may send nothing."""
+def why_revoked(work: Job | Part, held: Held) -> str | None:
+    return None if held.get(work.key) == work.owner else "Its key is no longer in routes.yaml."
+
+
+def _why_forbidden(fleet: Fleet, held: Held, part: Part) -> str | None:
+    """Why its key may send nothing."""
     if not fleet.config.jobs.enabled:
         return "Jobs are turned off."
-    if (key := fleet.config.keys.get(owner)) is None:
-        return "Its key is no longer in routes.yaml." if owner or fleet.config.keys else None
-    return "Its key has expired." if key.has_expired(time.time()) else None
+    if reason := why_revoked(part, held):
+        return reason
+    key = fleet.config.keys.get(part.key)
+    return "Its key has expired." if key and key.has_expired(time.time()) else None
 
 
-def _spent_quota(fleet: Fleet, quotas: Quotas, owner: str) -> str | None:
-    if (key := fleet.config.keys.get(owner)) and key.quota:
-        spent, renews = quotas.standing(owner, key.quota)
+def _spent_quota(fleet: Fleet, quotas: Quotas, name: str) -> str | None:
+    if (key := fleet.config.keys.get(name)) and key.quota:
+        spent, renews = quotas.standing(name, key.quota)
         if spent >= key.quota.tokens:
             return f"Its key's quota is spent, and renews at {in_words(renews)}."
     return None
 
 
-def of_all(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> Iterator[tuple[Part, Outlook]]:
+def of_all(fleet: Fleet, quotas: Quotas, held: Held, parts: Sequence[Part]) -> Iterator[tuple[Part, Outlook]]:
     """`parts` are in the order in which each key's are to run."""
     by_owner = defaultdict(list)
     for part in parts:
         by_owner[part.owner].append(part)
     for own in by_owner.values():
-        yield from zip(own, _of_one_key(fleet, quotas, own), strict=True)
+        yield from zip(own, _of_one_key(fleet, quotas, held, own), strict=True)
 
 
-def _of_one_key(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> list[Outlook]:
+def _of_one_key(fleet: Fleet, quotas: Quotas, held: Held, parts: Sequence[Part]) -> list[Outlook]:
     """A part is queued while earlier ones have all of its lanes."""
-    if obstacle := _why_forbidden(fleet, parts[0].owner):
+    if obstacle := _why_forbidden(fleet, held, parts[0]):
         return [Outlook(obstacle, is_forbidden=True)] * len(parts)
-    if obstacle := _spent_quota(fleet, quotas, parts[0].owner):
+    if obstacle := _spent_quota(fleet, quotas, parts[0].key):
         return [Outlook(obstacle)] * len(parts)
     now, outlooks = time.time(), []
     free_at: dict[Lane, float | None] = {}  # None if that is not known
@@ -85,7 +90,7 @@ def _of_one_key(fleet: Fleet, quotas: Quotas, parts: Sequence[Part]) -> list[Out
 def _working_lanes(fleet: Fleet, part: Part) -> tuple[Route, list[Lane]]:
     if part.model not in fleet.names:
         raise Refusal(404, "model_not_found", f"There is no route `{part.model}` now.")
-    route = route_for(fleet, fleet.config.keys.get(part.owner), part.model)
+    route = route_for(fleet, fleet.config.keys.get(part.key), part.model)
     if lanes := _lanes_of(fleet, route):
         return route, lanes
     states = "; ".join(f"{lane.name} is {lane.state}" for lane in route.all_lanes[:5])

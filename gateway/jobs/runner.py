@@ -14,10 +14,12 @@ from gateway.jobs import outlook
 from gateway.jobs.caller import LineCaller, Outcome
 from gateway.jobs.checker import Checker
 from gateway.jobs.feeder import Feeder
-from gateway.jobs.nouns import Line, Part
+from gateway.jobs.nouns import Held, Line, Part
 from gateway.jobs.outlook import Outlook
+from gateway.jobs.owners import Owners
 from gateway.jobs.store import files, jobs, lines
 from gateway.jobs.store.database import Database, Unavailable
+from gateway.jobs.store.owners import REPEAT_SECONDS
 from gateway.relay.serve import Requests, internal_error
 from gateway.runtime.driver import Driver
 from gateway.runtime.quotas import Quotas
@@ -28,18 +30,20 @@ TIDY_SECONDS = 10
 
 
 class Runner:
-    def __init__(self, database: Database, driver: Driver, quotas: Quotas, requests: Requests) -> None:
+    def __init__(self, database: Database, owners: Owners, driver: Driver, quotas: Quotas, requests: Requests) -> None:
         self._database, self._driver, self._quotas, self._requests = database, driver, quotas, requests
-        self.checker = Checker(database, driver.fleet)
+        self._owners = owners
+        self.checker = Checker(database, owners, driver.fleet)
         self._holder = secrets.token_hex(8)
-        self._feeders: dict[tuple[str, str], Feeder] = {}  # by key and model
+        self._feeders: dict[tuple[str, str], Feeder] = {}  # by owner and model
         self._survey_at = self._renew_at = 0.0
         self._is_stopping = self._has_files_to_check = False
         self._lines_changed, self._job_created, self._file_deleted = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
-        await self._driver.ready.wait()
         async with asyncio.TaskGroup() as group:
+            group.create_task(_repeat(self._owners.keep_agreed, asyncio.Event(), REPEAT_SECONDS))
+            await self._driver.ready.wait()
             group.create_task(_repeat(self._move_lines, self._lines_changed, SURVEY_SECONDS))
             group.create_task(_repeat(self._check, self._job_created, SURVEY_SECONDS))
             group.create_task(_repeat(self._tidy, self._file_deleted, TIDY_SECONDS))
@@ -69,10 +73,11 @@ class Runner:
         self.stop()
         for feeder in self._feeders.values():
             await feeder.until_idle()
-        if self._renew_at:
-            with suppress(Unavailable):
+        with suppress(Unavailable):
+            if self._renew_at:
                 await self._store_outcomes()
                 await self._database.run(lines.end_lease, self._holder)
+            await self._owners.held()  # or a key that has just been removed would not count as such
 
     # Lines
 
@@ -108,7 +113,8 @@ class Runner:
         if parts or self._feeders or self._has_files_to_check:
             await self._renew_lease()
             await self._agree_on_lines()
-        self._assign([] if self._is_stopping else parts)
+        held = await self._owners.held()
+        self._assign([] if self._is_stopping else parts, held)
 
     async def _renew_lease(self) -> None:
         if time.monotonic() >= self._renew_at:
@@ -122,14 +128,15 @@ class Runner:
         if unknown := held - {line.name for feeder in self._feeders.values() for line in feeder.lines()}:
             await self._database.run(lines.give_back, self._holder, unknown)
 
-    def _assign(self, parts: list[Part]) -> None:
+    def _assign(self, parts: list[Part], held: Held) -> None:
         fleet = self._driver.fleet
+        keys = {owner: fleet.config.keys.get(name) for name, owner in held.items()}
         by_feeder: dict[tuple[str, str], list[tuple[Part, Outlook]]] = {name: [] for name in self._feeders}
-        for part, ahead in outlook.of_all(fleet, self._quotas, parts):
+        for part, ahead in outlook.of_all(fleet, self._quotas, held, parts):
             by_feeder.setdefault((part.owner, part.model), []).append((part, ahead))
         for name, own in by_feeder.items():
             feeder = self._feeders[name] = self._feeders.get(name) or Feeder(self._send, self._lines_changed.set)
-            feeder.assign([part for part, _ in own], fleet.config.keys.get(name[0]), own[0][1] if own else Outlook())
+            feeder.assign([part for part, _ in own], keys.get(name[0]), own[0][1] if own else Outlook())
             if not (own or any(feeder.lines())):
                 del self._feeders[name]
 
@@ -142,7 +149,7 @@ class Runner:
     async def _check(self) -> None:
         if self._is_stopping or not self._driver.fleet.config.jobs.enabled:
             return
-        self._has_files_to_check = await self._database.run(jobs.any_to_check)
+        self._has_files_to_check = bool(await self._database.run(jobs.owners_to_check))
         if self._has_files_to_check:
             await self._renew_lease()
             await self.checker.check_all(self._holder, self.jobs_changed)

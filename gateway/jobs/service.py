@@ -2,15 +2,17 @@
 
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 
+from gateway.config.models import Key
 from gateway.jobs import outlook, shapes
-from gateway.jobs.nouns import Ended, File, Job, Page, Part, Status, new_id
+from gateway.jobs.nouns import Ended, File, Held, Job, Page, Part, Status, new_id
 from gateway.jobs.outlook import Outlook
+from gateway.jobs.owners import Owners
 from gateway.jobs.runner import Runner
 from gateway.jobs.shapes import Json, NewJob
-from gateway.jobs.store import files, jobs
+from gateway.jobs.store import files, jobs, owners
 from gateway.jobs.store.database import Database
 from gateway.jobs.upload import Upload
 from gateway.relay.serve import Requests
@@ -22,9 +24,17 @@ SHOWN_UNFINISHED, SHOWN_ENDED = 200, 20  # jobs, to an admin
 
 
 class Jobs:
-    def __init__(self, database: Database, driver: Driver, quotas: Quotas, requests: Requests) -> None:
+    def __init__(
+        self,
+        database: Database,
+        driver: Driver,
+        quotas: Quotas,
+        requests: Requests,
+        keys_so_far: Iterable[Mapping[str, Key]],
+    ) -> None:
         self.database = database
-        self.runner = Runner(database, driver, quotas, requests)
+        self.owners = Owners(database, keys_so_far)
+        self.runner = Runner(database, self.owners, driver, quotas, requests)
         self._fleet, self._quotas = driver.fleet, quotas
 
     # Files
@@ -66,6 +76,7 @@ class Jobs:
         job = Job(
             id=new_id("batch_"),
             owner=owner,
+            key=await self.database.run(owners.name_of, owner),
             endpoint=new.endpoint,
             input_file=new.input_file_id,
             completion_window=new.completion_window,
@@ -98,20 +109,24 @@ class Jobs:
 
     async def _shown(self, some: Sequence[Job], owner: str | None) -> list[Json]:
         is_running = any(job.status is Status.IN_PROGRESS for job in some)
-        ahead = self._outlooks(await self.database.run(jobs.unfinished_parts, owner) if is_running else [])
+        parts = await self.database.run(jobs.unfinished_parts, owner) if is_running else []
+        held = await self.owners.held()
+        ahead = self._outlooks(parts, held)
         shown = []
         for job in some:
             own = ahead.get(job.id, []) if job.status is Status.IN_PROGRESS else []
             ends = [each.ends_at for _, each in own]
             ends_at = max(filter(None, ends)) if ends and all(ends) else None
-            batch = shapes.batch_object(job, ends_at, self._waiting_for(own) or self.runner.checker.waiting_for(job))
+            batch = shapes.batch_object(
+                job, ends_at, self._waiting_for(own) or self.runner.checker.waiting_for(job, held)
+            )
             shown.append(batch if owner is not None else _for_admin(batch, job))
         return shown
 
-    def _outlooks(self, parts: Sequence[Part]) -> dict[str, list[tuple[Part, Outlook]]]:
+    def _outlooks(self, parts: Sequence[Part], held: Held) -> dict[str, list[tuple[Part, Outlook]]]:
         """By job."""
         by_job = defaultdict(list)
-        for part, each in outlook.of_all(self._fleet, self._quotas, parts):
+        for part, each in outlook.of_all(self._fleet, self._quotas, held, parts):
             by_job[part.job].append((part, each))
         return by_job
 
@@ -128,4 +143,4 @@ class Jobs:
 
 def _for_admin(batch: Json, job: Job) -> Json:
     """Without what its client wrote."""
-    return batch | {"key": job.owner or None, "models": job.models, "metadata": None}
+    return batch | {"key": job.key or None, "models": job.models, "metadata": None}

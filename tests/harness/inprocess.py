@@ -38,6 +38,10 @@ class InProcessGateway(Gateway):
 
     async def stop(self):
         await self.close()
+        await self.end()
+
+    async def end(self):
+        """It can then be started again."""
         if self._task is None:
             return
         with self._undo:

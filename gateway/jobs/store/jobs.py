@@ -6,7 +6,7 @@ from itertools import islice
 
 import msgspec
 from msgspec.structs import asdict, replace
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from gateway.domain import Refusal, invalid
 from gateway.jobs.nouns import (
@@ -78,18 +78,22 @@ def ended_between(connection: Connection, after: float, until: float, most: int)
 
 def unfinished_parts(connection: Connection, owner: str | None = None) -> list[Part]:
     """In the order in which they are to run."""
-    query = select(parts, jobs.c.owner, jobs.c.endpoint, jobs.c.input_file, jobs.c.labels).join(jobs)
+    query = select(parts, jobs.c.owner, jobs.c.key, jobs.c.endpoint, jobs.c.input_file, jobs.c.labels).join(jobs)
     query = query if owner is None else query.where(jobs.c.owner == owner)
     return rows_as(Part, connection.execute(query.order_by(jobs.c.due_at, parts.c.number)))
 
 
-def any_to_check(connection: Connection) -> bool:
-    return bool(connection.scalar(select(exists().where(jobs.c.status == Status.VALIDATING))))
+def owners_to_check(connection: Connection) -> Sequence[str]:
+    """Those that have a job whose file has not been checked."""
+    unchecked = select(jobs.c.owner).where(jobs.c.status == Status.VALIDATING)
+    return connection.scalars(unchecked.group_by(jobs.c.owner).order_by(func.min(jobs.c.id))).all()
 
 
-def claim_to_check(connection: Connection, holder: str, besides: Collection[str]) -> tuple[Job, int] | None:
-    """A job whose file nobody else is checking, and the number of that file's chunks."""
-    is_free = (jobs.c.holder.is_(None) | (jobs.c.holder == holder)) & jobs.c.id.not_in(besides)
+def claim_to_check(connection: Connection, holder: str, owner: str, besides: Collection[str]) -> tuple[Job, int] | None:
+    """A job of this owner whose file nobody else is checking, and the number of that file's chunks."""
+    is_free = (
+        (jobs.c.holder.is_(None) | (jobs.c.holder == holder)) & (jobs.c.owner == owner) & jobs.c.id.not_in(besides)
+    )
     query = select(jobs).where(jobs.c.status == Status.VALIDATING, is_free).order_by(jobs.c.due_at).limit(1)
     for job in rows_as(Job, connection.execute(query.with_for_update(skip_locked=True))):
         _change(connection, job, holder=holder)

@@ -44,6 +44,18 @@ def _columns(kind: Any, names: str) -> list[Column[Any]]:
 
 # `nouns` says what the columns mean.
 version = _table("version", Column("version", Integer))
+owners = _table(
+    "owners",
+    Column("id", Text, primary_key=True),
+    Column("name", Text),  # its key's
+    Column("missed_at", Double),  # when a gateway last ran without it, unless it has come back since
+)
+secrets = _table(
+    "secrets",
+    Column("name", Text, primary_key=True),
+    Column("fingerprint", LargeBinary, primary_key=True),
+    Column("owner", ForeignKey(owners.c.id)),
+)
 files = _table(
     "files",
     Column("id", Text, primary_key=True),
@@ -68,7 +80,7 @@ jobs = _table(
     Column("owner", Text, index=True),
     Column("status", Text, index=True),
     Column("holder", Text),  # the replica that is checking its file
-    *_columns(Text, "endpoint input_file output_file error_file completion_window"),
+    *_columns(Text, "key endpoint input_file output_file error_file completion_window"),
     *_columns(JSON, "labels problems models"),
     *_columns(Double, "created_at due_at expires_at keep_seconds started_at ended_at"),
     *_columns(BigInteger, "total completed failed expired input_tokens cached_tokens output_tokens reasoning_tokens"),
