@@ -13,14 +13,17 @@ NO_KEYS = Mistake(
     "every key is commented out or gone, which would let anyone in as an admin; "
     "add one, or write `keys: {}` if you mean that, which beyond loopback also takes --allow-anonymous",
 )
+STILL_WRITTEN = Mistake((), "a program is still writing this file; it is taken once that program closes it")
 ROUTE_LIMITS = ("priority", "max_tokens", "overrides")
 
 
-def widened(document: Document, new: Config, old: Config) -> Iterator[Mistake]:
+def widened(document: Document, new: Config, old: Config, is_being_written: bool) -> Iterator[Mistake]:
     """What `new`, which was read from `document`, would grant beyond `old` if the rest of it were still to come."""
     if not old.keys:
         return
-    if "keys" not in document.data:
+    if is_being_written and document.open_end() is not None:  # a new last key looks whole without its limits
+        yield STILL_WRITTEN
+    elif "keys" not in document.data:
         yield NO_KEYS
     elif new.keys and (end := document.open_end()) is not None:
         if old.routes and "routes" not in document.data:

@@ -53,7 +53,13 @@ def load(path: FilePath, *, offline: bool = False) -> Config:
 
 
 def parse(
-    raw: bytes, path: FilePath, environment: Mapping[str, str], *, offline: bool = False, replaces: Config | None = None
+    raw: bytes,
+    path: FilePath,
+    environment: Mapping[str, str],
+    *,
+    offline: bool = False,
+    replaces: Config | None = None,
+    is_being_written: bool = False,
 ) -> Config:
     """`replaces` is the config in force, at a reload."""
     try:
@@ -74,7 +80,7 @@ def parse(
         causes = {mistake.path for mistake in document.mistakes}  # the models would only report their effects
         mistakes += (each for each in map(_explain, error.errors(include_url=False)) if each.path not in causes)
     if replaces and not mistakes:
-        mistakes += cut_short.widened(document, config, replaces)
+        mistakes += cut_short.widened(document, config, replaces, is_being_written)
     if mistakes:
         raise ConfigError(str(path), [m._replace(line=m.line or document.line_of(m.path)) for m in mistakes])
     return config

@@ -5,16 +5,30 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gateway.config.loading import KEY_VARIABLE, parse, read_file
 from gateway.config.mistakes import ConfigError, Mistake
 from gateway.config.models import Config
+from gateway.config.writers import Writers
 
 log = logging.getLogger("pacelane")
 
 POLL = 0.5  # seconds; a change must also stand for this long, so that a half-written file is not taken
+
+
+class _Contents(NamedTuple):
+    raw: bytes
+    is_being_written: bool = False
+
+
+def _read(path: Path, writers: Writers) -> _Contents:
+    """A writer may begin or finish during the reading."""
+    was_being_written = writers.any_at_work()
+    raw = read_file(path)
+    return _Contents(raw, writers.any_at_work() or was_being_written)
 
 
 class Source:
@@ -28,10 +42,10 @@ class Source:
         self._need_keys = need_keys
         self._asked = asyncio.Event()
         self._askers: list[Callable[[], None]] = []
-        self._applied: bytes | None = None
+        self._applied: _Contents | None = None
         if isinstance(config, Path):
-            self._applied = read_file(config)
-            config = parse(self._applied, config, os.environ)
+            self._applied = _Contents(read_file(config))
+            config = parse(self._applied.raw, config, os.environ)
         self._seen = self._applied  # at the last look
         self.config = self._permitted(config)
 
@@ -44,20 +58,23 @@ class Source:
         self._asked.set()
 
     async def watch(self, apply: Callable[[Config], None]) -> None:
-        while self.path:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL):
-                    await self._asked.wait()
-            askers, self._askers = self._askers, []
-            self._asked.clear()
-            await self._look(self.path, apply, asked=bool(askers))
-            for when_done in askers:
-                when_done()
+        if self.path is None:
+            return
+        with closing(Writers(self.path)) as writers:
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL):
+                        await self._asked.wait()
+                askers, self._askers = self._askers, []
+                self._asked.clear()
+                await self._look(self.path, writers, apply, asked=bool(askers))
+                for when_done in askers:
+                    when_done()
 
-    async def _look(self, path: Path, apply: Callable[[Config], None], asked: bool) -> None:
+    async def _look(self, path: Path, writers: Writers, apply: Callable[[Config], None], asked: bool) -> None:
         previous = self._seen
         try:
-            self._seen = read_file(path)
+            self._seen = _read(path, writers)
         except ConfigError as error:
             self._seen = self._applied = None
             if asked or previous is None:  # not just the moment between two renames
@@ -67,10 +84,12 @@ class Source:
             self._applied = self._seen
             await self._reload(self._seen, path, apply)
 
-    async def _reload(self, raw: bytes, path: Path, apply: Callable[[Config], None]) -> None:
+    async def _reload(self, contents: _Contents, path: Path, apply: Callable[[Config], None]) -> None:
         try:
             # In a thread, as a large file takes long enough to parse that streams would stutter.
-            parsed = await asyncio.to_thread(parse, raw, path, os.environ, replaces=self.config)
+            parsed = await asyncio.to_thread(
+                parse, contents.raw, path, os.environ, replaces=self.config, is_being_written=contents.is_being_written
+            )
             config = self._permitted(parsed)
         except ConfigError as error:
             return self._reject(error)
