@@ -199,10 +199,17 @@ def _may_have_begun(history, oracle, exchange, lane, drained_at):
 
 
 def no_lease_is_lost(history, oracle):
-    """Leases and waiters are those of clients that are still there, and all that an engine runs has a lease."""
+    """Leases and waiters are those of clients that are still there, and all that an engine runs has a lease.
+
+    So a reply that its engine goes on with, after its client has left, keeps its lease until the engine ends it.
+    """
     slack = 2 * history.in_transit
+    lives = [
+        (each.began, max([each.ended or inf, *(stay.ended for stay in history.stays_of(each))]))
+        for each in history.exchanges
+    ]
     for at, status in history.looks:
-        clients = sum(each.began - slack <= at <= (each.ended or inf) + slack for each in history.exchanges)
+        clients = sum(began - slack <= at <= ended + slack for began, ended in lives)
         known = status["queue"] + [stream for lane in status["lanes"] for stream in lane["streams"]]
         if (count := len({each["id"] for each in known if each["route"] != "(probe)"})) > clients:
             yield f"{count} leases and waiters for {clients} clients {history.at(at)}"

@@ -197,7 +197,8 @@ def missed_promises(option: Option, now: float, later_by: float = 0) -> float:
     due_in = waiter.promised_by - now
     missed = 1 if delay > due_in else tuning.AT_RISK if delay + error > due_in else 0
     demand = waiter.demand
-    if option.start and not demand.resume and demand.deadline - now - option.start < demand.max_wait / 2 < math.inf:
+    has_work_cached = demand.resume and demand.resume.read  # which is worth a longer wait
+    if option.start and not has_work_cached and demand.deadline - now - option.start < demand.max_wait / 2 < math.inf:
         missed += tuning.AT_RISK  # of being refused
     for victim in option.victims:
         slack = victim.start_by - now - victim.stall_left(now)

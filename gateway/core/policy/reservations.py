@@ -52,7 +52,8 @@ class Reservations:
         if (later := self._options.get(lane)) and later.newcomer.waiter is not waiter:
             self.cancel(later.newcomer.waiter)
         self._options[lane], waiter.reserved = option, lane
-        if reason.code not in OWN_ROOM:
+        has_target = waiter.start_by < math.inf and not waiter.late  # which a new stream next door could cost it
+        if reason.code not in OWN_ROOM or has_target:
             self._wide.add(lane)
 
     def cancel(self, waiter: Waiter) -> Lane | None:
