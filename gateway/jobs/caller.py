@@ -32,6 +32,10 @@ PASSING = frozenset({
 })  # fmt: skip
 
 
+def is_last_try(line: Line) -> bool:
+    return line.tries + 1 >= MOST_TRIES
+
+
 class Later(NamedTuple):
     """The line is to be sent again, and has used none of its tries."""
 
@@ -72,7 +76,7 @@ class LineCaller:
         if record.error is None:
             return None
         if record.broke_a_lane and record.status >= 500 and record.error != "shutting_down":
-            return Broke() if self._line.tries + 1 < MOST_TRIES else None
+            return None if is_last_try(self._line) else Broke()
         return Later(record.error) if record.error in PASSING else None
 
     # As a caller

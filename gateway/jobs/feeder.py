@@ -13,7 +13,7 @@ from functools import partial
 
 from gateway.config.models import Key
 from gateway.domain import Refusal, Run
-from gateway.jobs.caller import Broke, Later, LineCaller, Outcome
+from gateway.jobs.caller import Broke, Later, LineCaller, Outcome, is_last_try
 from gateway.jobs.nouns import Line, Name, Part, Result
 from gateway.jobs.outlook import Outlook
 from gateway.relay.serve import internal_error
@@ -68,6 +68,10 @@ class _Sent:
     caller: LineCaller
     task: asyncio.Task[Outcome]
 
+    @property
+    def is_stuck(self) -> bool:
+        return self.run.is_stuck and self.line.name in self.run.waiting
+
 
 class Feeder:
     """Owns the lines that have been claimed for it, until each has an outcome. `on_change` is called after any."""
@@ -77,6 +81,7 @@ class Feeder:
         self.results: list[Result] = []  # these two wait for the runner to store them
         self.suspects: list[Line] = []
         self.turned_away: str | None = None  # the error code, if that is what last happened to a line
+        self.lanes: frozenset[str] = frozenset()
         self._send, self._on_change = send, on_change
         self._key: Key | None = None
         self._may_send = False
@@ -91,6 +96,7 @@ class Feeder:
         is_overtaken = bool(self.parts and parts) and parts[0].number not in self.parts
         self.parts, self._key, self._has_all = {part.number: part for part in parts}, key, False
         self._may_send = bool(parts) and not (outlook.obstacle or outlook.is_queued)
+        self.lanes = outlook.lanes
         if outlook.is_forbidden:
             self._withdraw(lambda sent: True)
         if is_overtaken:  # the runner gives back what it no longer holds
@@ -116,6 +122,19 @@ class Feeder:
             self._ended_at.popleft()
         spare = sum(run.is_unopened for run in self._runs) - self._most_opening
         return len(self._ended_at) - spare if spare < len(self._ended_at) // 2 else 0
+
+    @property
+    def is_quiet(self) -> bool:
+        """None of its lines is on a lane, or about to be."""
+        return all(sent.is_stuck for sent in self._sent.values())
+
+    @property
+    def has_last_try(self) -> bool:
+        """Whether a line of its is having its last try, or could have it now."""
+        lines = [sent.line for sent in self._sent.values() if not sent.is_stuck]
+        if self._may_send and self._rest.is_over:
+            lines += (run.unsent[0] for run in self._runs if run.unsent and run.rest.is_over)
+        return any(map(is_last_try, lines))
 
     def take(self, runs: list[list[Line]]) -> None:
         self._runs += (_Run(deque(lines)) for lines in runs)
@@ -146,7 +165,7 @@ class Feeder:
             return
         ready = [run for run in self._runs if run.unsent and run.rest.is_over]
         if suspect := next((run for run in ready if run.unsent[0].tries), None):
-            if all(sent.run.is_stuck and sent.line.name in sent.run.waiting for sent in self._sent.values()):
+            if self.is_quiet:
                 self._send_next(suspect)
             return
         opening = sum(bool(run.waiting) and run.is_unopened for run in self._runs)

@@ -29,6 +29,7 @@ class Outlook(NamedTuple):
     ends_at: float | None = None
     has_idle_lane: bool = False
     is_forbidden: bool = False  # so that even the lines which it has sent must stop
+    lanes: frozenset[str] = frozenset()  # that would get its lines now
 
 
 def why_revoked(work: Job | Part, held: Held) -> str | None:
@@ -80,9 +81,8 @@ def _of_one_key(fleet: Fleet, quotas: Quotas, held: Held, parts: Sequence[Part])
         starts = [at for lane in lanes if (at := free_at.get(lane, now)) is not None]
         seconds = _seconds_left(part, route, lanes, slowness)
         ends_at = min(starts) + seconds if starts and seconds is not None else None
-        outlooks.append(
-            Outlook(None, all(lane in free_at for lane in lanes), ends_at, any(lane.idle for lane in lanes))
-        )
+        is_queued, has_idle_lane = all(lane in free_at for lane in lanes), any(lane.idle for lane in lanes)
+        outlooks.append(Outlook(None, is_queued, ends_at, has_idle_lane, lanes=frozenset(lane.name for lane in lanes)))
         free_at |= {near: ends_at for lane in lanes for near in lane.around}
     return outlooks
 

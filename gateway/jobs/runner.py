@@ -86,8 +86,8 @@ class Runner:
             await self._store_outcomes()
             if time.monotonic() >= self._survey_at:
                 await self._survey()
+            self._feed()
             for feeder in list(self._feeders.values()):
-                feeder.feed()
                 if runs := feeder.runs_wanted:
                     await self._renew_lease()
                     feeder.take(await self._database.run(lines.claim, self._holder, [*feeder.parts.values()], runs))
@@ -96,6 +96,19 @@ class Runner:
             self._survey_at = 0  # a claim may have taken effect
             raise
         self._database.trouble = None
+
+    def _feed(self) -> None:
+        last_tries = [feeder for feeder in self._feeders.values() if feeder.has_last_try]
+        for feeder in self._feeders.values():
+            if self._may_feed(feeder, last_tries):
+                feeder.feed()
+
+    def _may_feed(self, feeder: Feeder, last_tries: list[Feeder]) -> bool:
+        """A line's last try has its lanes to itself, or it could fail for a crash that another key's line causes."""
+        first = next((each for each in last_tries if each is feeder or each.lanes & feeder.lanes), None)
+        if first is not feeder:
+            return first is None
+        return all(each.is_quiet for each in self._feeders.values() if each is not feeder and each.lanes & feeder.lanes)
 
     async def _store_outcomes(self) -> None:
         """What cannot be stored stays with its feeder, and no further line is sent until it has been."""

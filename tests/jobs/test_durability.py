@@ -209,3 +209,29 @@ async def test_a_line_that_always_gets_a_server_error_fails_alone(engines, front
     answers, failures = await jobs.results(gateway, job)
     echo.assert_echoed(answers, innocent)
     assert list(failures) == ["poison"]
+
+
+@pytest.mark.virtual_clock
+async def test_lines_that_crash_an_engine_cost_another_key_none_of_its_own(engines, configure):
+    crashes = []
+
+    async def crash():
+        await asyncio.sleep(0.6)
+        await engine.kill()
+        await asyncio.sleep(3)
+        await engine.start()
+
+    def answer(body):
+        if "of death" in echo.prompt_of(body) and all(each.done() for each in crashes):
+            crashes.append(asyncio.create_task(crash()))
+        return echo.prompt_of(body)
+
+    engine, innocent = await echo.start(engines, slowdown=1000, fault=Fault("hang", marker="of death")), echo.lines(40)
+    engine.answer = answer
+    gateway = await configure(chat_config(engine, keys={"ops": OPS, "tax": TAX}, max_wait=10))
+    job = await jobs.submit(gateway, innocent, AS_TAX)
+    poisoned = await jobs.ended(gateway, await jobs.submit(gateway, echo.lines(4, "of death")), timeout=1500)
+    assert poisoned["request_counts"]["failed"] == 4
+    await jobs.ended(gateway, job, AS_TAX, timeout=1500)
+    await echo.assert_completes(gateway, job, innocent, AS_TAX)
+    await asyncio.gather(*crashes)
