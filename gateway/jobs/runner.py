@@ -38,7 +38,7 @@ class Runner:
         self._feeders: dict[tuple[str, str], Feeder] = {}  # by owner and model
         self._survey_at = self._renew_at = 0.0
         self._is_stopping = self._has_files_to_check = False
-        self._lines_changed, self._job_created, self._file_deleted = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._lines_changed, self._job_created, self._tidy_wanted = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -46,7 +46,7 @@ class Runner:
             await self._driver.ready.wait()
             group.create_task(_repeat(self._move_lines, self._lines_changed, SURVEY_SECONDS))
             group.create_task(_repeat(self._check, self._job_created, SURVEY_SECONDS))
-            group.create_task(_repeat(self._tidy, self._file_deleted, TIDY_SECONDS))
+            group.create_task(_repeat(self._tidy, self._tidy_wanted, TIDY_SECONDS))
 
     def job_created(self) -> None:
         self._job_created.set()
@@ -56,7 +56,7 @@ class Runner:
         self._lines_changed.set()
 
     def file_deleted(self) -> None:
-        self._file_deleted.set()
+        self._tidy_wanted.set()
 
     def turned_away(self, part: Part) -> str | None:
         feeder = self._feeders.get((part.owner, part.model))
@@ -174,8 +174,9 @@ class Runner:
         while await self._database.run(files.remove_expired):
             pass
         await self._sweep()
-        while await self._database.run(lines.expire_some):
+        if await self._database.run(lines.expire_some):
             self.jobs_changed()
+            self._tidy_wanted.set()  # the rest may take minutes, for which no deleted file should wait
 
     async def _sweep(self) -> None:
         if await self._database.run(files.any_deleted):

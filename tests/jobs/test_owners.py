@@ -6,6 +6,7 @@ import hashlib
 import pytest
 
 from gateway.jobs.checker import Checker
+from gateway.jobs.store import files
 from gateway.simulator import Curve
 from tests.harness import chat_config, jobs, until
 from tests.jobs import echo
@@ -159,3 +160,20 @@ async def test_a_job_is_not_checked_against_the_routes_of_a_new_owner(office, mo
     assert (old["status"], old["waiting_for"]) == ("validating", "Its key is no longer in routes.yaml.")
     await change(tax(ANN))
     await echo.assert_completes(gateway, job, lines, bearer(ANN))
+
+
+async def test_the_expiry_of_long_jobs_does_not_put_off_erasing_a_deleted_file(office, monkeypatch):
+    gateway, _, _ = office
+    file = (await jobs.upload(gateway, echo.lines(1), bearer(ANN))).json
+    is_unerased = []
+
+    def expire_some(connection):
+        """It has ten steps to go, and the file is deleted during the first."""
+        if not is_unerased:
+            files.discard_upload(connection, file["id"])
+        is_unerased.append(files.any_deleted(connection))
+        return len(is_unerased) < 10
+
+    monkeypatch.setattr("gateway.jobs.store.lines.expire_some", expire_some)
+    await until(lambda: len(is_unerased) >= 10)
+    assert is_unerased[:3] == [True, False, False]
