@@ -1,6 +1,7 @@
 """HTTP to one server. It uses no proxy, follows no redirect and keeps no cookie."""
 
 import asyncio
+import copy
 import errno
 import os
 import ssl
@@ -114,6 +115,12 @@ class Connection:
         trust = _trust(ca_file, changed_at(ca_file))
         self._pooled, self._fresh = AiohttpTransport(trust, timeout, KEEP_ALIVE), AiohttpTransport(trust, timeout, 0)
         self._urls: dict[str, httpx.URL] = {}
+
+    def under(self, prefix: str) -> "Connection":
+        """To a server that this one has behind a path. It uses the same sockets, and needs no `close`."""
+        inner = copy.copy(self)
+        inner.url, inner._urls, inner.mender_for = self.url + prefix, {}, None
+        return inner
 
     async def open(
         self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None, content_type: str = JSON

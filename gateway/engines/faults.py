@@ -38,6 +38,11 @@ class Fault(Exception):
         self.body = body
         self.hung_up_first = False  # on the same request, a moment before. If it is unreachable now, it died then.
 
+    @property
+    def may_pass(self) -> bool:
+        """Whether the server gave no answer to the question itself, so that it is worth asking again."""
+        return not self.status or self.kind in (Kind.BUSY, Kind.LOADING)
+
 
 class LaneRefusal(Refusal):
     """A lane's own answer to a bad request. It may quote the prompt, so only the caller sees it."""

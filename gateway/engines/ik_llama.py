@@ -11,7 +11,7 @@ import msgspec
 
 from gateway.domain import Api, Facts
 from gateway.engines.connection import Connection, Mender
-from gateway.engines.fixed_context import FixedContextEngine
+from gateway.engines.fixed_context import FixedContextEngine, write_limit
 from gateway.engines.llamacpp import LlamaCpp
 from gateway.engines.openai import positive
 from gateway.protocols.fields import Body
@@ -44,25 +44,28 @@ class IkLlama(LlamaCpp, FixedContextEngine):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._context: int | None = None
         self._own_limit: int | None = None  # its -n
 
     def attach(self, connection: Connection) -> None:
         super().attach(connection)
-        connection.mender_for = self._mender_for
+        connection.mender_for = self.mender_for
 
     async def survey(self) -> list[Facts]:
         models = [replace(facts, context_pool=None) for facts in await super().survey()]  # each slot has its own share
-        self._context = models[0].context if models else None
+        self.context = models[0].context if models else None
         return models
 
     def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
-        self._own_limit = positive((props.get("default_generation_settings") or {}).get("n_predict"))
+        self.take_props(props)
         return super()._facts(card, props, loaded)
+
+    def take_props(self, props: dict[str, Any]) -> None:
+        super().take_props(props)
+        self._own_limit = positive((props.get("default_generation_settings") or {}).get("n_predict"))
 
     def set_limit(self, body: Body, path: str, tokens: int) -> None:
         if path in ENDINGS:
-            body |= {name: tokens for name in _Limits.__struct_fields__ if name in body} | {"max_tokens": tokens}
+            write_limit(body, path, tokens)
 
     def survives_repeats(self, model: str) -> bool:
         return True  # it always reads a prompt's last token again
@@ -70,12 +73,12 @@ class IkLlama(LlamaCpp, FixedContextEngine):
     def keeps_groups_apart(self, api: Api) -> bool:
         return False  # it takes `cache_prompt`, but is not known to keep what it reads with that off, as llama.cpp does
 
-    def _mender_for(self, path: str, body: bytes) -> Mender | None:
+    def mender_for(self, path: str, body: bytes) -> Mender | None:
         if path not in ENDINGS:
             return None
         asked = msgspec.json.decode(body, type=_Limits)
         limit = positive(asked.n_predict) or positive(asked.max_tokens) or positive(asked.max_completion_tokens)
-        return _TrueFinish(ENDINGS[path], min(filter(None, (limit, self._own_limit)), default=None), self._context).mend
+        return _TrueFinish(ENDINGS[path], min(filter(None, (limit, self._own_limit)), default=None), self.context).mend
 
 
 class _Limits(msgspec.Struct):

@@ -9,9 +9,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import msgspec
+
 from gateway.domain import Api, Facts, Kind
-from gateway.engines.connection import Connection
-from gateway.engines.faults import Fault
+from gateway.engines.connection import Connection, Mender
+from gateway.engines.faults import PAGE_IS_CLOSED, Fault
+from gateway.engines.ik_llama import ENDINGS, IkLlama, is_ik_llama
+from gateway.engines.koboldcpp import KoboldCpp, is_koboldcpp
 from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
 from gateway.engines.openai import Card, Engine, OnClose, context_of
 from gateway.hardware.launches import Launch
@@ -25,6 +29,10 @@ class Settings(NamedTuple):
     props: dict[str, Any]  # empty if that server is no llama.cpp
 
 
+class _Named(msgspec.Struct):
+    model: Any = None
+
+
 def _launch(settings: Settings) -> Launch:
     try:
         arguments = shlex.split(str(settings.command or ""), comments=True)
@@ -34,6 +42,8 @@ def _launch(settings: Settings) -> Launch:
 
 
 class LlamaSwap(Engine):
+    is_proxy = True
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._settings: dict[str, Settings] = {}  # by model
@@ -41,6 +51,11 @@ class LlamaSwap(Engine):
         self._pins: dict[str, str] = {}  # of its active profile: a name -> the name that serves it, or "" for none
         self._may_have_profiles = True
         self._on_llama_cpp: dict[str, int | None] = {}  # a name that llama.cpp is known to serve -> its context
+        self._runners: dict[str, str | None] = {}  # a name -> the model that serves it, or None for a peer's
+
+    def attach(self, connection: Connection) -> None:
+        super().attach(connection)
+        connection.mender_for = self._mender_for
 
     async def survey(self) -> list[Facts]:
         cards, running = await self.cards(), await self._running()
@@ -51,12 +66,44 @@ class LlamaSwap(Engine):
         if running and ready and knows_pins:
             await self._learn_settings(running, serving)
         models = [self._facts(card, serving[card["id"]], cards, running) for card in cards]
+        self._runners = {
+            name: None if each.remote else each.runner for each in models for name in (each.model, *each.aliases)
+        }
         with_page = {model for model, settings in self._settings.items() if settings.props}
         self._on_llama_cpp = {facts.model: facts.context for facts in models if facts.runner in with_page}
         self.launches = {
             each.model: _launch(self._settings[each.runner]) for each in models if each.runner in with_page
         }
         return models
+
+    async def identify(self, model: str, timeout: float) -> bool:
+        if (runner := self._runners.get(model, model)) is None or runner in self._settings:
+            return False
+        try:
+            self._settings[runner] = Settings(None, await self._props(model, timeout))
+        except Fault as fault:
+            if fault.may_pass:
+                raise
+        return True
+
+    def engine_behind(self, model: str) -> Engine:
+        """Only an engine that cuts prompts is told apart."""
+        settings = self._settings.get(self._runners.get(model, model) or "")
+        props = settings.props if settings else {}
+        if not (kind := IkLlama if is_ik_llama(props) else KoboldCpp if is_koboldcpp(props) else None):
+            return self
+        engine = kind(self._upstream(model))
+        engine.take_props(props)
+        return engine
+
+    def _upstream(self, name: str) -> Connection:
+        return self.connection.under(f"/upstream/{quote(name)}")
+
+    def _mender_for(self, path: str, body: bytes) -> Mender | None:
+        if path not in ENDINGS or not any(is_ik_llama(settings.props) for settings in self._settings.values()):
+            return None
+        engine = self.engine_behind(str(msgspec.json.decode(body, type=_Named).model))
+        return engine.mender_for(path, body) if isinstance(engine, IkLlama) else None
 
     def on_close(self, model: str) -> OnClose:
         return OnClose.STOPS_WHEN_QUIET if model in self._on_llama_cpp else OnClose.UNKNOWN
@@ -111,12 +158,23 @@ class LlamaSwap(Engine):
     async def _ask_settings(self, model: str, name: str, command: object) -> None:
         """`name` is one that leads to `model`."""
         try:
-            props = await self.connection.json(f"/props?model={quote(name, safe='')}")
+            props = await self._props(name)
         except Fault as fault:
-            if fault.kind in (Kind.BUSY, Kind.LOCAL, Kind.LOADING):
+            if fault.may_pass:
                 return
             props = {}
         self._settings[model] = Settings(command, props)
+
+    async def _props(self, name: str, timeout: float = 5) -> dict[str, Any]:
+        """Empty if the model's server has no such page. Older versions pass it on only under /upstream."""
+        pages = (self.connection, f"/props?model={quote(name, safe='')}"), (self._upstream(name), "/props")
+        for connection, path in pages:
+            try:
+                return await connection.json(path, timeout=timeout)
+            except Fault as fault:
+                if fault.status not in PAGE_IS_CLOSED:
+                    raise
+        return {}
 
     def _is_loaded(self, card: Card, cards: list[Card], running: Running | None) -> bool:
         """The `status` of a card says `loaded` from the moment that a load begins."""

@@ -56,6 +56,7 @@ class Engine:
     default_slots = 4
     wording = ANY_SERVER
     truncates = False  # it cuts a long prompt instead of refusing it
+    is_proxy = False  # each of its models may be on another engine, which `engine_behind` tells
     buffers_tools = False  # it is silent while it writes a tool call
     caches = False  # a slot is known to keep its last prompt
     skips_cache = False  # a request can turn the cache off, which is all that keeps cache groups apart
@@ -107,6 +108,22 @@ class Engine:
             )
             for card in await self.cards()
         ]
+
+    async def optional_page(self, path: str) -> dict[str, Any]:
+        """Empty if the server has no such page."""
+        try:
+            return await self.connection.json(path)
+        except Fault as fault:
+            if fault.may_pass:
+                raise  # no answer is not a no: taking a server for a plain one could let it cut prompts
+            return {}
+
+    async def identify(self, model: str, timeout: float) -> bool:
+        """Has a proxy find out a model's engine, which may load the model. Whether there was anything to find."""
+        return False
+
+    def engine_behind(self, model: str) -> "Engine":
+        return self
 
     async def require_awake(self) -> None:
         """Raises a Fault if an engine that `may_sleep` is asleep now."""

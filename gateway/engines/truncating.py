@@ -10,6 +10,14 @@ from gateway.protocols.fields import Body
 class TruncatingEngine(Engine, ABC):
     truncates = True
 
+    def tells_context(self, model: str) -> bool:
+        """At least once the model is loaded. Not if its page for that is closed."""
+        return True
+
+    def reserved_for_answer(self, limit: int | None, context: int) -> int:
+        """The tokens that it keeps free, by cutting the prompt, for an answer with this limit."""
+        return 0
+
     @abstractmethod
     async def load(self, model: str, timeout: float) -> None:
         """Loads a model, which is the only way to learn its context."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gateway.config.models import Config, Lane
 from gateway.core.fleet.server import ServerReport
@@ -16,6 +16,7 @@ from gateway.domain import Facts, Kind, State
 from gateway.engines.connection import REFUSED, Connection, changed_at
 from gateway.engines.faults import Fault
 from gateway.engines.ik_llama import IkLlama, is_ik_llama
+from gateway.engines.koboldcpp import KoboldCpp
 from gateway.engines.llama_swap import LlamaSwap
 from gateway.engines.llamacpp import LlamaCpp
 from gateway.engines.lm_studio import LmStudio
@@ -36,7 +37,7 @@ OWNERS: dict[str, type[Engine]] = {
     "sglang": Sglang,
     "llama-swap": LlamaSwap,
     "organization_owner": LmStudio,
-    "koboldcpp": Engine,
+    "koboldcpp": KoboldCpp,
     "tabbyAPI": Engine,
     "pacelane": Engine,
 }
@@ -181,7 +182,7 @@ class Watcher:
     async def _identify(self) -> None:
         """A lane's `engine` is taken at its word, but may still turn out to be one of that engine's variants."""
         kind = ENGINES[self.address.engine] if self.address.engine else await self._detect()
-        if kind is LlamaCpp and is_ik_llama(await self._page("/props")):
+        if kind is LlamaCpp and is_ik_llama(await self.engine.optional_page("/props")):
             kind = IkLlama
         elif self.address.engine == Engine.name and (owner := await self._by_owner()) and owner.name == Engine.name:
             kind = owner
@@ -192,9 +193,9 @@ class Watcher:
     async def _detect(self) -> type[Engine]:
         if kind := await self._by_owner():
             return kind
-        if "version" in await self._page("/api/version"):
+        if "version" in await self.engine.optional_page("/api/version"):
             return Ollama
-        return LlamaCpp if "build_info" in await self._page("/props") else Engine
+        return LlamaCpp if "build_info" in await self.engine.optional_page("/props") else Engine
 
     async def _by_owner(self) -> type[Engine] | None:
         try:
@@ -204,15 +205,6 @@ class Watcher:
                 raise
             return WhisperCpp if fault.text.startswith(NOT_FOUND) else None
         return next((OWNERS[owner] for owner in owners if owner in OWNERS), None)
-
-    async def _page(self, path: str) -> dict[str, Any]:
-        """Empty if the server has no such page."""
-        try:
-            return await self.connection.json(path)
-        except Fault as fault:
-            if not fault.status or fault.kind in (Kind.BUSY, Kind.LOADING):
-                raise  # no answer is not a no: taking Ollama for a plain server would let it cut prompts
-            return {}
 
     def _set(self, state: State, detail: str, models: list[Facts] | None = None) -> None:
         models = self.models if models is None else models

@@ -7,9 +7,11 @@ from gateway.core.model.speed.sampler import was_cut
 from gateway.core.policy.limits import too_long
 from gateway.domain import Api, Feature, Kind
 from gateway.engines.faults import Fault
+from gateway.engines.fixed_context import FixedContextEngine
 from gateway.engines.truncating import TruncatingEngine
 from gateway.protocols.fields import any_set
 from gateway.protocols.request import Prefix
+from gateway.relay.bounding import tighter_bound
 from gateway.relay.outgoing import Outgoing, outgoing
 from gateway.runtime.lease import HeldLease
 
@@ -27,9 +29,16 @@ async def room_for_answer(held: HeldLease, asked: Outgoing) -> int | None:
     does. A Fault if the prompt does not fit.
     """
     engine, request = held.watcher.engine, asked.request
+    if engine.is_proxy:
+        if await engine.identify(held.lane.model, held.lane.timeouts.first_token):
+            await held.watcher.check()
+            held.disturbed()
+        engine = engine.engine_behind(held.lane.model)
     if not engine.truncates:
         return None
     assert isinstance(engine, TruncatingEngine)
+    if not (held.lane.context or engine.tells_context(held.lane.model)):
+        return None
     if not engine.refuses_long_prompt(request.path):
         room = await _room(held, engine, asked)
     elif held.demand.writes and not engine.end_at_context(asked.body, request.path):
@@ -38,6 +47,10 @@ async def room_for_answer(held: HeldLease, asked: Outgoing) -> int | None:
         return None
     # A limit that fits is left to the lane: Ollama 0.24 has hung for good after a hang-up on its last token.
     if not (room and held.demand.writes) or (asked.max_tokens and asked.max_tokens <= room):
+        return None
+    if reserved := engine.reserved_for_answer(asked.max_tokens, held.lane.context or room):
+        if reserved > room:
+            engine.set_limit(asked.body, request.path, room)
         return None
     hides_tokens = engine.buffers_tools and Feature.TOOLS in request.text.needs
     if asked.streamed and request.plain_stream and not hides_tokens:
@@ -73,6 +86,8 @@ async def _room(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> i
     if not (lane.context or lane.loaded) and at_most + limit < SMALLEST_CONTEXT:
         return None
     context = await _context(held, engine)
+    if isinstance(engine, FixedContextEngine):
+        return await _room_in_fixed_context(held, engine, asked, at_most, context)
     near_the_end = at_most + min(limit, ANSWER_SHARE * context) >= context
     unconfirmed = not lane.loaded and at_most >= SMALLEST_CONTEXT  # the context is only remembered or configured
     if (near_the_end or unconfirmed) and (tokens := await _exact_count(held, engine, asked)):
@@ -84,6 +99,21 @@ async def _room(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> i
     else:
         _require_fit(lane, at_most, context)
     return context - min(held.lease.prompt_tokens, at_most)
+
+
+async def _room_in_fixed_context(
+    held: HeldLease, engine: FixedContextEngine, asked: Outgoing, at_most: int, context: int
+) -> int:
+    if held.lane.name not in held.demand.counted:
+        at_most = held.lane.profile.tokenizer.at_most_by_earlier_turn(held.demand.prompt) or at_most
+    reserved = engine.reserved_for_answer(asked.max_tokens, context)
+    answer = (asked.max_tokens or UNCOUNTED_SHARE * context) if engine.counts else 0  # a tokenizer is cheap to ask
+    margin = max(reserved, answer, ANSWER_SHARE * context)  # even the cautious estimate can be a little low
+    if at_most + margin >= context and (tokens := await tighter_bound(held, engine, asked, context)):
+        _require_fit(held.lane, tokens, context)
+        held.counted(at_most := tokens)
+    _require_fit(held.lane, at_most, context)
+    return context - at_most
 
 
 def with_advice(held: HeldLease, fault: Fault) -> Fault:

@@ -24,7 +24,7 @@ class Traits(NamedTuple):
     default_slots: int = 4
     truncates: bool = False  # it cuts a long prompt instead of refusing it
     counts: bool = False  # it has a tokenizer to ask
-    counts_by_prefill: bool = False  # it has none, but can be asked under a lease to prefill a prompt and count it
+    counts_by_prefill: bool = False  # it has none, but can be asked under a lease to count, perhaps by a prefill
     to_raise_context: str = ""  # what to set, where its default is far under most models' own
     caches: bool = False  # a slot is known to keep its last prompt
     skips_cache: bool = False  # a request can turn the cache off, which is all that keeps cache groups apart

@@ -95,6 +95,15 @@ class Tokenizer:
         tokens = prompt.words * max(words, 1) + prompt.symbols * max(symbols, 1) + prompt.foreign * foreign
         return math.ceil((tokens + prompt.fixed + prompt.old_thinking) * prompt.longest)
 
+    def at_most_by_earlier_turn(self, prompt: Prompt) -> int | None:
+        """Of a conversation whose earlier turn the lane has counted, only what is new needs caution."""
+        for digest in reversed(prompt.turns):
+            if digest in self._counts:
+                earlier, tokens = self._counts[digest]
+                added = self.at_most(prompt) - self.at_most(earlier)
+                return tokens + added if added >= 0 else None
+        return None
+
     def learn(self, prompt: Prompt, tokens: int) -> None:
         if not prompt.longest:  # the count may be of only a part
             return
