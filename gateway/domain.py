@@ -53,8 +53,8 @@ class Feature(StrEnum):
 
     IMAGES = "images"
     AUDIO = "audio"
-    TOOLS = "tools"
-    TOOL_CALL = "a required tool call"
+    TOOLS = "tools"  # the model is shown them
+    TOOL_CALL = "tool calls"  # it can answer with one, which a grammar may bring about even if it is not
     CHOICES = "several choices"
 
 

@@ -17,6 +17,7 @@ from gateway.engines.faults import PAGE_IS_CLOSED, Fault
 from gateway.engines.ik_llama import ENDINGS, IkLlama, is_ik_llama
 from gateway.engines.koboldcpp import KoboldCpp, is_koboldcpp
 from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
+from gateway.engines.llamacpp_tools import ToolTrials
 from gateway.engines.openai import Card, Engine, OnClose, context_of
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body
@@ -50,6 +51,7 @@ class LlamaSwap(Engine):
         self._seen_running: set[str] = set()  # it has run these under their own names, so they are no aliases
         self._pins: dict[str, str] = {}  # of its active profile: a name -> the name that serves it, or "" for none
         self._may_have_profiles = True
+        self._tool_trials = ToolTrials()
         self._on_llama_cpp: dict[str, int | None] = {}  # a name that llama.cpp is known to serve -> its context
         self._runners: dict[str, str | None] = {}  # a name -> the model that serves it, or None for a peer's
 
@@ -170,7 +172,8 @@ class LlamaSwap(Engine):
         pages = (self.connection, f"/props?model={quote(name, safe='')}"), (self._upstream(name), "/props")
         for connection, path in pages:
             try:
-                return await connection.json(path, timeout=timeout)
+                props = await connection.json(path, timeout=timeout)
+                return await self._tool_trials.corrected(props, self._upstream(name), "/apply-template", name)
             except Fault as fault:
                 if fault.status not in PAGE_IS_CLOSED:
                     raise

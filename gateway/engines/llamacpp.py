@@ -1,6 +1,6 @@
 """llama.cpp's llama-server, with one model or in router mode.
 
-Health checks ask only for /props and /v1/models. /slots waits for the running batch, and wakes a sleeping model.
+Health checks poll only /props and /v1/models. /slots waits for the running batch, and wakes a sleeping model.
 """
 
 import re
@@ -17,6 +17,7 @@ from gateway.domain import GENERATING, SOUND, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
+from gateway.engines.llamacpp_tools import ToolTrials
 from gateway.engines.openai import Engine, OnClose, is_at_most, positive
 from gateway.engines.wording import LLAMA_CPP
 from gateway.hardware.launches import Launch
@@ -52,6 +53,7 @@ class LlamaCpp(Engine):
         self._last_loaded: dict[str, dict[str, Any]] = {}  # a router's models -> their /props
         self._caches: dict[str, Cache] = {}  # by model
         self._contexts: dict[str, int | None] = {}  # by model
+        self._tool_trials = ToolTrials()
 
     async def survey(self) -> list[Facts]:
         props, cards = await self.connection.json("/props"), await self.cards()
@@ -59,6 +61,7 @@ class LlamaCpp(Engine):
         self.naming = Naming.LISTED if self._router else Naming.ANY_FOR_ITS_ONE
         if not self._router:
             self.launches = {card["id"]: _launch(card, props) for card in cards[:1]}
+            props = await self._with_tools_tried(props, cards[0]["id"]) if cards else props
             return [self._facts(card, props, not props.get("is_sleeping")) for card in cards[:1]]
         self._last_loaded = {card["id"]: known for card in cards if (known := self._last_loaded.get(card["id"]))}
         models = [await self._routed(card, props) for card in cards]
@@ -70,7 +73,8 @@ class LlamaCpp(Engine):
         loaded = status.get("value") == "loaded"
         if loaded:
             try:
-                self._last_loaded[model] = await self.connection.json(self._page_of(model, "/props"))
+                page = await self.connection.json(self._page_of(model, "/props"))
+                self._last_loaded[model] = await self._with_tools_tried(page, model)
             except Fault as fault:
                 loaded = fault.kind in (Kind.TIMEOUT, Kind.BUSY, Kind.LOCAL)
         arguments = status.get("args") or []
@@ -80,6 +84,19 @@ class LlamaCpp(Engine):
         evicts = router.get("models_autoload") is not False  # or else no request loads a model
         room = positive(router.get("max_instances")) if evicts else None
         return replace(facts, max_loaded=room, aliases=tuple(card.get("aliases") or ()), runner=model)
+
+    async def identify(self, model: str, timeout: float) -> bool:
+        if not self._router or model in self._last_loaded:
+            return False
+        try:
+            await self.connection.json(f"/props?model={quote(model, safe='')}", timeout=timeout)
+        except Fault as fault:
+            if fault.may_pass:
+                raise
+        return True
+
+    async def _with_tools_tried(self, props: dict[str, Any], model: str) -> dict[str, Any]:
+        return await self._tool_trials.corrected(props, self.connection, self._page_of(model, "/apply-template"), model)
 
     def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
         model, path, meta = card["id"], str(props.get("model_path") or ""), card.get("meta") or {}

@@ -119,7 +119,7 @@ class Engine:
             return {}
 
     async def identify(self, model: str, timeout: float) -> bool:
-        """Has a proxy find out a model's engine, which may load the model. Whether there was anything to find."""
+        """Finds out what only a loaded model tells, which may load it. Whether there was anything left to find."""
         return False
 
     def engine_behind(self, model: str) -> "Engine":

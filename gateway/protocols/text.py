@@ -65,7 +65,7 @@ class Text:
     def add_tools(self, tools: list[Raw] | None, choice: object) -> None:
         if tools:
             self.needs.add(Feature.TOOLS)
-            if _requires_call(choice):
+            if _allows_call(choice):
                 self.needs.add(Feature.TOOL_CALL)
             self.pieces.append(b"".join(tools).decode(errors="replace"))
 
@@ -145,11 +145,6 @@ class Text:
                 self.add(item)
 
 
-def _requires_call(choice: object) -> bool:
-    """Whether a `tool_choice`, in any API's form, allows no answer but a tool call."""
-    match choice:
-        case "required" | {"mode": "required"} | {"allowed_tools": {"mode": "required"}}:
-            return True
-        case {"type": "any" | "tool" | "function" | "custom"}:
-            return True
-    return False
+def _allows_call(choice: object) -> bool:
+    """Whether a `tool_choice`, in any API's form, allows a tool call."""
+    return (choice.get("type") if isinstance(choice, dict) else choice) != "none"

@@ -177,6 +177,8 @@ class Attempt:
         continuation = self._answer.continuation
         if self._engine.may_sleep:
             await self._engine.require_awake()
+        if self._engine.is_proxy or (Feature.TOOL_CALL in self._held.demand.needs and not self._lane.loaded):
+            await self._learn_model()
         room = await window.room_for_answer(self._held, asked)
         if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
             await resuming.require_continuing(self._held, asked, continuation)
@@ -195,6 +197,15 @@ class Attempt:
             await self._hard_to_stop.wait()
         else:
             await self._send(asked, headers, timer, room)
+
+    async def _learn_model(self) -> None:
+        """Whether a model would cut the prompt or drop the tools may show only once it has been loaded."""
+        if not await self._engine.identify(self._lane.model, self._lane.timeouts.first_token):
+            return
+        await self._held.watcher.check()
+        self._held.disturbed()
+        if Feature.TOOL_CALL in self._lane.limits.lacks & self._held.demand.needs:
+            raise Fault(Kind.UNSUPPORTED, f"does not serve {Feature.TOOL_CALL}")
 
     async def _send(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer, room: int | None) -> None:
         """Sends the request itself, and takes all of its reply."""

@@ -86,7 +86,7 @@ def demand_of(call: Call, request: Request, route: Route, final: bool = True, si
     """A client's request's first demand. Without `sized` it has no prompt, as a step's may not be written yet."""
     prompt, needs = (prompt_of(request.text), frozenset(request.text.needs)) if sized else (Prompt(), frozenset())
     if Feature.TOOLS in needs and all(Feature.TOOLS in lane.limits.lacks for lane in route.all_lanes):
-        needs -= {Feature.TOOLS}  # with no better lane, the engine's own behaviour stands
+        needs -= {Feature.TOOLS}  # with no better lane, one that can make calls will do
     return first_demand(
         call,
         route,

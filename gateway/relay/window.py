@@ -30,9 +30,6 @@ async def room_for_answer(held: HeldLease, asked: Outgoing) -> int | None:
     """
     engine, request = held.watcher.engine, asked.request
     if engine.is_proxy:
-        if await engine.identify(held.lane.model, held.lane.timeouts.first_token):
-            await held.watcher.check()
-            held.disturbed()
         engine = engine.engine_behind(held.lane.model)
     if not engine.truncates:
         return None

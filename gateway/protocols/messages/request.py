@@ -35,7 +35,7 @@ class Messages(ContinuedAsChat):
         asked = read(data, _Asked)
         self.model, self.stream = asked.model, bool(asked.stream) and self.api is Api.MESSAGES
         self.max_tokens = token_limit(asked.max_tokens)
-        self.text.add_tools(asked.tools, field(self.body, "tool_choice") if self.api is Api.MESSAGES else None)
+        self.text.add_tools(asked.tools, field(self.body, "tool_choice") if self.api is Api.MESSAGES else "none")
         self.text.add(asked.system)
         self.text.add_messages(asked.messages)
         self._in_messages = _settings_in(asked.messages)

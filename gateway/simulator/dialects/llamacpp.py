@@ -8,7 +8,7 @@ from gateway.simulator.batch import Job
 from gateway.simulator.dialects.plain import Dialect, Page
 from gateway.simulator.settings import Json
 from gateway.simulator.state import Received, State
-from gateway.simulator.text import count_tokens, detokenize, tokenize
+from gateway.simulator.text import Turn, count_tokens, detokenize, render, tokenize
 
 _BUILDS = {"old": "b6000-simulated", "current": "b9222-simulated", "new": "b12000-simulated"}
 _ERROR_TYPES = {
@@ -158,6 +158,13 @@ class LlamaCpp(Dialect):
 
     def continues(self, ask: Ask) -> bool:
         return self.state.continues and ask.ends_with_assistant
+
+    def prompt(self, ask: Ask) -> str:
+        """A template without tools leaves them out. Old builds then ask for JSON, which a grammar makes a call."""
+        if not ask.tools_text or "tools" in self.state.abilities:
+            return super().prompt(ask)
+        generic = [Turn("system", "Respond in JSON format.")] if self.state.version == "old" else []
+        return render(generic + ask.turns, leave_open=self.continues(ask))
 
     def fit(self, ask: Ask, prompt_tokens: int) -> int:
         context = self.state.context

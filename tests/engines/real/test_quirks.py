@@ -1,11 +1,12 @@
 """What the engines get wrong or leave unsaid, and a client of the gateway must not suffer from."""
 
+import openai
 import pytest
 
 from scripts import engines
 from scripts.models import NAME
 from tests.engines.real.sdks import STORY, greedy, openai_at
-from tests.harness import Client, user
+from tests.harness import TOOLS, Client, user
 
 CONTEXT = 256
 # Far more than fits. The model goes on with a list that it has been shown the start of.
@@ -46,6 +47,11 @@ def test_a_response_that_the_context_cut_is_incomplete(gateway, route, stream):
 
     assert response.usage.total_tokens >= CONTEXT - 1
     assert response.status == "incomplete"
+
+
+def test_tools_that_the_template_would_drop_are_refused(gateway, route):
+    with pytest.raises(openai.BadRequestError, match="tool"):
+        openai_at(gateway).chat.completions.create(model=route, messages=[user("Hello")], tools=TOOLS, max_tokens=1)
 
 
 async def test_several_choices_do_not_spoil_the_lanes_speed(llama_cpp, serve):

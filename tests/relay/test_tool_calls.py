@@ -1,4 +1,4 @@
-"""A request that allows only a tool call gets one, or an error, where llama.cpp by itself would answer in prose."""
+"""A request's tools reach a model that can call them, or it gets an error. llama.cpp by itself would drop them."""
 
 import json
 
@@ -6,6 +6,8 @@ import pytest
 
 from gateway.domain import Facts, Feature
 from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
+from gateway.engines.llamacpp_tools import TRIAL_TOOL
+from tests.engines.test_servers import asked, llama_swap, page, props
 
 MESSAGES = [{"role": "user", "content": "Weather in Rome?"}]
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
@@ -24,6 +26,10 @@ async def ask(gateway, path, choice):
 @pytest.mark.parametrize(
     ("path", "choice"),
     [
+        ("chat/completions", None),
+        ("chat/completions", "auto"),
+        ("responses", None),
+        ("messages", {"type": "auto"}),
         ("chat/completions", "required"),
         ("chat/completions", {"type": "function", "function": {"name": "weather"}}),
         ("chat/completions", {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}}),
@@ -34,30 +40,66 @@ async def ask(gateway, path, choice):
         ("messages", {"type": "tool", "name": "weather"}),
     ],
 )
-async def test_a_required_call_is_refused_where_no_lane_can_make_one(engines, front, path, choice):
+async def test_tools_are_refused_where_no_lane_can_call_them(engines, front, path, choice):
     reply = await ask(await front(await engines(abilities=frozenset())), path, choice)
     assert reply.status == 400
-    assert "does not serve a required tool call" in json.dumps(reply.json)
+    assert "does not serve tool calls" in json.dumps(reply.json)
 
 
 @pytest.mark.parametrize(
     ("path", "choice"),
     [
-        ("chat/completions", None),
-        ("chat/completions", "auto"),
         ("chat/completions", "none"),
-        ("chat/completions", {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}}),
-        ("messages", {"type": "auto"}),
+        ("responses", "none"),
+        ("messages", {"type": "none"}),
         ("messages/count_tokens", {"type": "any"}),
     ],
 )
-async def test_a_request_that_needs_no_call_is_served_there(engines, front, path, choice):
+async def test_a_request_that_allows_no_call_is_served_there(engines, front, path, choice):
     assert (await ask(await front(await engines(abilities=frozenset())), path, choice)).status == 200
 
 
 async def test_a_lane_with_tools_is_asked_for_the_call(engines, front):
     gateway = await front(await engines(abilities=frozenset()), await engines())
     assert (await ask(gateway, "chat/completions", "required")).status == 200
+
+
+async def test_a_route_may_have_its_tools_ignored(engines, front):
+    gateway = await front(await engines(abilities=frozenset()), defaults={"tool_choice": "none"})
+    assert (await ask(gateway, "chat/completions", None)).status == 200
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+async def test_an_older_build_that_has_its_own_way_to_call_tools_is_asked_to(engines, front, choice):
+    engine = await engines(abilities=frozenset(), version="old")
+    assert (await ask(await front(engine), "chat/completions", choice)).status == 200
+    assert len(asked(engine, "/apply-template")) == 2  # with tools and without, however many checks there have been
+
+
+async def test_a_lane_whose_template_lists_the_tools_still_comes_first(engines, front):
+    gateway = await front(await engines(abilities=frozenset(), version="old"), fallback=[await engines()])
+    assert (await ask(gateway, "chat/completions", "auto")).lane == "b"
+
+
+@pytest.mark.parametrize(("prompt", "status"), [("Hello", 400), (f"Call {TRIAL_TOOL}", 200)])
+async def test_behind_llama_swap_too_the_prompt_decides(engines, front, prompt, status):
+    caps = {"supports_tools": False, "supports_tool_calls": False}
+    scripts = llama_swap(a="ready") | props(1, 4096, chat_template_caps=caps)
+    scripts["/upstream/a/apply-template"] = page({"prompt": prompt})
+    gateway = await front({"url": await engines(dialect="openai", model="a", scripts=scripts), "model": "a"})
+    assert (await ask(gateway, "chat/completions", "auto")).status == status
+
+
+@pytest.mark.parametrize(("abilities", "status"), [(frozenset(), 400), (frozenset({"tools"}), 200)])
+async def test_a_routers_model_is_loaded_to_see_whether_it_has_tools(engines, front, abilities, status):
+    engine = await engines(router=True, preloaded=False, abilities=abilities)
+    assert (await ask(await front(engine), "chat/completions", "auto")).status == status
+
+
+async def test_so_is_one_behind_llama_swap(engines, front):
+    caps = {"supports_tools": False, "supports_tool_calls": False}
+    engine = await engines(dialect="openai", model="a", scripts=llama_swap() | props(1, 4096, chat_template_caps=caps))
+    assert (await ask(await front({"url": engine, "model": "a"}), "chat/completions", "auto")).status == 400
 
 
 def test_a_template_that_has_calls_but_lists_no_tools_can_be_made_to_call():
