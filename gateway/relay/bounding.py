@@ -17,13 +17,8 @@ PART_MARGIN = 8  # tokens of the context that a part leaves free, for the engine
 async def tighter_bound(held: HeldLease, engine: FixedContextEngine, asked: Outgoing, context: int) -> int | None:
     """By the lane's count of the whole prompt, of an earlier turn, or of the text. None if it gives none."""
     lane, demand, request = held.lane, held.demand, asked.request
-    if (
-        lane.name in demand.counted
-        or demand.continues
-        or not demand.writes
-        or request.text.batch
-        or request.text.tokens
-    ):
+    is_one_text = not (request.text.batch or request.text.tokens or request.text.cut_to_fit)
+    if lane.name in demand.counted or demand.continues or not (demand.writes and is_one_text):
         return None
     try:
         if not request.text.media and (tokens := await engine.count(asked.body, request.api)):

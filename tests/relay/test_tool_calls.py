@@ -9,6 +9,8 @@ from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
 from gateway.engines.llamacpp_tools import TRIAL_TOOL
 from tests.engines.test_servers import asked, llama_swap, page, props
 
+pytestmark = pytest.mark.virtual_clock
+
 MESSAGES = [{"role": "user", "content": "Weather in Rome?"}]
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
 BODIES = {
