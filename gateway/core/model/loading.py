@@ -3,7 +3,7 @@
 Where a server's room is unknown, no load is held back.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from gateway.core.fleet.lane import Lane
@@ -59,8 +59,8 @@ def would_reload(lane: Lane, demand: Demand, now: float) -> bool:
     return wanted != context_in_force(lane)
 
 
-def plan(lane: Lane, demand: Demand, leases_of: LeasesOf, now: float) -> Loading | Reason:
-    """`leases_of` may leave out those that would be paused."""
+def plan(lane: Lane, demand: Demand, leases_of: LeasesOf, victims: Container[Lease], now: float) -> Loading | Reason:
+    """`leases_of` leaves out the `victims`, which would be preempted, and perhaps others that would have ended."""
     if not lane.facts or lane.facts.remote:
         return READY
     residency = lane.server.residency
@@ -72,7 +72,10 @@ def plan(lane: Lane, demand: Demand, leases_of: LeasesOf, now: float) -> Loading
     if lane.loaded and not lane.siblings:
         return READY
     if is_resident(lane, now):
-        return _rest_of_load(lane, now)
+        rest = _rest_of_load(lane, now)
+        # A server gives a load up once nobody waits for it, and the newcomer would then begin it again.
+        if not rest.seconds or any(lease not in victims for lease in lane.leases):
+            return rest
     seconds, room = residency.load_seconds(lane.facts), room_of(lane)
     others = (residency.loaded | _incoming(lane, now)) - {lane.model}
     if room is None or residency.room_taken_by(others) < room:

@@ -112,7 +112,7 @@ def room_in(phase: Phase, demand: Demand, floor: float, prompt: int, waiting: in
     lane, now = phase.timeline.lane, phase.timeline.now
     load, busy = phase.load(lane), phase.busy_lanes()
     reason = _room(lane, phase, demand, prompt) or _sparsity(lane, demand, load.batch, demand.choices, waiting)
-    loads_first = reason or loading.plan(lane, demand, phase.leases, now)
+    loads_first = reason or loading.plan(lane, demand, phase.leases, phase.timeline.victims, now)
     if isinstance(loads_first, Reason):
         in_the_way = {Code.EXCLUSIVE: lane.partners, Code.RESIDENCY: (lane, *lane.siblings)}
         return _with_blockers(loads_first, phase, demand, in_the_way.get(loads_first.code, (lane, *lane.mates)))
