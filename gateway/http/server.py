@@ -123,11 +123,15 @@ class Server:
             await open_plain(self._serving_app, client)
 
     async def _serve_until_signalled(self) -> None:
+        fleet, departures = self._gateway.driver.fleet, 0
         while not self._signals:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._signalled.wait(), STUCK_CHECK_SECONDS)
             for connection in list(self._connections):
                 connection.close_if_stuck(time.monotonic())
+            if departures < fleet.departures:  # lanes refer to each other, and a full collection may be hours away
+                departures = fleet.departures
+                gc.collect()
             return_free_pages()
 
     async def _let_requests_finish(self) -> None:

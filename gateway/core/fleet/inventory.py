@@ -37,6 +37,7 @@ class Fleet:
         self.drained: frozenset[str] = frozenset()  # lane names
         self.sharers: int | None = None  # see `Replicas`
         self.allowances: Allowances | None = None
+        self.departures = 0  # lanes that have left, in all
         self._saved_profile = saved_profile
         self._places: dict[str, _Place] = {}  # by `server_name`
         self._gpu_faults: GpuFaults = {}
@@ -192,7 +193,9 @@ class Fleet:
         self._build_routes()
         for lane in self.by_id.values():
             self.refresh(lane, now)
-        return [lane for lane in previous.values() if lane.id not in self.by_id]
+        left = [lane for lane in previous.values() if lane.id not in self.by_id]
+        self.departures += len(left)
+        return left
 
     def _find_lanes(self) -> Iterator[tuple[str, _Place, Facts | None]]:
         """(name, where it is, facts)"""
