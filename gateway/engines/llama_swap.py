@@ -17,7 +17,7 @@ from gateway.engines.faults import PAGE_IS_CLOSED, Fault
 from gateway.engines.ik_llama import ENDINGS, IkLlama, is_ik_llama
 from gateway.engines.koboldcpp import KoboldCpp, is_koboldcpp
 from gateway.engines.llamacpp import respell_for_llama_cpp, with_props
-from gateway.engines.llamacpp_tools import ToolTrials
+from gateway.engines.llamacpp_tools import ToolTrials, has_tool_calls
 from gateway.engines.openai import Card, Engine, OnClose, context_of
 from gateway.hardware.launches import Launch
 from gateway.protocols.fields import Body
@@ -27,7 +27,7 @@ Running = dict[str, dict[str, Any]]  # model -> its entry in /running
 
 class Settings(NamedTuple):
     command: object  # that started the model's server
-    props: dict[str, Any]  # empty if that server is no llama.cpp
+    props: dict[str, Any]  # empty if that server has no such page
 
 
 class _Named(msgspec.Struct):
@@ -81,17 +81,30 @@ class LlamaSwap(Engine):
     async def identify(self, model: str, timeout: float) -> bool:
         if (runner := self._runners.get(model, model)) is None or runner in self._settings:
             return False
+        await self._load_and_ask(runner, model, timeout)
+        return True
+
+    async def can_call_tools(self, model: str, timeout: float) -> bool:
+        if (runner := self._runners.get(model, model)) and has_tool_calls(self._known_props(model)) is False:
+            await self._load_and_ask(runner, model, timeout)  # its command may have been changed since it last ran
+        return has_tool_calls(self._known_props(model)) is not False
+
+    async def _load_and_ask(self, runner: str, name: str, timeout: float) -> None:
         try:
-            self._settings[runner] = Settings(None, await self._props(model, timeout))
+            self._settings[runner] = Settings(None, await self._props(name, timeout))
         except Fault as fault:
             if fault.may_pass:
                 raise
-        return True
+            if fault.status < 500:  # or else the model may have failed to load
+                self._settings[runner] = Settings(None, {})
+
+    def _known_props(self, name: str) -> dict[str, Any]:
+        settings = self._settings.get(self._runners.get(name, name) or "")
+        return settings.props if settings else {}
 
     def engine_behind(self, model: str) -> Engine:
         """Only an engine that cuts prompts is told apart."""
-        settings = self._settings.get(self._runners.get(model, model) or "")
-        props = settings.props if settings else {}
+        props = self._known_props(model)
         if not (kind := IkLlama if is_ik_llama(props) else KoboldCpp if is_koboldcpp(props) else None):
             return self
         engine = kind(self._upstream(model))
@@ -150,7 +163,8 @@ class LlamaSwap(Engine):
     async def _learn_settings(self, running: Running, serving: dict[str, Card]) -> None:
         """`serving` has the card behind each listed name."""
         for model, entry in running.items():
-            if model in self._settings and self._settings[model].command == entry.get("cmd"):
+            known = self._settings.get(model)
+            if known and known.command == entry.get("cmd") and not self._tool_trials.is_due(known.props):
                 continue
             other_names = (name for name, card in serving.items() if _model_behind(card) == model)
             if name := next(other_names, None) if model in self._pins else model:

@@ -17,7 +17,7 @@ from gateway.domain import GENERATING, SOUND, Api, Facts, Feature, Kind
 from gateway.engines.connection import Connection
 from gateway.engines.faults import Fault
 from gateway.engines.llamacpp_cache import Cache
-from gateway.engines.llamacpp_tools import ToolTrials
+from gateway.engines.llamacpp_tools import ToolTrials, has_tool_calls, has_tools
 from gateway.engines.openai import Engine, OnClose, is_at_most, positive
 from gateway.engines.wording import LLAMA_CPP
 from gateway.hardware.launches import Launch
@@ -85,18 +85,22 @@ class LlamaCpp(Engine):
         room = positive(router.get("max_instances")) if evicts else None
         return replace(facts, max_loaded=room, aliases=tuple(card.get("aliases") or ()), runner=model)
 
-    async def identify(self, model: str, timeout: float) -> bool:
-        if not self._router or model in self._last_loaded:
-            return False
+    async def can_call_tools(self, model: str, timeout: float) -> bool:
+        if has_tool_calls(self._last_loaded.get(model, {})):
+            return True
         try:
-            await self.connection.json(f"/props?model={quote(model, safe='')}", timeout=timeout)
+            page = f"/props?model={quote(model, safe='')}" if self._router else "/props"
+            props = await self.connection.json(page, timeout=timeout)
         except Fault as fault:
             if fault.may_pass:
                 raise
-        return True
+            return True  # the request itself will show what is wrong
+        awake = props | {"is_sleeping": False}  # as this request would have it anyway
+        return has_tool_calls(await self._with_tools_tried(awake, model, timeout)) is not False
 
-    async def _with_tools_tried(self, props: dict[str, Any], model: str) -> dict[str, Any]:
-        return await self._tool_trials.corrected(props, self.connection, self._page_of(model, "/apply-template"), model)
+    async def _with_tools_tried(self, props: dict[str, Any], model: str, timeout: float = 5) -> dict[str, Any]:
+        path = self._page_of(model, "/apply-template")
+        return await self._tool_trials.corrected(props, self.connection, path, model, timeout)
 
     def _facts(self, card: dict[str, Any], props: dict[str, Any], loaded: bool) -> Facts:
         model, path, meta = card["id"], str(props.get("model_path") or ""), card.get("meta") or {}
@@ -285,12 +289,13 @@ def with_props(facts: Facts, props: dict[str, Any]) -> Facts:
     """
     slots = positive(props.get("total_slots"))
     context = positive((props.get("default_generation_settings") or {}).get("n_ctx")) or facts.context
-    modalities, template = props.get("modalities") or {}, props.get("chat_template_caps") or {}
+    modalities = props.get("modalities") or {}
     abilities = {
         Feature.IMAGES: modalities.get("vision"),
         Feature.AUDIO: modalities.get("audio"),
-        Feature.TOOLS: template.get("supports_tools"),
-        Feature.TOOL_CALL: template.get("supports_tools") or template.get("supports_tool_calls"),
+        Feature.TOOLS: has_tools(props),
+        # A model may come back with another template, and a lack that is remembered would keep it from loading.
+        Feature.TOOL_CALL: has_tool_calls(props) if facts.loaded else None,
     }
     source = str(props.get("chat_template") or "")
     return replace(

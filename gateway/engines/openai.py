@@ -119,8 +119,12 @@ class Engine:
             return {}
 
     async def identify(self, model: str, timeout: float) -> bool:
-        """Finds out what only a loaded model tells, which may load it. Whether there was anything left to find."""
+        """Has a proxy find out a model's engine, which may load it. Whether there was anything left to find."""
         return False
+
+    async def can_call_tools(self, model: str, timeout: float) -> bool:
+        """Of a model that is not loaded, which this may load. True unless it is seen not to."""
+        return True
 
     def engine_behind(self, model: str) -> "Engine":
         return self

@@ -177,8 +177,10 @@ class Attempt:
         continuation = self._answer.continuation
         if self._engine.may_sleep:
             await self._engine.require_awake()
-        if self._engine.is_proxy or (Feature.TOOL_CALL in self._held.demand.needs and not self._lane.loaded):
-            await self._learn_model()
+        if self._engine.is_proxy:
+            await self._identify_engine_behind()
+        if Feature.TOOL_CALL in self._held.demand.needs:
+            await self._require_tool_calls()
         room = await window.room_for_answer(self._held, asked)
         if continuation and not self._held.resumes_here:  # a lane is asked before it is paused
             await resuming.require_continuing(self._held, asked, continuation)
@@ -198,13 +200,18 @@ class Attempt:
         else:
             await self._send(asked, headers, timer, room)
 
-    async def _learn_model(self) -> None:
-        """Whether a model would cut the prompt or drop the tools may show only once it has been loaded."""
-        if not await self._engine.identify(self._lane.model, self._lane.timeouts.first_token):
-            return
-        await self._held.watcher.check()
-        self._held.disturbed()
-        if Feature.TOOL_CALL in self._lane.limits.lacks & self._held.demand.needs:
+    async def _identify_engine_behind(self) -> None:
+        """Whether it would cut the prompt may show only once its model has been loaded."""
+        if await self._engine.identify(self._lane.model, self._lane.timeouts.first_token):
+            await self._held.watcher.check()
+            self._held.disturbed()
+
+    async def _require_tool_calls(self) -> None:
+        """Admission knows only of a loaded model that it would drop the tools."""
+        lane = self._lane
+        if Feature.TOOL_CALL in lane.limits.lacks or not (
+            lane.loaded or await self._engine.can_call_tools(lane.model, lane.timeouts.first_token)
+        ):
             raise Fault(Kind.UNSUPPORTED, f"does not serve {Feature.TOOL_CALL}")
 
     async def _send(self, asked: Outgoing, headers: dict[str, str], timer: IdleTimer, room: int | None) -> None:

@@ -1,5 +1,6 @@
 """A request's tools reach a model that can call them, or it gets an error. llama.cpp by itself would drop them."""
 
+import asyncio
 import json
 
 import pytest
@@ -19,6 +20,11 @@ BODIES = {
     "messages": {"messages": MESSAGES, "max_tokens": 9, "tools": [{"name": "weather", "input_schema": {}}]},
 }
 BODIES["messages/count_tokens"] = BODIES["messages"]
+NOTICED = 10  # seconds, in which a server is checked several times
+
+
+def template(has_tools):
+    return props(1, 4096, chat_template_caps={"supports_tools": has_tools, "supports_tool_calls": has_tools})
 
 
 async def ask(gateway, path, choice):
@@ -85,8 +91,7 @@ async def test_a_lane_whose_template_lists_the_tools_still_comes_first(engines, 
 
 @pytest.mark.parametrize(("prompt", "status"), [("Hello", 400), (f"Call {TRIAL_TOOL}", 200)])
 async def test_behind_llama_swap_too_the_prompt_decides(engines, front, prompt, status):
-    caps = {"supports_tools": False, "supports_tool_calls": False}
-    scripts = llama_swap(a="ready") | props(1, 4096, chat_template_caps=caps)
+    scripts = llama_swap(a="ready") | template(has_tools=False)
     scripts["/upstream/a/apply-template"] = page({"prompt": prompt})
     gateway = await front({"url": await engines(dialect="openai", model="a", scripts=scripts), "model": "a"})
     assert (await ask(gateway, "chat/completions", "auto")).status == status
@@ -99,9 +104,44 @@ async def test_a_routers_model_is_loaded_to_see_whether_it_has_tools(engines, fr
 
 
 async def test_so_is_one_behind_llama_swap(engines, front):
-    caps = {"supports_tools": False, "supports_tool_calls": False}
-    engine = await engines(dialect="openai", model="a", scripts=llama_swap() | props(1, 4096, chat_template_caps=caps))
+    engine = await engines(dialect="openai", model="a", scripts=llama_swap() | template(has_tools=False))
     assert (await ask(await front({"url": engine, "model": "a"}), "chat/completions", "auto")).status == 400
+
+
+async def test_a_routers_model_that_has_been_given_tools_while_unloaded_is_not_refused_from_memory(engines, front):
+    gateway = await front(engine := await engines(router=True, abilities=frozenset()))
+    assert (await ask(gateway, "chat/completions", "auto")).status == 400
+    engine.unload()
+    engine.abilities = frozenset({"tools"})
+    await asyncio.sleep(NOTICED)
+    assert (await ask(gateway, "chat/completions", "auto")).status == 200
+
+
+@pytest.mark.parametrize(("has_tools", "status"), [(True, 200), (False, 400)])
+async def test_nor_is_one_behind_llama_swap(engines, front, has_tools, status):
+    engine = await engines(dialect="openai", model="a", scripts=llama_swap(a="ready") | template(has_tools=False))
+    gateway = await front({"url": engine, "model": "a"})
+    assert (await ask(gateway, "chat/completions", "auto")).status == 400
+    engine.scripts |= llama_swap() | template(has_tools)
+    await asyncio.sleep(NOTICED)
+    assert (await ask(gateway, "chat/completions", "auto")).status == status
+
+
+@pytest.mark.parametrize(("version", "status"), [("old", 200), ("new", 400)])
+async def test_a_sleeping_model_is_woken_for_its_trial_by_a_request_and_not_by_a_check(engines, front, version, status):
+    gateway = await front(engine := await engines(abilities=frozenset(), version=version, preloaded=False))
+    await asyncio.sleep(NOTICED)
+    assert not engine.loaded
+    assert (await ask(gateway, "chat/completions", "auto")).status == status
+
+
+async def test_a_trial_that_llama_swap_turned_away_is_made_again(engines, front):
+    scripts = llama_swap(a="ready") | template(has_tools=False) | {"/upstream/a/apply-template": page({}, 429)}
+    engine = await engines(dialect="openai", model="a", scripts=scripts)
+    gateway = await front({"url": engine, "model": "a"})
+    engine.scripts["/upstream/a/apply-template"] = page({"prompt": f"Call {TRIAL_TOOL}"})
+    await asyncio.sleep(NOTICED)
+    assert (await ask(gateway, "chat/completions", "auto")).status == 200
 
 
 def test_a_template_that_has_calls_but_lists_no_tools_can_be_made_to_call():
