@@ -34,7 +34,7 @@ async def room_for_answer(held: HeldLease, asked: Outgoing) -> int | None:
     if not engine.truncates:
         return None
     assert isinstance(engine, TruncatingEngine)
-    if not (held.lane.context or engine.tells_context(held.lane.model)):
+    if not _can_know_context(held.lane, engine):
         return None
     if not engine.refuses_long_prompt(request.path):
         room = await _room(held, engine, asked)
@@ -82,9 +82,9 @@ async def _room(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> i
         return context - min(held.lease.prompt_tokens, at_most)
     if not (lane.context or lane.loaded) and at_most + limit < SMALLEST_CONTEXT:
         return None
-    context = await _context(held, engine)
     if isinstance(engine, FixedContextEngine):
-        return await _room_in_fixed_context(held, engine, asked, at_most, context)
+        return await _room_in_fixed_context(held, engine, asked, at_most)
+    context = await _context(held, engine)
     near_the_end = at_most + min(limit, ANSWER_SHARE * context) >= context
     unconfirmed = not lane.loaded and at_most >= SMALLEST_CONTEXT  # the context is only remembered or configured
     if (near_the_end or unconfirmed) and (tokens := await _exact_count(held, engine, asked)):
@@ -99,8 +99,14 @@ async def _room(held: HeldLease, engine: TruncatingEngine, asked: Outgoing) -> i
 
 
 async def _room_in_fixed_context(
-    held: HeldLease, engine: FixedContextEngine, asked: Outgoing, at_most: int, context: int
-) -> int:
+    held: HeldLease, engine: FixedContextEngine, asked: Outgoing, at_most: int
+) -> int | None:
+    model = held.lane.model
+    if not (held.lane.loaded or engine.context_seen(model)) and engine.tells_context(model):
+        await _load(held, engine)  # it may get less than the lane's `context`
+        if not _can_know_context(held.lane, engine):
+            return None
+    context = await _context(held, engine)
     if held.lane.name not in held.demand.counted:
         at_most = held.lane.profile.tokenizer.at_most_by_earlier_turn(held.demand.prompt) or at_most
     reserved = engine.reserved_for_answer(asked.max_tokens, context)
@@ -134,6 +140,16 @@ def _require_fit(lane: Lane, at_most: int, context: int) -> None:
         raise Fault(Kind.CONTEXT, too_long(lane, context, f"an estimated {at_most}"))
 
 
+def _can_know_context(lane: Lane, engine: TruncatingEngine) -> bool:
+    return bool(lane.context) or engine.tells_context(lane.model)
+
+
+async def _load(held: HeldLease, engine: TruncatingEngine) -> None:
+    await engine.load(held.lane.model, held.lane.timeouts.first_token)
+    await held.watcher.check()
+    held.disturbed()
+
+
 async def _context(held: HeldLease, engine: TruncatingEngine) -> int:
     lane = held.lane
     in_doubt = engine.runs_with_another_context(lane.model)
@@ -142,9 +158,7 @@ async def _context(held: HeldLease, engine: TruncatingEngine) -> int:
 
 async def _context_once_loaded(held: HeldLease, engine: TruncatingEngine) -> int:
     lane = held.lane
-    await engine.load(lane.model, lane.timeouts.first_token)
-    await held.watcher.check()
-    held.disturbed()
+    await _load(held, engine)
     # A check that has timed out leaves the lane with what was known before the load.
     seen = engine.context_seen(lane.model)
     if not (context := min(filter(None, (seen or lane.context, lane.settings.context)), default=None)):

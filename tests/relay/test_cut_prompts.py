@@ -234,6 +234,51 @@ async def test_with_its_pages_hidden_a_server_is_held_to_the_lanes_context(start
     assert (await (await front(lane | settings)).chat("chat", "river " * (CONTEXT + 10))).status == status
 
 
+@warm_and_cold
+async def test_an_lm_studio_that_tells_no_context_still_serves(start, front, loaded):
+    class Untold(LmStudio):
+        def pages(self, body):
+            card = {"id": "m", "type": "llm", "state": "loaded" if self.loaded else "not-loaded"}
+            return {"/api/v0/models": lambda: {"data": [card]}}
+
+    _, lane = await start(Untold, loaded)
+    assert (await (await front(lane)).chat("chat", "Hello")).whole
+
+
+async def test_lm_studio_is_not_trusted_to_load_a_model_with_the_lanes_context(start, front):
+    server, lane = await start(LmStudio, loaded=False)
+    reply = await (await front(lane | {"context": 8 * CONTEXT})).chat("chat", "a " * (CONTEXT + 10))
+    assert (reply.code, server.cuts) == ("context_length_exceeded", 0)
+
+
+@warm_and_cold
+@pytest.mark.parametrize("status", [400, 404])
+@pytest.mark.parametrize("hidden", [(), ("/running",)], ids=["usual", "no list of what runs"])
+async def test_a_plain_server_behind_llama_swap_is_not_asked_what_it_is_at_each_request(
+    start, front, loaded, status, hidden
+):
+    class Plain(Cutter):
+        owner = "llama-swap"
+
+        async def handle(self, request):
+            if request.path.endswith("/props"):
+                self.loaded = True
+                self.asked.append("/props")
+                return web.Response(status=status)
+            return await super().handle(request)
+
+        def pages(self, body):
+            running = {"running": [{"model": "m", "state": "ready", "cmd": "server"}] * self.loaded}
+            return {} if hidden else {"/running": lambda: running}
+
+    server, lane = await start(Plain, loaded)
+    gateway = await front(lane)
+    assert (await gateway.chat("chat", "Hello")).whole
+    server.asked.clear()
+    assert (await gateway.chat("chat", "Hello")).whole
+    assert "/props" not in server.asked
+
+
 @given(st.text(), st.integers(4, 20))
 def test_parts_make_up_the_text_and_none_is_too_long(text, most_bytes):
     parts = list(parts_of(text, most_bytes))
