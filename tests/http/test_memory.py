@@ -23,7 +23,8 @@ def test_gaps_between_blocks_that_live_on_are_returned():
 @pytest.mark.virtual_clock
 async def test_a_lane_that_has_left_is_freed_without_waiting_for_the_collector(engines, front, request):
     def is_in_memory():
-        return any(isinstance(each, Lane) and each.settings.host == "leaves" for each in gc.get_objects())
+        # Not `isinstance`, which asks any proxy that another test has left, and a dead one raises.
+        return any(type(each) is Lane and each.settings.host == "leaves" for each in gc.get_objects())
 
     gateway = await front(stays := await engines())
     gc.disable()  # a serving gateway can go for hours without a full collection
