@@ -18,8 +18,9 @@ from gateway.core.policy.shares import Group, Lanes
 from gateway.domain import Code, Demand, Place, Priority, Reason, RouteId
 
 # Ranks above the priorities:
-FLOOR_AT_RISK = Priority.HIGH + 1  # a preempted answer whose reserve is being spent
-OVERDUE = Priority.HIGH + 2  # it has been kept back for as long as any request may be
+ON_ITS_TURN = Priority.HIGH + 1  # its priority is owed lane time, which can as well be paid a little later
+FLOOR_AT_RISK = Priority.HIGH + 2  # a preempted answer whose reserve is being spent
+OVERDUE = Priority.HIGH + 3  # it has been kept back for as long as any request may be
 
 LineName = tuple[Hashable, Hashable, str]  # what its waiters need of a lane, their `aside`, and their `user`
 
@@ -91,9 +92,10 @@ class Waiter:
     @property
     def rank(self) -> tuple[int, bool]:
         """Higher goes first."""
-        own = (
-            OVERDUE if self.out_of_time or self.turn else FLOOR_AT_RISK if self.floor_at_risk else self.demand.priority
-        )
+        if self.out_of_time or self.floor_at_risk:
+            own = OVERDUE if self.out_of_time else FLOOR_AT_RISK
+        else:
+            own = ON_ITS_TURN if self.turn else self.demand.priority
         return (own, False) if self.displaced is None else (max(own, self.displaced), True)
 
     @property
