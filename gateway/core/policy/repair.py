@@ -75,7 +75,7 @@ def best_option(newcomer: Newcomer, now: float, leaving: Container[Lease]) -> Op
     best = min(plain, repaired(lesser), key=badness) if lesser else plain
     equals = [each for each in nearby if _is_equal(each, newcomer, now) and each not in lesser]
     for_floor = newcomer.floor and best.obstacle and best.obstacle.code is Code.SPEED
-    floorless = [lease for lease in equals if for_floor and not lease.state.floor]
+    floorless = [lease for lease in equals if for_floor and _yields_to_floor(lease, now)]
     if floorless and not (wider := repaired(lesser + floorless)).obstacle:
         best = min(best, wider, key=badness)
     for_start = waiter.start_by < math.inf and not waiter.late and missed_promises(best, now)
@@ -168,6 +168,11 @@ def _is_equal(lease: Lease, newcomer: Newcomer, now: float) -> bool:
     """And may give way."""
     is_equal = lease.priority == newcomer.waiter.demand.priority and not lease.has_running_floor(now)
     return is_equal and _may_give_way(lease, newcomer, now)
+
+
+def _yields_to_floor(lease: Lease, now: float) -> bool:
+    """A prefill that can still meet its start target gets its first token, or it would preempt the newcomer in turn."""
+    return not lease.state.floor and not (lease.in_prefill(now) and now < lease.start_by < math.inf)
 
 
 def _yields_to_start(lease: Lease, otherwise: Option, now: float) -> bool:
