@@ -12,6 +12,11 @@ from tests.harness import user
 
 TOKENS = 24
 STREAM = {"max_tokens": TOKENS, "stream": True, "stream_options": {"include_usage": True}}
+# An engine scores words that it reads a little otherwise than words that it wrote, which can turn a story.
+SURE_ANSWER = (
+    "Repeat this sentence word for word.\n\nThe old lighthouse keeper climbed the narrow stairs every evening to light "
+    "the great lamp that guided the fishing boats safely back into the harbor before the storm arrived."
+)
 
 
 def two_lanes(first, second, *, second_model=NAME, **route):
@@ -23,9 +28,9 @@ def two_lanes(first, second, *, second_model=NAME, **route):
     return {"lanes": lanes, "routes": {"chat": {"lanes": list(lanes), **route}}}
 
 
-def begin(gateway):
+def begin(gateway, prompt=STORY):
     """A stream from the lane `first`, and its first few chunks."""
-    stream, lane = greedy(gateway, "chat", **STREAM)
+    stream, lane = greedy(gateway, "chat", prompt, **STREAM)
     assert lane == "first"
     return stream, list(islice(stream, 5))
 
@@ -87,9 +92,9 @@ async def test_after_ollama_is_killed_the_next_request_is_served_by_llama_cpp(mo
 
 
 async def test_llama_cpp_killed_in_mid_answer_is_finished_by_another_word_for_word(model, own, llama_cpp, serve):
-    unbroken, _ = greedy(llama_cpp, NAME, max_tokens=TOKENS)
+    unbroken, _ = greedy(llama_cpp, NAME, SURE_ANSWER, max_tokens=TOKENS)
     doomed = own(model.on_llama_cpp())
-    stream, chunks = begin(await serve(two_lanes(doomed, llama_cpp)))
+    stream, chunks = begin(await serve(two_lanes(doomed, llama_cpp)), SURE_ANSWER)
 
     doomed.stop()
     chunks += stream
