@@ -32,7 +32,7 @@ class EngineProcess:
     def __init__(self, command: Sequence[str | Path], env: Mapping[str, str], port: int, ready_path: str) -> None:
         self.port, self.url = port, f"http://{LOOPBACK}:{port}"
         self.env = env
-        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115 (open until `stop`)
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (open until `stop`)
         # Ollama and llama.cpp's router run models in child processes. A process group lets one signal end them
         # all, and keeps Ctrl-C away from the engine until the gateway in front of it has finished its streams.
         self._process = subprocess.Popen(
@@ -61,8 +61,8 @@ class EngineProcess:
         self._log.close()
 
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()
+        # Opened anew, since the engine writes at the offset of the file that it was given.
+        return Path(self._log.name).read_text(errors="replace")
 
     def _wait_until_ready(self, name: str, port: int, path: str) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -115,9 +115,17 @@ def whisper_cpp(model: Path, *arguments: str) -> EngineProcess:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+    """A port that the kernel gives to nobody else for a minute, in which a server that names it can take it.
+
+    A connection that the listening side closes first leaves it in TIME_WAIT. Servers bind past that by SO_REUSEADDR
+    or, as some builds of llama.cpp do, by SO_REUSEPORT.
+    """
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        with socket.create_connection(address := listener.getsockname()) as client:
+            listener.accept()[0].close()
+            client.recv(1)  # which returns once that close has arrived
+    return int(address[1])
 
 
 def answers(port: int, path: str) -> bool:

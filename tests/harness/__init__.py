@@ -1,8 +1,9 @@
 """What black-box tests are made of: a gateway process, a small client, and waiting without racing the clock."""
 
+from scripts.engines import free_port
 from tests.harness.captures import CHAT, capture, chunk, sse
 from tests.harness.client import IMAGE, TOOLS, Client, Reply, user
-from tests.harness.process import Gateway, Rig, free_port
+from tests.harness.process import Gateway, Rig
 from tests.harness.shared import Shared, chat_config
 from tests.harness.waiting import leave, until
 

@@ -13,8 +13,8 @@ from itertools import count
 from pathlib import Path
 
 from scripts.cache import Unavailable
+from scripts.engines import free_port
 from scripts.testing import required
-from tests.harness.process import free_port
 
 USER = "pacelane"
 

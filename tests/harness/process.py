@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
@@ -14,6 +13,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.simulator import Engine
+from scripts.engines import free_port
 from tests.harness.client import Client
 from tests.harness.waiting import until
 
@@ -21,10 +21,12 @@ _ROOT = Path(__file__).parents[2]
 _used_ports = set()
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+def _unused_port():
+    """To a gateway that outlives a test, an engine on an earlier one's port is that lane again, with its history."""
+    while (port := free_port()) in _used_ports:
+        pass
+    _used_ports.add(port)
+    return port
 
 
 def _url_of(engine):
@@ -180,12 +182,7 @@ class Rig:
             gateway.assert_no_traceback()
 
     async def engine(self, **settings):
-        engine = await Engine(**settings).start()
-        # To a gateway that outlives a test, an engine on an earlier one's port is that lane again, with its history.
-        while "port" not in settings and engine.port in _used_ports:
-            await engine.kill()
-            engine = await Engine(**settings).start()
-        _used_ports.add(engine.port)
+        engine = await Engine(**{"port": _unused_port()} | settings).start()
         self.engines.append(engine)
         return engine
 
