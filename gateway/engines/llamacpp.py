@@ -3,7 +3,9 @@
 Health checks poll only /props and /v1/models. /slots waits for the running batch, and wakes a sleeping model.
 """
 
+import asyncio
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -53,6 +55,7 @@ class LlamaCpp(Engine):
         self._last_loaded: dict[str, dict[str, Any]] = {}  # a router's models -> their /props
         self._caches: dict[str, Cache] = {}  # by model
         self._contexts: dict[str, int | None] = {}  # by model
+        self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by a router's model
         self._tool_trials = ToolTrials()
 
     async def survey(self) -> list[Facts]:
@@ -85,18 +88,30 @@ class LlamaCpp(Engine):
         room = positive(router.get("max_instances")) if evicts else None
         return replace(facts, max_loaded=room, aliases=tuple(card.get("aliases") or ()), runner=model)
 
+    async def wait_until_loaded(self, model: str, may_be_unloaded: bool, timeout: float) -> None:
+        """Of two requests that find a router's model unloaded, the second can evict the load of the first."""
+        if self._router:
+            async with self._loading[model]:
+                if may_be_unloaded:
+                    await self._props_once_loaded(model, timeout)
+
     async def can_call_tools(self, model: str, timeout: float) -> bool:
         if has_tool_calls(self._last_loaded.get(model, {})):
             return True
+        if (props := await self._props_once_loaded(model, timeout)) is None:
+            return True
+        awake = props | {"is_sleeping": False}  # as this request would have it anyway
+        return has_tool_calls(await self._with_tools_tried(awake, model, timeout)) is not False
+
+    async def _props_once_loaded(self, model: str, timeout: float) -> dict[str, Any] | None:
+        """None after an error, since the request itself will show what is wrong."""
+        page = f"/props?model={quote(model, safe='')}" if self._router else "/props"
         try:
-            page = f"/props?model={quote(model, safe='')}" if self._router else "/props"
-            props = await self.connection.json(page, timeout=timeout)
+            return await self.connection.json(page, timeout=timeout)
         except Fault as fault:
             if fault.may_pass:
                 raise
-            return True  # the request itself will show what is wrong
-        awake = props | {"is_sleeping": False}  # as this request would have it anyway
-        return has_tool_calls(await self._with_tools_tried(awake, model, timeout)) is not False
+            return None
 
     async def _with_tools_tried(self, props: dict[str, Any], model: str, timeout: float = 5) -> dict[str, Any]:
         path = self._page_of(model, "/apply-template")

@@ -122,6 +122,9 @@ class Engine:
         """Has a proxy find out a model's engine, which may load it. Whether there was anything left to find."""
         return False
 
+    async def wait_until_loaded(self, model: str, may_be_unloaded: bool, timeout: float) -> None:
+        """Precedes each request, for a server whose loads must not be left to requests that come together."""
+
     async def can_call_tools(self, model: str, timeout: float) -> bool:
         """Of a model that is not loaded, which this may load. True unless it is seen not to."""
         return True

@@ -177,6 +177,7 @@ class Attempt:
         continuation = self._answer.continuation
         if self._engine.may_sleep:
             await self._engine.require_awake()
+        await self._engine.wait_until_loaded(self._lane.model, self._held.may_need_load, timer.seconds)
         if self._engine.is_proxy:
             await self._identify_engine_behind()
         if Feature.TOOL_CALL in self._held.demand.needs:

@@ -49,6 +49,11 @@ class HeldLease:
         return self.floor < self.demand.floor
 
     @property
+    def may_need_load(self) -> bool:
+        """The last report on a model can be from before it was evicted."""
+        return not self.lane.loaded or self._grant.predicted_load is not None
+
+    @property
     def resumes_here(self) -> bool:
         """Whether this lane paused the answer, after it had shown that it can go on with it."""
         resume = self.demand.resume

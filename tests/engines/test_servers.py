@@ -142,6 +142,24 @@ async def test_a_router_that_does_not_load_on_demand_is_passed_over_and_not_rest
     assert (await gateway.chat("chat")).whole
 
 
+@pytest.mark.virtual_clock
+@pytest.mark.parametrize("unloaded_for", [0, 10], ids=["before a check", "after one"])
+async def test_a_router_is_asked_for_a_load_once_by_requests_that_come_together(engines, serve, unloaded_for):
+    """A real one kills the load for a second request that has found the model unloaded too."""
+    engine = await engines(router=True, models=("a", "b"), load_seconds=1)
+    engine.unload("b")
+    gateway = await serve({"lanes": {"box": {"url": engine, "max_loaded": 1}}})
+    evicting = asyncio.create_task(gateway.chat("b", max_tokens=1))
+    await asyncio.sleep(0.5)
+    engine.unload("a")
+    await asyncio.sleep(unloaded_for)
+
+    replies = await asyncio.gather(evicting, *(gateway.chat("a", f"Question {n}", max_tokens=1) for n in range(4)))
+
+    assert all(reply.whole for reply in replies)
+    assert engine.loads == ["b", "a"]
+
+
 # SGLang
 
 INFO = {
