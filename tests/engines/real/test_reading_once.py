@@ -44,8 +44,11 @@ async def test_a_hybrid_gets_a_checkpoint_at_the_fork(model, own, serve, tmp_pat
     engine = own(engines.llama_cpp("--model", write_hybrid(tmp_path / "hybrid.gguf", model.gguf), slots=1))
     gateway, reads = await serve(chat_config({"url": engine.url})), []
     for name in ("One", "Two"):
-        replies = await asyncio.gather(*questions(gateway, name + STONES * 6, 4))
-        reads.append(sorted(map(tokens_read, replies))[:-1])
+        await gateway.post("/admin/lanes/a/drain")  # or this tiny model could be done before the followers had come
+        asking = asyncio.gather(*questions(gateway, name + STONES * 6, 4))
+        await gateway.until_queued(4)
+        await gateway.post("/admin/lanes/a/resume")
+        reads.append(sorted(map(tokens_read, await asking))[:-1])
     assert min(reads[0]) > 500, "the first document shows that the model cannot rewind"
     assert max(reads[1]) < 100
 
