@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 
 from gateway.core.caches import Caches
-from gateway.core.fleet import outside
+from gateway.core.fleet import outside, silence
 from gateway.core.fleet.inventory import Fleet
 from gateway.core.fleet.lane import Lane
 from gateway.core.fleet.lease import Lease, Prefill
@@ -137,6 +137,7 @@ class LeaseBook:
         if isinstance(outcome, Paused) and lease.in_prefill(now):
             lane.stopped_prefill = now, now + lease.unstoppable_stall(now)
             _refund_stall(lane, lease, now)
+            silence.excuse_preempted(lane, lease, now)
         if isinstance(outcome, Finished) and not lease.decodes:
             _note_answer(grant, now)
         elif isinstance(outcome, Finished):
@@ -272,6 +273,8 @@ class LeaseBook:
         if lane := self._fleet.by_id.get(either.lane):
             if old and not new and old.in_prefill(now):
                 lane.stopped_prefill = now, now + old.unstoppable_stall(now) * (old in self.leaving)
+                if old in self.leaving:
+                    silence.excuse_preempted(lane, old, now)
             if old:
                 lane.leases.remove(old)
             if not new:

@@ -69,6 +69,28 @@ async def test_a_long_prefill_on_a_lanes_only_slot_is_not_cut(engines, front):
     assert (await gateway.chat("chat", "stone " * 4000)).lane == "a"
 
 
+async def test_the_silence_of_a_prefill_that_was_paused_brings_no_question(engines, front):
+    engine = await engines(slots=1, dialect="vllm", curve=Curve({1: 50}, 400))
+    gateway = await front({"url": engine, "slots": 1, "speed": {"decode": 50, "prefill": 400}})
+    batch = asyncio.create_task(gateway.chat("chat", "stone " * 12000, headers=LOW))
+    await asyncio.sleep(20)
+    assert (await gateway.chat("chat", "river " * 600, headers=HIGH)).whole
+    assert (await gateway.record(await batch))["pauses"] == 1
+    assert [each for each in engine.requests if each.body.get("max_tokens") == 1] == []
+
+
+async def test_a_lane_that_hung_under_a_prefill_is_left_by_the_request_that_pauses_it(engines, front):
+    engine = await engines(slots=1, dialect="vllm", curve=Curve({1: 50}, 400))
+    lane = {"url": engine, "slots": 1, "speed": {"decode": 50, "prefill": 400}}
+    gateway = await front(lane, fallback=[await engines()])
+    engine.fault = Fault("hang")
+    batch = asyncio.create_task(gateway.chat("chat", "stone " * 12000, headers=LOW))
+    await asyncio.sleep(20)
+    async with asyncio.timeout(WITHIN + 3 * 2048 / 400):  # both waits allow 1.5 times the prefill's last step
+        assert (await gateway.chat("chat", headers=HIGH)).lane == "b"
+    assert (await batch).lane == "b"
+
+
 @pytest.mark.parametrize("slots", [1, 4])
 async def test_a_long_reply_that_cannot_be_seen_is_not_cut(engines, front, slots):
     engine = await engines(slots=slots, curve=Curve({1: 10, 4: 10}))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from gateway.core.fleet.lane import Lane
+from gateway.core.fleet.lease import Lease
 from gateway.core.messages import Grant
 from gateway.domain import SOUND, Feature
 
@@ -61,6 +62,13 @@ def ask_before_reuse(lane: Lane) -> bool:
         return False
     silence.asked = silence.seconds
     return True
+
+
+def excuse_preempted(lane: Lane, lease: Lease, now: float) -> None:
+    """Its prefill is no longer in the allowance, so the silence that it explained must stop counting too."""
+    for silence in (each.silence for each in (lane, *lane.neighbours) if not each.silence.asked):
+        explained = min(now - max(lease.admitted_at, silence.heard_at), OVERRUN * lease.state.prefill.whole_stall)
+        silence.seconds = max(silence.seconds - explained, 0)
 
 
 def _awaits_its_model(lane: Lane, grants: Sequence[Grant]) -> bool:
