@@ -24,6 +24,16 @@ def test_nobody_is_refused_for_a_prefill_speed_that_is_a_guess(prefill, error):
     assert world.ask(prompt=1000, start_within=1, refuse_late=True).error == error
 
 
+@pytest.mark.parametrize("sound", [(100, 0.1), (1000, 1), None], ids=["its own size", "a longer one", "no other"])
+def test_nor_for_a_slow_prefill_that_another_contradicts(sound):
+    world = World(only := engine(prefill=None))
+    if sound:
+        only.profile.add_prefill(*sound)
+    only.profile.add_prefill(100, 2)
+    error = None if sound else (429, "start_unreachable")
+    assert world.ask(prompt=100, start_within=1, refuse_late=True).error == error
+
+
 @pytest.mark.parametrize(("timed", "cause"), [(1000, PauseCause.PRIORITY), (3000, None)])
 def test_a_target_is_not_staked_on_a_guess_at_the_prefill_ahead(timed, cause):
     world = World(only := engine(slots=2, prefill=None, keeps_prompts=False))

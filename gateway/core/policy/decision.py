@@ -72,8 +72,8 @@ def _slots_kept(lane: Lane, priority: Priority) -> int:
 
 
 def _benefit_of_doubt(option: Option | None) -> float:
-    """The seconds of its prediction that no refusal may rest on. Refused for a guess, no prompt would ever be timed."""
+    """The seconds of its prediction that no refusal may rest on. A refused prompt is never timed, to correct it."""
     if option is None:
         return 0
-    is_guess = not option.lane.profile.knows_prefill(option.newcomer.prefill.uncached)
-    return option.settling + (option.newcomer.prefill_seconds or 0) * is_guess
+    least = option.lane.profile.least_prefill_seconds(option.newcomer.prefill.uncached)
+    return option.settling + max((option.newcomer.prefill_seconds or 0) - least, 0)

@@ -148,6 +148,11 @@ class Profile:
         """Whether `prefill_seconds` is more than a guess from shorter prompts, which can be ten times too low."""
         return bool(self.declared_prefill or any(self._prefill_medians[bisect(PROMPT_CLASS_TOKENS, tokens) :]))
 
+    def least_prefill_seconds(self, tokens: float) -> float:
+        """By the quickest timing that bears on it, since a hiccup can only lengthen one. 0 where it is a guess."""
+        timed = (each for times in self.prefills[bisect(PROMPT_CLASS_TOKENS, tokens) :] for each in times)
+        return tokens * min(timed, default=1 / self.declared_prefill if self.declared_prefill else 0)
+
     def add_step(self, sample: Sample, trusted: bool = False) -> None:
         change = self.curve.add(sample, trusted)
         self.count += 1
