@@ -124,7 +124,8 @@ class Answer:
 
     def _prompt_with(self, prefix: Prefix) -> Text:
         asked = self.request.text
-        return replace(asked, pieces=[*asked.pieces, prefix.reasoning, prefix.text], messages=asked.messages + 1)
+        pieces, starts = [*asked.pieces, prefix.reasoning, prefix.text], [*asked.starts, len(asked.pieces)]
+        return replace(asked, pieces=pieces, messages=asked.messages + 1, starts=starts)
 
     def begin(self, streamed: bool) -> None:
         self._stretch = _Stretch(streamed)

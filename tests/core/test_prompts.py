@@ -34,6 +34,15 @@ def test_each_kind_of_text_is_corrected_from_usage():
         assert tokenizer.at_most(text(content)) >= tokens
 
 
+@given(st.lists(st.text("abc  1.é", max_size=60), min_size=2, max_size=4))
+def test_a_further_message_never_lowers_the_estimate(messages):
+    def estimate(texts):
+        return Tokenizer().estimate(measure(texts, len(texts), 0, b"", starts=range(len(texts))))
+
+    messages[0] += "unbroken" * 50
+    assert estimate(messages) >= estimate(messages[:-1])
+
+
 def test_a_long_template_on_a_short_prompt_is_not_learned_as_a_rate():
     tokenizer = Tokenizer()
     for _ in range(20):

@@ -3,7 +3,7 @@
 import math
 import string
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from gateway.core.model import prefixes
 from gateway.domain import Prompt
@@ -28,16 +28,16 @@ def measure(
     of its own."""
     pieces = [text.encode(errors="replace") for text in texts]
     data = b"".join(pieces)
-    words, symbols, foreign = _cautious_count(data)
     if batch:
         longest = max(map(len, pieces), default=0) / len(data) if data else 1
-        return Prompt(words, symbols, foreign, 2 * len(pieces), len(data), b"", longest)
+        return Prompt(*_cautious_count(data), 2 * len(pieces), len(data), b"", longest)
     allowance = MEDIA_TOKENS * media
     fixed = TEMPLATE_TOKENS + MESSAGE_TOKENS * messages + allowance
     blocks, turns = prefixes.chain(pieces, secret)
     offsets = list(accumulate(map(len, pieces), initial=0))
-    known_by = turns, prefixes.endings(pieces, secret), tuple(offsets[index] for index in starts)
-    return Prompt(words, symbols, foreign, fixed, len(data), blocks, 1, allowance, 0, *known_by)
+    beginnings = tuple(offsets[index] for index in starts)
+    known_by = turns, prefixes.endings(pieces, secret), beginnings
+    return Prompt(*_cautious_count(data, beginnings[1:]), fixed, len(data), blocks, 1, allowance, 0, *known_by)
 
 
 def with_thinking(prompt: Prompt, recent: Sequence[str], old: Sequence[str]) -> Prompt:
@@ -47,17 +47,23 @@ def with_thinking(prompt: Prompt, recent: Sequence[str], old: Sequence[str]) -> 
     return prompt._replace(unsure=prompt.unsure + len(recent_bytes), old_thinking=old_tokens)  # a token a byte at most
 
 
-def _cautious_count(data: bytes) -> tuple[float, int, int]:
-    """Tokens for words, symbols and foreign bytes.
+def _cautious_count(data: bytes, breaks: Sequence[int] = ()) -> tuple[float, int, int]:
+    """Tokens for words, symbols and foreign bytes. `breaks` are the offsets between its messages.
 
     The weights are a little above what small vocabularies need, where a digit or a foreign byte is a whole token.
     """
     kinds = data.translate(_KINDS)
-    letters, spaces, foreign = kinds.count(b"a"), kinds.count(b" "), kinds.count(b"f")
-    symbols = len(data) - letters - spaces - foreign
-    spaces -= round(1.7 * kinds.count(b"  "))  # indentation merges
-    unbroken = max(letters - 5.5 * (spaces + symbols), 0)  # long words split into short pieces
-    return 0.8 * spaces + 0.16 * letters + 0.5 * unbroken, symbols, foreign
+    words, all_symbols, all_foreign = 0.0, 0, 0
+    # By message, or one of short words would hide the long words of another, and adding it would lower the count.
+    for start, end in pairwise((0, *breaks, len(data))):
+        message = kinds[start:end]
+        letters, spaces, foreign = message.count(b"a"), message.count(b" "), message.count(b"f")
+        symbols = len(message) - letters - spaces - foreign
+        spaces -= round(1.7 * message.count(b"  "))  # indentation merges
+        unbroken = max(letters - 5.5 * (spaces + symbols + bool(start)), 0)  # long words split into short pieces
+        words += 0.8 * spaces + 0.16 * letters + 0.5 * unbroken
+        all_symbols, all_foreign = all_symbols + symbols, all_foreign + foreign
+    return words, all_symbols, all_foreign
 
 
 class Tokenizer:
