@@ -156,7 +156,7 @@ def resume_after(grant: Grant, now: float, restarts: bool = False) -> Resume:
         slice_tokens=lease.state.prefill.slice_tokens,
         sliced_prompt=0 if progress.events or not was_counted else lease.prompt_tokens,
         waited=earlier.waited + lease.admitted_at - earlier.paused_at if earlier else 0,
-        wasted=before.wasted + lease.loss * read / max(lease.prompt_tokens, 1),
+        wasted=before.wasted + lease.loss * read / max(lease.prompt_tokens + written, 1),
         restarts=before.restarts + restarts,
         asked_floor=lease.asked_floor,
     )
