@@ -18,7 +18,7 @@ from tests.simulation.scenario import draw
 from tests.simulation.world import play
 
 
-@pytest.mark.parametrize("seed", [*range(12), 180, 556, 586, 613, 766, 831, 1497])
+@pytest.mark.parametrize("seed", [*range(12), 180, 274, 415, 556, 586, 613, 766, 831, 1015, 1075, 1284, 1497])
 def test_the_invariants_hold(seed):
     assert breaches(play(draw(seed))) == [], f"replay it with `make simulate SEED={seed}`"
 

@@ -114,10 +114,18 @@ def claims_of(best: Option, options: Sequence[Option], obstacles: Mapping[Lane, 
             return option.start < math.inf
         if option.victims:  # their price can vanish at any moment, and more of their kind would only raise it
             return True
+        if not option.lane.idle and _end_alone(option) < best.end:  # those that slow it may end at any moment
+            return True
         patience = obstacles[option.lane].retry_in or 0
         return patience < (tuning.KEPT_IDLE if option.lane.idle else best.start + tuning.WAIT_ERROR)
 
     return [Claim(option.lane, priority, not option.obstacle) for option in options if may_take(option)]
+
+
+def _end_alone(option: Option) -> float:
+    """Seconds until its answer would end, if it had the hardware to itself."""
+    step = option.lane.profile.curve.predict(1, option.newcomer.prefill.tokens)
+    return option.first_token + option.newcomer.waiter.expected_tokens * step.likely if step else option.end
 
 
 def behind(newcomer: Newcomer, reserved: list[Option], now: float, only_now: bool, leaving: Container[Lease]) -> Option:
