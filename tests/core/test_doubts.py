@@ -34,6 +34,14 @@ def test_nor_for_a_slow_prefill_that_another_contradicts(sound):
     assert world.ask(prompt=100, start_within=1, refuse_late=True).error == error
 
 
+def test_but_slow_prefills_that_agree_outweigh_an_old_quick_one():
+    world = World(only := engine(prefill=None))
+    only.profile.add_prefill(20000, 20)
+    for _ in range(2):
+        only.profile.add_prefill(1000, 10)
+    assert world.ask(prompt=1000, start_within=2, refuse_late=True).error == (429, "start_unreachable")
+
+
 @pytest.mark.parametrize(("timed", "cause"), [(1000, PauseCause.PRIORITY), (3000, None)])
 def test_a_target_is_not_staked_on_a_guess_at_the_prefill_ahead(timed, cause):
     world = World(only := engine(slots=2, prefill=None, keeps_prompts=False))

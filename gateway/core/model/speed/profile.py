@@ -150,8 +150,12 @@ class Profile:
 
     def least_prefill_seconds(self, tokens: float) -> float:
         """By the quickest timing that bears on it, since a hiccup can only lengthen one. 0 where it is a guess."""
-        timed = (each for times in self.prefills[bisect(PROMPT_CLASS_TOKENS, tokens) :] for each in times)
-        return tokens * min(timed, default=1 / self.declared_prefill if self.declared_prefill else 0)
+        sources = [*self.prefills[bisect(PROMPT_CLASS_TOKENS, tokens) :], [1 / (self.declared_prefill or math.inf)]]
+        timed: list[float] = []
+        for times in sources:
+            if len(timed) < 2:  # a lone timing needs a second opinion
+                timed += filter(None, times)
+        return tokens * min(timed, default=0)
 
     def add_step(self, sample: Sample, trusted: bool = False) -> None:
         change = self.curve.add(sample, trusted)
