@@ -91,8 +91,9 @@ class LlamaCpp(Engine):
     async def wait_until_loaded(self, model: str, may_be_unloaded: bool, timeout: float) -> None:
         """Of two requests that find a router's model unloaded, the second can evict the load of the first."""
         if self._router:
+            is_under_way = self._loading[model].locked()
             async with self._loading[model]:
-                if may_be_unloaded:
+                if may_be_unloaded and not is_under_way:
                     await self._props_once_loaded(model, timeout)
 
     async def can_call_tools(self, model: str, timeout: float) -> bool:

@@ -158,6 +158,7 @@ async def test_a_router_is_asked_for_a_load_once_by_requests_that_come_together(
 
     assert all(reply.whole for reply in replies)
     assert engine.loads == ["b", "a"]
+    assert sum(each.query == {"model": "a"} for each in asked(engine, "/props")) == 1  # or each would repeat a failure
 
 
 # SGLang
