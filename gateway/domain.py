@@ -240,7 +240,7 @@ class Resume(NamedTuple):
     written: int = 0  # tokens, over all attempts
     checked: str = ""  # the id of the lane that wrote the last of them, which is known to go on from there
     waited: float = 0  # seconds in the queue between them
-    wasted: float = 0  # prompts' worth of reading that its pauses are expected to have lost
+    wasted: float = 0  # prefills, each of its prompt and answer so far, that its pauses are expected to have lost
     restarts: int = 0
     asked_floor: float = 0  # for display, as the demand drops a floor that is lost
     cause: PauseCause | None = None  # of the last pause

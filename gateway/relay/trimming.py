@@ -145,7 +145,7 @@ def _earlier_turns(messages: list[Message]) -> list[Turn]:
     for end in _turn_starts(messages):
         if own := [message for message in messages[start:end] if message.get("role") not in KEPT_ROLES]:
             text = Text(messages=len(own))
-            text.add([message | {"reasoning": None, "reasoning_content": None} for message in own])
+            text.add_items([message | {"reasoning": None, "reasoning_content": None} for message in own])
             text.end_turn()
             prompt = prompt_of(text)
             turns.append(Turn(end, len(own), prompt._replace(fixed=prompt.fixed - TEMPLATE_TOKENS)))

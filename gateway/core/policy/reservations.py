@@ -105,7 +105,7 @@ class Reservations:
 
 
 def claims_of(best: Option, options: Sequence[Option], obstacles: Mapping[Lane, Reason]) -> list[Claim]:
-    """On the lanes that its waiter may yet take. A free one is let go if its patience will surely outlast its wait."""
+    """On the lanes that its waiter may yet take. A free one is let go if it will surely not be wanted."""
     if not best.obstacle or (priority := best.newcomer.waiter.demand.priority) is Priority.LOW:
         return []
 

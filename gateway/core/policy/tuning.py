@@ -37,7 +37,7 @@ KEPT_IDLE = 0.8  # for which idle hardware is kept from lower priorities, for a 
 # Preemption
 
 CHEAP_LOSS = 0.3  # a prefill is stopped and taken up at will only where a preemption loses less than this share of it
-MOST_WASTE = 2  # prompts' worth of prefill that a request may lose, so that it is never preempted in circles
+MOST_WASTE = 2  # whole prefills that a request may lose, so that it is never preempted in circles
 MOST_RESTARTS = 3
 NEARLY_DONE = 1.0  # an answer that must end within this is waited for, if a restart would lose more
 MOST_PRUNED = 8  # victims; of more than these, none is tried for whether it could be spared
