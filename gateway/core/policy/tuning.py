@@ -21,8 +21,8 @@ SOONEST_LOOK = 0.1  # between looks at a reserve that is low
 # Of a second of prefill or loading, which also delays others there. Agents: 94.9% good at 0.3, 95.6% at 1 or 2.5.
 HARDWARE_WEIGHT = 1.0
 BATCH_HARDWARE_WEIGHT = 4.0  # the same for batch work, whose own delay matters little
-# More, of a second in which batch work reads what another lane has cached. Against 8, most fleets do the same work. One
-# with very long documents does 9% more, and a job on unlike lanes 3% less, as one of them stands idle for longer.
+# More, of a second in which batch work reads what another lane has cached. From 8 to 20, the mean work of eight
+# stretches of a trace is the same within their noise. A job on unlike lanes does 3% less at 20 than at 8.
 REREAD_WEIGHT = 20
 # Of a second of prefill, on a lane whose conversations fill its context pool. Agents: 96.6% good, against 95.3%.
 CROWDING_WEIGHT = 3
